@@ -1,0 +1,39 @@
+"""The base of builders whose images are on this machine already."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow_datasets as tfds
+
+
+class _LocalInfo(tfds.core.DatasetInfo):
+    def initialize_from_bucket(self) -> None:
+        """Skips the look-up in cloud storage that a builder's constructor makes."""
+
+
+class LocalImageBuilder(tfds.core.GeneratorBasedBuilder):
+    """Builds an image-classification set from arrays, and never asks TFDS's bucket for it."""
+
+    def download_and_prepare(self, *, download_config: Any = None, **kwargs: Any) -> None:
+        """Writes the data set to `data_dir`, unless it is there. Nothing is downloaded."""
+        config = (download_config or tfds.download.DownloadConfig()).replace(try_download_gcs=False)
+        super().download_and_prepare(download_config=config, **kwargs)
+
+    def _image_info(self, shape: tuple[int, ...], classes: int, description: str) -> Any:
+        features = {
+            "image": tfds.features.Image(shape=shape),
+            "label": tfds.features.ClassLabel(num_classes=classes),
+        }
+        return _LocalInfo(
+            builder=self,
+            description=description,
+            features=tfds.features.FeaturesDict(features),
+            supervised_keys=("image", "label"),
+        )
+
+    def _generate_examples(
+        self, images: np.ndarray, labels: np.ndarray
+    ) -> Iterator[tuple[int, dict[str, Any]]]:
+        for index, (image, label) in enumerate(zip(images, labels, strict=True)):
+            yield index, {"image": image, "label": int(label)}
