@@ -1,0 +1,79 @@
+// The sums and counters of one window, over any number of tensors.
+//
+// A Window is not thread-safe; Accumulator holds the lock. A method that
+// returns an error has changed nothing, unless the error is kInternal: the
+// device itself failed.
+
+#ifndef TF_ACCUM_CC_STATE_WINDOW_H_
+#define TF_ACCUM_CC_STATE_WINDOW_H_
+
+#include <vector>
+
+#include "cc/state/slot.h"
+
+namespace tf_accum {
+
+enum class Reduction { kMean, kSum, kRowMean };
+
+// Adds weight * scale * gradient to the sums, and weight to the window's.
+struct MicroBatch {
+  std::vector<Gradient> gradients;
+  double weight = 1;
+  double scale = 1;
+  int64_t local_step = kMaxInt64;
+  // If not null, device memory that gets the gradients' squared norm added.
+  double* squared_norm = nullptr;
+};
+
+struct Counters {
+  int64_t count = 0;
+  int64_t dropped = 0;
+  int64_t global_step = 0;
+  double weight = 0;
+};
+
+// Counts on, and sticks at the largest value rather than overflow.
+inline int64_t Next(int64_t n) { return n == kMaxInt64 ? n : n + 1; }
+
+struct TakeResult {
+  std::vector<Taken> tensors;
+  Counters counters;  // As they were before the take.
+};
+
+class Window {
+ public:
+  Window(const std::vector<TensorSpec>& specs, Reduction reduction);
+
+  const std::vector<Slot>& slots() const { return slots_; }
+  Reduction reduction() const { return reduction_; }
+  const Counters& counters() const { return counters_; }
+  void set_global_step(int64_t step) { counters_.global_step = step; }
+  void CountDropped() { counters_.dropped = Next(counters_.dropped); }
+  // What the sums are divided by to give the result.
+  double divisor() const;
+
+  Status Check(const MicroBatch& batch) const;
+
+  // `batch` has passed Check. Gradients marked in `skip`, if it is not empty,
+  // are left to the caller.
+  Status Add(Device& device, const MicroBatch& batch,
+             const std::vector<bool>& skip = {});
+
+  // Gives each tensor in the `wanted` form and starts the next window.
+  Status Take(Device& device, const std::vector<Kind>& wanted,
+              TakeResult* result);
+
+  // Drops the sums and starts the next window.
+  void Advance();
+
+  void Replace(std::vector<Slot> slots, const Counters& counters);
+
+ private:
+  std::vector<Slot> slots_;
+  const Reduction reduction_;
+  Counters counters_;
+};
+
+}  // namespace tf_accum
+
+#endif  // TF_ACCUM_CC_STATE_WINDOW_H_
