@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum.checkpoint import _private
+from tf_accum.internals import checkpoints
 
 
 def overrides(hook: Any, method: str) -> bool:
@@ -24,7 +24,7 @@ def after_restore(hook: Any) -> None:
     if not overrides(hook, "after_restore"):
         return
     reachable = tf.train.TrackableView(hook).descendants()
-    missing = [name for obj in reachable for name in _private.names_awaiting_restore(obj)]
+    missing = [name for obj in reachable for name in checkpoints.names_awaiting_restore(obj)]
     if missing:
         warnings.warn(
             f"Hook {hook.name!r} runs after_restore() before {missing} exist, and will not run "

@@ -7,14 +7,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_accum.checkpoint import _private
 from tf_accum.checkpoint._trigger import Trigger
 from tf_accum.checkpoint.hook import SaveableHook
+from tf_accum.internals import checkpoints
 
 
 def find_hooks(checkpoint: tf.train.Checkpoint) -> list[SaveableHook]:
     """Returns each hook once, including those in the lists and dicts of Keras layers."""
-    objects = _private.checkpointed_objects(checkpoint)
+    objects = checkpoints.checkpointed_objects(checkpoint)
     tracked = {id(obj) for obj in objects}
     hooks = {id(obj): obj for obj in objects if isinstance(obj, SaveableHook)}
     seen = set(tracked)
@@ -43,7 +43,11 @@ def _untracked_hooks(value: Any, seen: set[int]) -> Iterator[SaveableHook]:
 
 def _warn_of_lost_state(hook: SaveableHook, layer: Any, tracked: set[int]) -> None:
     for obj in tf.train.TrackableView(hook).descendants():
-        if not isinstance(obj, Trigger) and id(obj) not in tracked and _private.stores_values(obj):
+        if (
+            not isinstance(obj, Trigger)
+            and id(obj) not in tracked
+            and checkpoints.stores_values(obj)
+        ):
             warnings.warn(
                 f"Hook {hook.name!r} runs, but its own state is not in the checkpoint, because "
                 f"Keras does not track it in a list or dict of {layer.name!r}. Give it an "

@@ -13,7 +13,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_accum.checkpoint import _calls, _private
+from tf_accum.checkpoint import _calls
+from tf_accum.internals import checkpoints
 
 _muted: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar(
     "muted", default=frozenset()
@@ -35,7 +36,7 @@ def is_muted(obj: Any) -> bool:
     return id(obj) in _muted.get()
 
 
-class Trigger(_private.Trackable):
+class Trigger(checkpoints.Trackable):
     """Stands for a hook in the object graph, and stores no value."""
 
     def __init__(self, hook: Any) -> None:
@@ -83,7 +84,7 @@ def _save(trackables: Mapping[str, Trigger], file_prefix: tf.Tensor) -> list[tf.
     for trigger in trackables.values():
         if not trigger.has_to_run("before_save"):
             continue
-        if _private.in_async_save_thread():
+        if checkpoints.in_async_save_thread():
             # The hook came after the first async save. An error here surfaces only at the next.
             warnings.warn(_too_late(trigger.hook), stacklevel=2)
             raise RuntimeError(_too_late(trigger.hook))
@@ -97,7 +98,7 @@ def _warn_of_copied_state(hook: Any) -> None:
         type(obj).__name__
         for obj in tf.train.TrackableView(hook).descendants()
         if not isinstance(obj, tf.Variable | keras.Variable | Trigger)
-        and _private.stores_values(obj)
+        and checkpoints.stores_values(obj)
     }
     if copied:
         warnings.warn(
@@ -114,7 +115,7 @@ def _restore(trackables: Mapping[str, Any], merged_prefix: tf.Tensor) -> None:
 
 
 # Checkpoints store this package and name, so they must never change.
-_private.register_checkpoint_saver(
+checkpoints.register_checkpoint_saver(
     package="TfAccum",
     name="SaveableHook",
     predicate=lambda obj: isinstance(obj, Trigger),

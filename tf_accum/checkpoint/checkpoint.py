@@ -7,9 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum.checkpoint import _calls, _private, _trigger
+from tf_accum.checkpoint import _calls, _trigger
 from tf_accum.checkpoint._search import find_hooks
 from tf_accum.checkpoint.hook import SaveableHook
+from tf_accum.internals import checkpoints
 
 
 class Checkpoint(tf.train.Checkpoint):
@@ -28,7 +29,7 @@ class Checkpoint(tf.train.Checkpoint):
     def __init__(self, root: Any = None, **kwargs: Any) -> None:
         super().__init__(root, **kwargs)
         # The objects that the async saver knows of.
-        self._async_objects: list[Any] = _private.NoDependency([])
+        self._async_objects: list[Any] = checkpoints.NoDependency([])
 
     def save(self, file_prefix: Any, options: tf.train.CheckpointOptions | None = None) -> str:
         """Runs each `before_save`, then saves as `tf.train.Checkpoint.save` does."""
@@ -37,7 +38,7 @@ class Checkpoint(tf.train.Checkpoint):
         with self._saving(options):
             number = int(self.save_counter)
             path = super().save(file_prefix, options)
-            if self.save_counter is not _private.async_save_counter(self):
+            if self.save_counter is not checkpoints.async_save_counter(self):
                 self.save_counter.assign(number + 1)
         return path
 
@@ -56,7 +57,7 @@ class Checkpoint(tf.train.Checkpoint):
 
     def sync(self) -> None:
         """Waits for the async save in progress, and raises its error if it failed."""
-        _private.finish_async_save(self)
+        checkpoints.finish_async_save(self)
 
     @contextlib.contextmanager
     def _saving(self, options: tf.train.CheckpointOptions | None) -> Iterator[None]:
@@ -77,7 +78,7 @@ class Checkpoint(tf.train.Checkpoint):
     ) -> Any:
         # Only wait: a failed save is no reason to refuse the checkpoint before it.
         super().sync()
-        _private.forget_async_options(self)
+        checkpoints.forget_async_options(self)
         if options is not None:
             options = copy.copy(options)
             options.enable_async = options.experimental_enable_async_checkpoint = False
@@ -99,12 +100,12 @@ class Checkpoint(tf.train.Checkpoint):
 
     def _update_async_saver(self) -> None:
         counter = self.save_counter
-        objects = [obj for obj in _private.checkpointed_objects(self) if obj is not self]
+        objects = [obj for obj in checkpoints.checkpointed_objects(self) if obj is not self]
         if list(map(id, objects)) != list(map(id, self._async_objects)):
-            _private.discard_async_saver(self)
-            self._async_objects = _private.NoDependency(objects)
+            checkpoints.discard_async_saver(self)
+            self._async_objects = checkpoints.NoDependency(objects)
         # Otherwise a restarted CheckpointManager would number its files from 1 again.
-        _private.async_save_counter(self).assign(counter)
+        checkpoints.async_save_counter(self).assign(counter)
 
 
 def _is_async(options: tf.train.CheckpointOptions | None) -> bool:

@@ -3,12 +3,12 @@
 import warnings
 from typing import Any
 
-from tf_accum.checkpoint import _private
 from tf_accum.checkpoint._calls import overrides
 from tf_accum.checkpoint._trigger import Trigger
+from tf_accum.internals import checkpoints
 
 
-class SaveableHook(_private.AutoTrackable):
+class SaveableHook(checkpoints.AutoTrackable):
     """Runs code before each save and after each restore of a checkpoint that contains it.
 
     Override `before_save`, `after_restore` or both, and put the hook anywhere in the checkpoint's

@@ -1,4 +1,4 @@
-"""The private TensorFlow names that hooks rely on.
+"""The private TensorFlow names that `SaveableHook` and `Checkpoint` rely on.
 
 Subclasses elsewhere also override `Checkpoint._write`, `Trackable._trackable_children`,
 `Trackable._serialize_to_tensors` and `Trackable._copy_trackable_to_cpu`.

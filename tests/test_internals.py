@@ -1,0 +1,167 @@
+"""Private TensorFlow and Keras names stay in `tf_accum.internals`, and are where it expects them.
+
+The sources are read, not imported, so that a name which has moved fails one test that says so.
+"""
+
+import ast
+import operator
+import pkgutil
+import re
+from pathlib import Path
+
+import keras
+import pytest
+import tensorflow as tf
+
+PACKAGE = Path(__file__).parents[1] / "tf_accum"
+INTERNALS = PACKAGE / "internals"
+PRIVATE = re.compile(
+    r"(tensorflow\.(python|compiler|(compat\.v\d\.)?__internal__)|(tensorflow\.)?keras\.src)\b"
+)
+
+
+def private_names(source, *, optional=True):
+    """Returns the full path of each private name that `source` imports or reaches from an import.
+
+    Without `optional`, leaves out imports that have a fallback, and so may be missing.
+    """
+    nodes = list(ast.walk(ast.parse(source)))
+    if not optional:
+        guarded = [node for node in nodes if isinstance(node, ast.Try) and node.handlers]
+        skipped = {inner for node in guarded for inner in ast.walk(node)}
+        nodes = [node for node in nodes if node not in skipped]
+    names, bound = set(), {}
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                names.add(prefix + alias.name)
+                first = alias.name.split(".")[0]
+                bound[alias.asname or first] = prefix + (alias.name if alias.asname else first)
+    for node in nodes:
+        if isinstance(node, ast.Attribute):
+            root, _, rest = ast.unparse(node).partition(".")
+            if root in bound and re.fullmatch(r"[\w.]+", rest):
+                names.add(f"{bound[root]}.{rest}")
+    return sorted(filter(PRIVATE.match, names))
+
+
+def moved(name, module):
+    return (
+        f"{name} is not in TensorFlow {tf.__version__} with Keras {keras.__version__}. "
+        f"Find what replaces it, and update tf_accum/internals/{module}."
+    )
+
+
+def exists(name):
+    # TensorFlow deletes some subpackages from its namespace, so the split between module and
+    # attribute has to be searched for.
+    parts = name.split(".")
+    for split in range(len(parts), 0, -1):
+        try:
+            pkgutil.resolve_name(f"{'.'.join(parts[:split])}:{'.'.join(parts[split:])}")
+        except (ImportError, AttributeError):
+            continue
+        return True
+    return False
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("import tensorflow.python.eager", "tensorflow.python.eager"),
+        ("from tensorflow import python", "tensorflow.python"),
+        ("def f():\n from keras.src import backend as b\n b.x", "keras.src.backend.x"),
+        ("import keras\nkeras.src.tree", "keras.src.tree"),
+        ("import tensorflow as tf\ntf.__internal__.f().g", "tensorflow.__internal__.f"),
+    ],
+)
+def test_the_search_finds_private_names(source, expected):
+    assert expected in private_names(source)
+
+
+def test_the_lookup_tells_a_missing_name():
+    assert exists("tensorflow.python.eager.context.context")
+    assert not exists("tensorflow.python.eager.context.no_such_name")
+    assert not exists("keras.src.no_such_module.name")
+
+
+def test_only_internals_uses_private_names():
+    found = {
+        str(path.relative_to(PACKAGE.parent)): names
+        for folder in (PACKAGE, PACKAGE.parent / "examples")
+        for path in folder.rglob("*.py")
+        if INTERNALS not in path.parents and (names := private_names(path.read_text()))
+    }
+    assert not found, f"Move these uses of private names into tf_accum/internals: {found}"
+
+
+@pytest.mark.parametrize("module", sorted(path.name for path in INTERNALS.glob("[!_]*.py")))
+def test_imported_names_have_not_moved(module):
+    names = private_names((INTERNALS / module).read_text(), optional=False)
+    missing = [name for name in names if not exists(name)]
+    assert not missing, moved(", ".join(missing), module)
+
+
+def checkpoint_after_async_save(folder):
+    checkpoint = tf.train.Checkpoint(variable=tf.Variable(0))
+    checkpoint.save(str(folder / "c"), tf.train.CheckpointOptions(enable_async=True))
+    checkpoint.sync()
+    return checkpoint
+
+
+def async_saver(folder):
+    return checkpoint_after_async_save(folder)._async_checkpointer_impl
+
+
+def inner_checkpoint(folder):
+    return async_saver(folder).checkpointer()
+
+
+def tape(_):
+    with tf.GradientTape() as used:
+        return used
+
+
+def graph(_):
+    return tf.function(lambda x: x + 1).get_concrete_function(tf.constant(1.0)).graph
+
+
+def masked_tensor(_):
+    return keras.layers.Masking()(tf.ones([1, 1, 1]))
+
+
+# What is read, set or overridden on objects, which no import shows. Setting or overriding a name
+# that has moved raises nothing, so only this table would tell.
+ATTRIBUTES = [
+    (
+        "checkpoints.py",
+        checkpoint_after_async_save,
+        "_async_checkpointer _async_checkpointer_impl _checkpoint_options _kwargs _root _write "
+        "_saver._graph_view.breadth_first_traversal _deferred_dependencies _trackable_children "
+        "_serialize_to_tensors _copy_trackable_to_cpu",
+    ),
+    (
+        "checkpoints.py",
+        async_saver,
+        "_check_async_thread_error _join_async_save_thread _object_map save_counter sync",
+    ),
+    ("checkpoints.py", inner_checkpoint, "_saver._object_map"),
+    ("tapes.py", tape, "_tape._tape"),
+    ("tapes.py", graph, "_capture_helper _create_op_internal _function_captures"),
+    ("tapes.py", lambda _: graph(_).outputs[0], "_id op._gradient_function"),
+    ("tapes.py", masked_tensor, "_id _keras_mask"),
+    ("tapes.py", lambda _: keras.layers.Dense(1), "_flatten_layers _losses"),
+]
+
+
+@pytest.mark.parametrize(
+    ("module", "make", "attributes"), ATTRIBUTES, ids=[row[2].split()[0] for row in ATTRIBUTES]
+)
+def test_attributes_have_not_moved(module, make, attributes, tmp_path):
+    owner = make(tmp_path)
+    for attribute in attributes.split():
+        try:
+            operator.attrgetter(attribute)(owner)
+        except AttributeError:
+            pytest.fail(moved(f"{type(owner).__name__}.{attribute}", module))
