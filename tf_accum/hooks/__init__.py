@@ -1,0 +1,1 @@
+"""Hooks on the backward pass."""

@@ -1,0 +1,108 @@
+"""A block's backward pass, as a function of the tensors that it needs from the forward pass."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_accum.hooks.saved_tensors.recording import SHAPE_OPS, Recording
+from tf_accum.internals import tapes
+
+_MATCHING_OPS = {"Equal", "MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad"}
+
+
+def _ancestors(ops: Iterable[tf.Operation], *, floats_only: bool = False) -> set[tf.Operation]:
+    found = set(ops)
+    pending = list(found)
+    while pending:
+        op = pending.pop()
+        parents = [tensor.op for tensor in op.inputs if tensor.dtype.is_floating or not floats_only]
+        for parent in parents if floats_only else [*parents, *op.control_inputs]:
+            if parent not in found:
+                found.add(parent)
+                pending.append(parent)
+    return found
+
+
+def _compared(ops: set[tf.Operation], inputs: set[tf.Operation]) -> set[tf.Operation]:
+    """Returns the `inputs` that are matched with each other, as in a maximum's gradient."""
+    found = set()
+    for op in ops:
+        if op.type in _MATCHING_OPS and op.inputs[0].dtype.is_floating:
+            left, right = (inputs & _ancestors([x.op], floats_only=True) for x in op.inputs[:2])
+            if left and right:
+                found |= left | right
+    return found
+
+
+class Backward:
+    """A traced backward pass. It holds none of the forward pass's tensors."""
+
+    def __init__(self, graph: tapes.BackwardGraph, kept: set[tf.Operation], seeds: int) -> None:
+        self._seeds = [tensor.op for tensor in graph.inputs[:seeds]]
+        self._gradients = graph.structured_outputs
+        self._function = graph.finish(kept)
+
+    @classmethod
+    def trace(
+        cls, recording: Recording, outputs: Sequence[tf.Tensor]
+    ) -> tuple["Backward", list[tf.Tensor], list[bool]]:
+        """Traces the backward pass from `outputs`.
+
+        Returns:
+            The pass, the tensors to call it with, and for each whether it must be exact.
+        """
+        graph = tapes.BackwardGraph(SHAPE_OPS, recording.is_activation)
+        graph.trace(
+            lambda *seeds: recording.gradients(outputs, seeds),
+            [tf.TensorSpec(output.shape, output.dtype) for output in outputs],
+        )
+        if graph.deferred_external_captures:
+            raise NotImplementedError(
+                "Saved-tensor hooks do not support a gradient that captures a value at call time."
+            )
+        # An op's gradient is built for all its inputs, wanted or not. Dropping the unwanted ones
+        # is what keeps a frozen layer from saving its input.
+        results = [*graph.inputs[: len(outputs)], *graph.outputs]
+        kept = _ancestors([*(tensor.op for tensor in results), *graph.control_outputs])
+        external = {internal.op: tensor for tensor, internal in graph.captures}
+        used = [tensor.op for tensor in graph.inputs[len(outputs) :] if tensor.op in kept]
+        compared = _compared(kept, set(used))
+        needed, exact = [external[op] for op in used], [op in compared for op in used]
+        return cls(graph, kept, len(outputs)), needed, exact
+
+    def __call__(
+        self, seeds: Sequence[tf.Tensor], needed: Sequence[tf.Tensor], reached: set[int]
+    ) -> list[Any]:
+        """Returns the gradient of each source: a tensor, `IndexedSlices` or `None`.
+
+        Args:
+            seeds: The gradient of each output.
+            needed: Stand-ins for the tensors that `trace` returned.
+            reached: The outputs that the loss depends on. A source that feeds none gets `None`.
+        """
+        values = iter(self._function(*seeds, *needed) or ())
+        gradients = tf.nest.map_structure(
+            lambda traced: None if traced is None else _like(traced, next(values)),
+            self._gradients,
+            expand_composites=True,
+        )
+        if len(reached) == len(seeds):
+            return gradients
+        live = {self._seeds[index] for index in reached}
+        return [
+            gradient if _depends_on(traced, live) else None
+            for gradient, traced in zip(gradients, self._gradients, strict=True)
+        ]
+
+
+def _like(traced: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    value.set_shape(traced.shape)
+    return value
+
+
+def _depends_on(gradient: Any, seeds: set[tf.Operation]) -> bool:
+    if gradient is None:
+        return False
+    values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+    return not seeds.isdisjoint(_ancestors([values.op]))
