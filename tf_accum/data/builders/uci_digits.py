@@ -9,7 +9,7 @@ from tf_accum.data.builders._local import LocalImageBuilder
 
 _DESCRIPTION = (
     "1,797 images of handwritten digits, 8 by 8 pixels, from 'Optical Recognition of Handwritten "
-    "Digits' by E. Alpaydin and C. Kaynak (UCI Machine Learning Repository)."
+    "Digits' by E. Alpaydin (UCI Machine Learning Repository)."
 )
 
 
