@@ -1,12 +1,15 @@
 """Loads the library, once a process, when it is first needed."""
 
+import ctypes
+import itertools
 import os
 import threading
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
-from tf_accum.native import build
+from tf_accum.native import build, stamp
 from tf_accum.native.toolchain import BuildError
 
 _NAMESPACE = "TfAccum"
@@ -16,13 +19,19 @@ _lock = threading.RLock()
 def library_path() -> str:
     """Returns the path of the op library, which is compiled first if need be.
 
+    `TF_ACCUM_LIBRARY` names a prebuilt library to use instead.
+
     Example:
         tf.load_op_library(tf_accum.library_path())
 
     Raises:
-        RuntimeError: It cannot be built. The message names the cause and the fix.
+        RuntimeError: It cannot be built, or was built for another TensorFlow. The message names
+            the cause and the fix.
     """
-    return str(build.build())
+    prebuilt = os.environ.get("TF_ACCUM_LIBRARY")
+    library = Path(prebuilt).expanduser().absolute() if prebuilt else build.build()
+    stamp.check(library, _fix())
+    return str(library)
 
 
 class _RawOps:
@@ -33,7 +42,7 @@ class _RawOps:
     """
 
     def __init__(self) -> None:
-        self._loaded = False
+        self._exports: ctypes.CDLL | None = None
         self._failure: BuildError | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -45,23 +54,24 @@ class _RawOps:
         self._load()
         return [name for name in vars(self) if not name.startswith("_")]
 
-    def _load(self) -> None:
+    def _load(self) -> ctypes.CDLL:
         with _lock:
             if self._failure is not None:
                 raise BuildError(*self._failure.args)
-            if self._loaded:
-                return
+            if self._exports is not None:
+                return self._exports
             try:
-                module = _open(library_path())
+                module, exports = _open(library_path())
             except BuildError as error:
                 self._failure = error
                 raise
             if forced := os.environ.get("TF_ACCUM_INSTRUCTION_SET"):
-                _instruction_set(module.tf_accum_cpu_instruction_set, forced)
+                _use_instruction_set(exports, forced)
             for name, wrapper in vars(module).items():
                 if name.startswith((_NAMESPACE, "tf_accum_")) and "eager_fallback" not in name:
                     setattr(self, name.removeprefix(_NAMESPACE).lstrip("_"), wrapper)
-            self._loaded = True
+            self._exports = exports
+            return exports
 
 
 raw_ops = _RawOps()
@@ -76,21 +86,43 @@ def unavailable_because() -> str | None:
     return None
 
 
+def has_gpu_kernels() -> bool:
+    """Whether the library was built with CUDA. That does not mean that there is a GPU."""
+    return bool(raw_ops._load().tf_accum_has_gpu_kernels())
+
+
 def instruction_set() -> str:
     """The vector instructions that the CPU kernels use."""
-    return _instruction_set(raw_ops.tf_accum_cpu_instruction_set, "")
+    return str(raw_ops._load().tf_accum_current_instruction_set().decode())
 
 
-def _instruction_set(op: Any, use: str) -> str:
-    with tf.compat.v1.Graph().as_default(), tf.compat.v1.Session() as session:
-        return session.run(op(use=use).current).decode()
+def _use_instruction_set(exports: ctypes.CDLL, name: str) -> None:
+    if exports.tf_accum_use_instruction_set(os.fsencode(name)):
+        return
+    names = map(exports.tf_accum_available_instruction_set, map(ctypes.c_size_t, itertools.count()))
+    available = b", ".join(itertools.takewhile(bool, names)).decode()
+    raise ValueError(
+        f"TF_ACCUM_INSTRUCTION_SET must be one that this CPU has ({available}), but is {name!r}."
+    )
 
 
-def _open(path: str) -> Any:
+def _open(path: str) -> tuple[Any, ctypes.CDLL]:
+    """The op wrappers, and the functions of cc/kernels/exports.cc."""
     try:
-        return tf.load_op_library(path)
-    except tf.errors.OpError as error:
+        module = tf.load_op_library(path)
+        exports = ctypes.CDLL(path)
+        exports.tf_accum_current_instruction_set.restype = ctypes.c_char_p
+        exports.tf_accum_available_instruction_set.restype = ctypes.c_char_p
+        exports.tf_accum_use_instruction_set.restype = ctypes.c_bool
+        exports.tf_accum_has_gpu_kernels.restype = ctypes.c_bool
+    except (tf.errors.OpError, OSError, AttributeError) as error:
         raise BuildError(
-            f"TensorFlow {tf.__version__} cannot load {path}: {error.message}. "
-            "Delete that file's folder, and it will be built again."
+            f"TensorFlow {tf.__version__} cannot load {path}: {error}. {_fix()}"
         ) from error
+    return module, exports
+
+
+def _fix() -> str:
+    if os.environ.get("TF_ACCUM_LIBRARY"):
+        return "Build it again from these sources for this TensorFlow, or unset TF_ACCUM_LIBRARY."
+    return "Delete that file's folder, and it will be built again."

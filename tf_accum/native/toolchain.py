@@ -7,6 +7,8 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from tf_accum.native import cuda
+
 # Without contraction every instruction set rounds alike. The two "-fno" flags change no result;
 # they let loops with square roots and comparisons vectorise.
 _COMMON_FLAGS = (
@@ -42,7 +44,10 @@ def compile_flags(source: Path) -> list[str]:
     """All but the project's include path and the file names."""
     if source.parent.name in _PLAIN_FOLDERS:
         return [*_COMMON_FLAGS, "-O3"]
-    return [*_COMMON_FLAGS, "-O2", "-w", *tf.sysconfig.get_compile_flags()]
+    flags = [*_COMMON_FLAGS, "-O2", "-w", *tf.sysconfig.get_compile_flags()]
+    if source.name == "exports.cc":
+        flags.append(f"-DTF_ACCUM_TENSORFLOW_VERSION={tf.__version__}")
+    return flags
 
 
 def link_flags() -> list[str]:
@@ -64,3 +69,12 @@ def compiler() -> list[str]:
         "No C++ compiler was found. Install one (on Debian or Ubuntu, `apt install g++`) or set "
         "CXX; or run `tf-accum build` where there is one and copy the cache here."
     )
+
+
+def nvcc() -> list[str] | None:
+    """The CUDA compiler's command, or None if there is none."""
+    try:
+        found = cuda.find_nvcc()
+    except LookupError as error:
+        raise BuildError(str(error)) from error
+    return [found] if found else None
