@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <new>
 #include <thread>
 #include <vector>
 
@@ -104,8 +105,12 @@ void ParallelFor(const Threads& threads, size_t n,
     return;
   }
   auto work = std::make_shared<Work>(n, count, &task);
-  for (size_t i = 1; i < count; ++i) {
-    threads.schedule([work, i] { work->Run(i); });
+  try {
+    for (size_t i = 1; i < count; ++i) {
+      threads.schedule([work, i] { work->Run(i); });
+    }
+  } catch (const std::bad_alloc&) {
+    // Helpers may be at work already, so finish with those that there are.
   }
   work->Run(0);
   work->Wait();

@@ -23,6 +23,9 @@ class ConditionalAccumulator : public tf::ResourceBase {
       : accumulator(
             std::make_shared<Accumulator>(std::move(specs), reduction)) {}
 
+  // Nobody can apply any more, so a take that still waits would never end.
+  ~ConditionalAccumulator() override { accumulator->Close(); }
+
   std::string DebugString() const override {
     return "TfAccum>ConditionalAccumulator";
   }

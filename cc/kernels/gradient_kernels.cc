@@ -6,9 +6,12 @@
 namespace tf_accum {
 namespace {
 
-absl::Status ReadIntegers(const tf::Tensor& tensor, const char* name,
-                          std::vector<int64_t>* values) {
-  TF_RETURN_IF_ERROR(CheckRank(tensor, name, 1));
+absl::Status ReadIntegers(const tf::OpInputList& list, const char* name,
+                          int index, std::vector<int64_t>* values) {
+  const tf::Tensor& tensor = list[index];
+  if (tensor.dims() != 1) {
+    return CheckRank(tensor, Text(name, "[", index, "]").c_str(), 1);
+  }
   const auto copy = [&](const auto* data) {
     values->assign(data, data + tensor.NumElements());
   };
@@ -81,10 +84,10 @@ class MicroBatchKernel : public AccumulatorKernel {
       gradient.values = DataOf(tensor);
       if (gradient.kind == Kind::kDense) continue;
       TF_RETURN_IF_ERROR(
-          ReadIntegers(indices[next_sparse], "indices", &gradient.indices));
+          ReadIntegers(indices, "indices", next_sparse, &gradient.indices));
       if (dense_shapes.size() > 0) {
-        TF_RETURN_IF_ERROR(ReadIntegers(dense_shapes[next_sparse],
-                                        "dense_shapes",
+        TF_RETURN_IF_ERROR(ReadIntegers(dense_shapes, "dense_shapes",
+                                        next_sparse,
                                         &gradient.dense_shape.emplace()));
       }
       ++next_sparse;
@@ -187,9 +190,7 @@ class UpdateKernel : public MicroBatchKernel {
       return locked.Lock();
     };
     request.acquire = [&](const auto& present, auto* parameters) {
-      const absl::Status status = acquire(present, *parameters);
-      return Status{static_cast<Code>(status.code()),
-                    std::string(status.message())};
+      return FromTensorFlow(acquire(present, *parameters));
     };
 
     UpdateResult result;
@@ -260,8 +261,11 @@ absl::Status WriteTaken(tf::OpKernelContext* ctx, const TakeResult& result) {
     tf::Tensor tensor(dtype);
     if (taken.values) {
       tf::TensorShape shape;
-      TF_RETURN_IF_ERROR(
-          tf::TensorShape::BuildTensorShape(taken.shape, &shape));
+      if (!tf::TensorShape::BuildTensorShape(taken.shape, &shape).ok()) {
+        return absl::ResourceExhaustedError(
+            Text("values[", i, "] would have shape ", Describe(taken.shape),
+                 ", which no tensor can have."));
+      }
       TF_RETURN_IF_ERROR(
           tensor.BitcastFrom(TfBuffer::TensorOf(taken.values), dtype, shape));
     }
@@ -294,18 +298,14 @@ class TakeKernel : public tf::AsyncOpKernel {
     tf::CancellationManager* manager = ctx->cancellation_manager();
     const tf::CancellationToken token =
         manager ? manager->get_cancellation_token() : 0;
-    waiter->done = [ctx, manager, token, done = std::move(done)](
-                       const Status& status, TakeResult& result) {
+    waiter->receive = [ctx](const TakeResult& result) {
+      return FromTensorFlow(WriteTaken(ctx, result));
+    };
+    waiter->done = [ctx, manager, token,
+                    done = std::move(done)](const Status& status) {
       // The blocking kind would deadlock when called from the callback below.
       if (manager) manager->TryDeregisterCallback(token);
-      const Status memory = CatchingExhaustion([&] {
-        ctx->SetStatus(status.ok() ? WriteTaken(ctx, result)
-                                   : ToTensorFlow(status));
-        return Status{};
-      });
-      ctx->SetStatus(ToTensorFlow(memory));
-      // Done first, the next window could find its buffers still shared.
-      result = {};
+      ctx->SetStatus(ToTensorFlow(status));
       done();
     };
     const auto cancel = [accumulator, waiter] {

@@ -90,14 +90,26 @@ class CreateKernel : public tf::OpKernel {
       return a.dtype == b.dtype &&
              (!a.shape || !b.shape || Compatible(*a.shape, *b.shape));
     };
-    if (found.reduction() == reduction_ &&
-        std::equal(specs_.begin(), specs_.end(), found.specs().begin(),
-                   found.specs().end(), alike)) {
-      return absl::OkStatus();
+    const auto conflict = [&](const auto& theirs, const auto& ours) {
+      return BadArgument("shared_name '", place_.name(),
+                         "' already belongs to an accumulator with ", theirs,
+                         ", but this one has ", ours, ".");
+    };
+    if (found.reduction() != reduction_) {
+      return conflict(Text("reduction ", NameOf(found.reduction())),
+                      NameOf(reduction_));
     }
-    return BadArgument("shared_name '", place_.name(),
-                       "' already belongs to an accumulator with other dtypes, "
-                       "shapes or reduction.");
+    if (found.specs().size() != specs_.size()) {
+      return conflict(Text(found.specs().size(), " tensors"), specs_.size());
+    }
+    for (size_t i = 0; i < specs_.size(); ++i) {
+      const TensorSpec &theirs = found.specs()[i], &ours = specs_[i];
+      if (alike(theirs, ours)) continue;
+      return conflict(Text(NameOf(theirs.dtype), " ", Describe(theirs.shape),
+                           " as tensor ", i),
+                      Text(NameOf(ours.dtype), " ", Describe(ours.shape)));
+    }
+    return absl::OkStatus();
   }
 
   std::vector<TensorSpec> specs_;

@@ -27,6 +27,10 @@ inline absl::Status ToTensorFlow(const Status& status) {
   return {static_cast<absl::StatusCode>(status.code), status.message};
 }
 
+inline Status FromTensorFlow(const absl::Status& status) {
+  return {static_cast<Code>(status.code()), std::string(status.message())};
+}
+
 // Not validated for alignment, unlike Tensor::flat, which aborts on a slice.
 inline void* DataOf(const tf::Tensor& tensor) { return tensor.data(); }
 

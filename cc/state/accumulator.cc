@@ -1,5 +1,6 @@
 #include "cc/state/accumulator.h"
 
+#include <system_error>
 #include <utility>
 
 namespace tf_accum {
@@ -16,6 +17,12 @@ Status TimedOut(int64_t num_required, double timeout) {
 
 }  // namespace
 
+void Waiter::End(const Status& status) {
+  if (alarm_) Timer::Global().Cancel(*alarm_);
+  device.reset();
+  std::exchange(done, nullptr)(status);
+}
+
 template <typename F>
 Status Accumulator::Change(F&& change) {
   Status status;
@@ -27,10 +34,7 @@ Status Accumulator::Change(F&& change) {
     finished.swap(finished_);
   }
   for (const std::shared_ptr<Waiter>& waiter : finished) {
-    if (waiter->alarm_) Timer::Global().Cancel(*waiter->alarm_);
-    waiter->device.reset();
-    TakeResult result = std::move(waiter->result_);
-    std::exchange(waiter->done, nullptr)(waiter->status_, result);
+    waiter->End(waiter->status_);
   }
   return status;
 }
@@ -46,9 +50,8 @@ void Accumulator::ServeLocked() {
       continue;
     }
     const Status status = CatchingExhaustion([&] {
-      return window_.Take(*waiter.device, waiter.wanted, &waiter.result_);
+      return window_.Take(*waiter.device, waiter.wanted, waiter.receive);
     });
-    if (!status.ok()) waiter.result_ = {};
     FinishLocked(waiter, Adding(status, "Nothing was taken."));
   }
 }
@@ -56,8 +59,28 @@ void Accumulator::ServeLocked() {
 void Accumulator::FinishLocked(Waiter& waiter, Status status) {
   waiter.finished_ = true;
   waiter.status_ = std::move(status);
-  if (waiter.place_)
+  if (waiter.place_) {
     finished_.splice(finished_.end(), waiting_, *waiter.place_);
+  }
+}
+
+Status Accumulator::SetAlarmLocked(const std::shared_ptr<Waiter>& waiter) {
+  const Status late = TimedOut(waiter->num_required, waiter->timeout);
+  if (waiter->timeout == 0) {
+    FinishLocked(*waiter, late);
+    return {};
+  }
+  try {
+    waiter->alarm_ = Timer::Global().After(
+        waiter->timeout, [self = shared_from_this(), waiter, late] {
+          self->Cancel(waiter, late);
+        });
+  } catch (const std::system_error& error) {
+    return Error(
+        Code::kResourceExhausted,
+        "Cannot start the thread that watches timeouts: ", error.what(), ".");
+  }
+  return {};
 }
 
 Status Accumulator::CheckOpenLocked() const {
@@ -119,24 +142,19 @@ Status Accumulator::Update(Device& device, const UpdateRequest& request,
 }
 
 void Accumulator::Take(const std::shared_ptr<Waiter>& waiter) {
-  (void)Change([&]() -> Status {
+  const Status failure = Change([&]() -> Status {
     waiter->place_ = waiting_.insert(waiting_.end(), waiter);
     const Status refusal =
         waiter->finished_ ? waiter->status_ : CheckTake(*waiter);
     if (!refusal.ok()) FinishLocked(*waiter, refusal);
     ServeLocked();
     if (waiter->finished_ || waiter->timeout >= kForever) return {};
-    const Status late = TimedOut(waiter->num_required, waiter->timeout);
-    if (waiter->timeout == 0) {
-      FinishLocked(*waiter, late);
-    } else {
-      waiter->alarm_ = Timer::Global().After(
-          waiter->timeout, [self = shared_from_this(), waiter, late] {
-            self->Cancel(waiter, late);
-          });
-    }
-    return {};
+    return SetAlarmLocked(waiter);
   });
+  if (failure.ok()) return;
+  // Left alone, a take with no place in the queue or no alarm would never end.
+  const Status status = Adding(failure, "Nothing was taken.");
+  waiter->place_ ? Cancel(waiter, status) : waiter->End(status);
 }
 
 void Accumulator::Cancel(const std::shared_ptr<Waiter>& waiter, Status status) {
@@ -176,8 +194,11 @@ Status Accumulator::Export(Device& device, SnapshotHeader* header,
 
 Status Accumulator::Import(Device& device, const SnapshotHeader& header,
                            Span sums32, Span sums64) {
-  const Status status = Change([&] {
-    return tf_accum::Import(device, header, sums32, sums64, &window_);
+  const Status status = Change([&]() -> Status {
+    TF_ACCUM_TRY(tf_accum::Import(device, header, sums32, sums64, &window_));
+    // They went with the old window, and would keep the new one from filling.
+    admitted_.clear();
+    return {};
   });
   return Adding(status, "The live window is unchanged.");
 }

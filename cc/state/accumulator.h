@@ -30,13 +30,17 @@ class Waiter {
   double timeout = 0;  // Seconds; infinity for none.
   std::vector<Kind> wanted;
   std::unique_ptr<Device> device;
-  // Called exactly once, on any thread, and then destroyed.
-  std::function<void(const Status&, TakeResult&)> done;
+  // Called at most once, on any thread, under the accumulator's lock.
+  Receiver receive;
+  // Called exactly once, on any thread, and then destroyed. If the status is
+  // fine, the values that were received have been written.
+  std::function<void(const Status&)> done;
 
  private:
   friend class Accumulator;
+  void End(const Status& status);
+
   Status status_;
-  TakeResult result_;
   std::optional<Timer::Id> alarm_;
   std::optional<std::list<std::shared_ptr<Waiter>>::iterator> place_;
   bool finished_ = false;
@@ -87,6 +91,7 @@ class Accumulator : public std::enable_shared_from_this<Accumulator> {
   Status Change(F&& change);
   void ServeLocked();
   void FinishLocked(Waiter& waiter, Status status);
+  Status SetAlarmLocked(const std::shared_ptr<Waiter>& waiter);
   Status CheckTake(const Waiter& waiter) const;
   Status CheckOpenLocked() const;
 

@@ -1,13 +1,35 @@
 #include "cc/state/fused_update.h"
 
-#include <algorithm>
 #include <cmath>
 #include <deque>
 #include <limits>
 #include <numeric>
+#include <utility>
 
 namespace tf_accum {
 namespace {
+
+// Each of these mistakes would fill the variables with NaN.
+Status CheckRule(const UpdateRule& rule) {
+  const std::pair<const char*, double> numbers[] = {
+      {"learning_rate", rule.learning_rate},
+      {"beta_1, hyperparameters[0],", rule.beta_1},
+      {"beta_2, hyperparameters[1],", rule.beta_2},
+      {"epsilon, hyperparameters[2],", rule.epsilon},
+      {"weight_decay, hyperparameters[3],", rule.weight_decay}};
+  for (const auto& [name, value] : numbers) {
+    if (!std::isfinite(value)) {
+      return Invalid(name, " must be finite, but is ", value, ".");
+    }
+  }
+  const auto is_rate = [](double beta) { return beta >= 0 && beta < 1; };
+  if (rule.rule == Rule::kAdam &&
+      !(is_rate(rule.beta_1) && is_rate(rule.beta_2))) {
+    return Invalid("Adam's beta_1 and beta_2 must be in [0, 1), but are ",
+                   rule.beta_1, " and ", rule.beta_2, ".");
+  }
+  return {};
+}
 
 Status CheckRequest(const UpdateRequest& request, const Window& window) {
   if (request.steps < 1) {
@@ -17,13 +39,18 @@ Status CheckRequest(const UpdateRequest& request, const Window& window) {
     return Invalid("weight_per_update must be positive, but is ",
                    request.weight, ".");
   }
-  if (!(request.loss_scale >= 0)) {
-    return Invalid("loss_scale must not be negative, but is ",
+  // A dynamic loss scale reaches 0 after a long run of skipped updates.
+  const bool spent = request.loss_scale == 0 && request.skip_non_finite;
+  if (!spent &&
+      !(request.loss_scale > 0 && std::isfinite(request.loss_scale))) {
+    return Invalid("loss_scale must be finite and positive, but is ",
                    request.loss_scale, ".");
   }
+  TF_ACCUM_TRY(CheckRule(request.rule));
   if (request.clip != Clip::kNone && !(request.clip_limit > 0)) {
-    return Invalid("The clipping limit must be positive, but is ",
-                   request.clip_limit, ".");
+    return Invalid(
+        "The clipping limit, hyperparameters[4], must be positive, but is ",
+        request.clip_limit, ".");
   }
   if (window.reduction() == Reduction::kRowMean) {
     return Invalid("A fused update needs reduction MEAN or SUM, not ROW_MEAN.");
@@ -34,8 +61,9 @@ Status CheckRequest(const UpdateRequest& request, const Window& window) {
         !KnownFrom(*spec.shape, 0)) {
       return Invalid(
           "A fused update needs float32 or float64 tensors of known "
-          "shape, which tensor ",
-          spec.label, " is not.");
+          "shape, but tensor ",
+          spec.label, " is ", NameOf(spec.dtype), " ", Describe(spec.shape),
+          ".");
     }
   }
   return request.batch ? window.Check(*request.batch) : Status{};
@@ -80,7 +108,7 @@ double ClipFactor(const UpdateRequest& request, double norm) {
   if (request.clip == Clip::kGlobalNorm && !std::isfinite(norm)) {
     return std::numeric_limits<double>::quiet_NaN();
   }
-  return request.clip_limit / std::max(norm, request.clip_limit);
+  return norm <= request.clip_limit ? 1 : request.clip_limit / norm;
 }
 
 // Sets each job's factor, and the result's norm and outcome.
@@ -98,7 +126,7 @@ void Measure(Backend& backend, const UpdateRequest& request,
   const double all = std::accumulate(squares.begin(), squares.end(), 0.0);
   const double unit = 1 / (rule.divisor * request.loss_scale);
   result->squared_norm = all * unit * unit;
-  if (request.skip_non_finite && !std::isfinite(all)) {
+  if (request.skip_non_finite && !std::isfinite(result->squared_norm)) {
     result->outcome = Outcome::kSkipped;
   }
   for (size_t i = 0; by_norm && i < squares.size(); ++i) {
@@ -142,21 +170,24 @@ Status AddAndUpdate(Device& device, const UpdateRequest& request,
   rule.clip_value = request.clip == Clip::kValue
                         ? request.clip_limit
                         : std::numeric_limits<double>::infinity();
-  std::vector<UpdateJob> jobs;
-  jobs.reserve(slots.size());
-  std::deque<std::vector<int64_t>> storage;
-  for (size_t i = 0; i < slots.size(); ++i) {
-    if (!present[i]) continue;
-    jobs.push_back(MakeJob(slots[i],
-                           fused[i] ? batch->gradients[i].values : nullptr,
-                           parameters[i], rule.rule, &storage));
-  }
-  result->counters = counters;
-  result->outcome = Outcome::kUpdated;
-  Measure(device.backend(), request, rule, jobs, result);
-  if (result->outcome == Outcome::kUpdated) device.backend().Update(jobs, rule);
-  window->Advance();
-  return device.status();
+  return window->Commit(device, [&] {
+    std::vector<UpdateJob> jobs;
+    jobs.reserve(slots.size());
+    std::deque<std::vector<int64_t>> storage;
+    for (size_t i = 0; i < slots.size(); ++i) {
+      if (!present[i]) continue;
+      jobs.push_back(MakeJob(slots[i],
+                             fused[i] ? batch->gradients[i].values : nullptr,
+                             parameters[i], rule.rule, &storage));
+    }
+    result->counters = counters;
+    result->outcome = Outcome::kUpdated;
+    Measure(device.backend(), request, rule, jobs, result);
+    if (result->outcome == Outcome::kUpdated) {
+      device.backend().Update(jobs, rule);
+    }
+    window->Advance();
+  });
 }
 
 }  // namespace tf_accum

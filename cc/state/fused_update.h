@@ -1,6 +1,6 @@
 // Adds a micro-batch and, if that fills the window, updates the variables in
 // the same pass. The caller holds the window's lock. After an error the window
-// and the variables are as they were, unless the device itself failed.
+// and the variables are as they were, unless the error is kInternal.
 
 #ifndef TF_ACCUM_CC_STATE_FUSED_UPDATE_H_
 #define TF_ACCUM_CC_STATE_FUSED_UPDATE_H_

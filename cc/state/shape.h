@@ -55,6 +55,10 @@ inline std::string Describe(const Shape& shape) {
   return text + "]";
 }
 
+inline std::string Describe(const PartialShape& shape) {
+  return shape ? Describe(*shape) : "<unknown>";
+}
+
 }  // namespace tf_accum
 
 #endif  // TF_ACCUM_CC_STATE_SHAPE_H_

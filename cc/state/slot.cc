@@ -74,10 +74,9 @@ Status Slot::CheckSparse(const Gradient& gradient,
   for (size_t i = 0; i < gradient.indices.size(); ++i) {
     const int64_t row = gradient.indices[i];
     if (row < 0 || row >= limit) {
-      return Invalid(
-          "Gradient ", spec_.label, " has indices[", i, "] = ", row,
-          ", but rows must be ",
-          limit == kMaxInt64 ? "0 or more" : Text("in [0, ", limit, ")"), ".");
+      return Invalid("Gradient ", spec_.label, " has indices[", i, "] = ", row,
+                     ", but rows must be in [0, ",
+                     limit == kMaxInt64 ? "2^63 - 1" : Text(limit), ").");
     }
   }
   return {};
@@ -210,8 +209,7 @@ Status Slot::PlanTake(Device& device, Kind wanted, TakePlan* plan,
   if (!shape || !KnownFrom(*shape, plan->sparse ? 1 : 0)) {
     return Error(Code::kFailedPrecondition, "Gradient ", spec_.label,
                  " cannot be taken as ", plan->sparse ? "rows" : "a tensor",
-                 ", because its shape is ",
-                 shape ? Describe(*shape) : "unknown", ".");
+                 ", because its shape is ", Describe(shape), ".");
   }
   taken->shape = *shape;
   if (plan->sparse && kind_ == Kind::kDense) {

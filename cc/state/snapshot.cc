@@ -1,6 +1,6 @@
 #include "cc/state/snapshot.h"
 
-#include <cmath>
+#include <limits>
 #include <utility>
 
 namespace tf_accum {
@@ -12,6 +12,12 @@ constexpr int64_t kMaxRank = 254;
 template <typename... Parts>
 Status Damaged(const Parts&... parts) {
   return Invalid("The stored window is damaged: ", parts..., ".");
+}
+
+// Sums are divided by a weight in float32.
+bool IsDivisor(double weight) {
+  return weight >= std::numeric_limits<float>::min() &&
+         weight <= std::numeric_limits<float>::max();
 }
 
 // Hands out consecutive pieces of a stored vector.
@@ -28,7 +34,10 @@ class Reader {
 
   template <typename T>
   Status Read(int64_t count, const T** piece) {
-    if (count < 0 || count > left_) return Damaged(name_, " is too short");
+    if (count < 0 || count > left_) {
+      return Damaged(name_, " is too short: ", count,
+                     " more entries are needed, but ", left_, " are left");
+    }
     *piece = reinterpret_cast<const T*>(next_);
     next_ += count * element_bytes_;
     left_ -= count;
@@ -36,7 +45,8 @@ class Reader {
   }
 
   Status Finish() const {
-    return left_ == 0 ? Status{} : Damaged(name_, " is too long");
+    return left_ == 0 ? Status{}
+                      : Damaged(name_, " is too long by ", left_, " entries");
   }
 
  private:
@@ -53,18 +63,27 @@ Status CheckHeader(const SnapshotHeader& header, const Window& window) {
                    kFormatVersion, ". Upgrade tf-accum.");
   }
   if (header.format_version < 1) {
-    return Damaged("format_version is ", header.format_version);
+    return Damaged("format_version must be at least 1, but is ",
+                   header.format_version);
   }
   const Counters& c = header.counters;
-  if (c.count < 0 || c.dropped < 0 || !std::isfinite(c.weight) ||
-      c.weight < 0 || (c.count == 0 && c.weight != 0)) {
-    return Damaged("it has count ", c.count, ", dropped ", c.dropped,
-                   " and weight ", c.weight);
+  if (c.count < 0 || c.dropped < 0) {
+    return Damaged("count and dropped must not be negative, but are ", c.count,
+                   " and ", c.dropped);
+  }
+  if (c.weight != 0 && (c.count == 0 || !IsDivisor(c.weight))) {
+    return Damaged(
+        "total_weight must be 0, or a positive float32 if count is not 0, but "
+        "is ",
+        c.weight, " with count ", c.count);
   }
   const size_t n = header.dtypes.size();
   if (header.ranks.size() != n || header.kinds.size() != n ||
       header.row_counts.size() != n) {
-    return Damaged("dtypes, ranks, kinds and row_counts differ in length");
+    return Damaged(
+        "dtypes, ranks, kinds and row_counts must have one length, but have ",
+        n, ", ", header.ranks.size(), ", ", header.kinds.size(), " and ",
+        header.row_counts.size());
   }
   if (n != window.slots().size()) {
     return Invalid("The stored window has ", n,
@@ -73,11 +92,14 @@ Status CheckHeader(const SnapshotHeader& header, const Window& window) {
   }
   if (!header.row_weights.empty() &&
       header.row_weights.size() != header.rows.size()) {
-    return Damaged("rows and row_weights differ in length");
+    return Damaged("row_weights must have 0 or ", header.rows.size(),
+                   " entries, as rows has, but has ",
+                   header.row_weights.size());
   }
   for (double weight : header.row_weights) {
-    if (!(weight > 0 && std::isfinite(weight))) {
-      return Damaged("a row has weight ", weight);
+    if (!IsDivisor(weight)) {
+      return Damaged("row_weights must be positive float32s, but one is ",
+                     weight);
     }
   }
   return {};
@@ -88,8 +110,8 @@ Status ReadShape(const SnapshotHeader& header, size_t i, const TensorSpec& spec,
                  Reader& dims, PartialShape* shape) {
   const int64_t dtype = header.dtypes[i], rank = header.ranks[i];
   if (dtype < 0 || dtype > 3 || rank < -1 || rank > kMaxRank) {
-    return Damaged("tensor ", spec.label, " has dtype ", dtype, " and rank ",
-                   rank);
+    return Damaged("dtypes must be from 0 to 3 and ranks from -1 to ", kMaxRank,
+                   ", but tensor ", spec.label, " has ", dtype, " and ", rank);
   }
   if (static_cast<DType>(dtype) != spec.dtype) {
     return Invalid("Tensor ", spec.label, " was stored as ",
@@ -106,7 +128,10 @@ Status ReadShape(const SnapshotHeader& header, size_t i, const TensorSpec& spec,
                    Describe(*spec.shape), ".");
   }
   for (size_t axis = 0; axis < stored.size(); ++axis) {
-    if (stored[axis] < -1) return Damaged("it has shape ", Describe(stored));
+    if (stored[axis] < -1) {
+      return Damaged("dims must be -1 or more, but tensor ", spec.label,
+                     " has shape ", Describe(stored));
+    }
     if (stored[axis] == -1 && spec.shape) stored[axis] = (*spec.shape)[axis];
   }
   return {};
@@ -172,7 +197,9 @@ Status Import(Device& device, const SnapshotHeader& header, Span sums32,
       size = Product(num_rows, Elements(*shape, 1));
     } else if (kind != 0 || num_rows != 0) {
       return Damaged("tensor ", spec.label, " cannot have kind ", kind,
-                     " with ", num_rows, " rows");
+                     " with ", num_rows, " rows and shape ", Describe(shape),
+                     " in ", per_row ? "a ROW_MEAN" : "a", " window of count ",
+                     header.counters.count);
     }
     const int64_t* own_rows = nullptr;
     const double* own_weights = nullptr;

@@ -48,9 +48,12 @@ Status Invalid(const Parts&... parts) {
   return Error(Code::kInvalidArgument, parts...);
 }
 
-// Adds a sentence to an error.
+// Adds to a refusal a sentence which says that nothing has changed. kInternal
+// is no refusal, and makes no such promise.
 inline Status Adding(Status status, const char* sentence) {
-  if (!status.ok()) status.message += std::string(" ") + sentence;
+  if (!status.ok() && status.code != Code::kInternal) {
+    status.message += std::string(" ") + sentence;
+  }
   return status;
 }
 

@@ -1,5 +1,6 @@
 #include "cc/state/window.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace tf_accum {
@@ -31,8 +32,8 @@ Status Window::Check(const MicroBatch& batch) const {
         batch.weight, ".");
   }
   if (batch.weight != 0 && !InRange(batch.weight * batch.scale)) {
-    return Invalid("weight * scale must be from 1e-30 to 1e30, but scale is ",
-                   batch.scale, ".");
+    return Invalid("weight * scale must be from 1e-30 to 1e30, but weight is ",
+                   batch.weight, " and scale is ", batch.scale, ".");
   }
   if (batch.gradients.size() != slots_.size()) {
     return Invalid("Got ", batch.gradients.size(),
@@ -56,46 +57,62 @@ Status Window::Add(Device& device, const MicroBatch& batch,
         slots_[i].PlanAdd(device, batch.gradients[i], batch.weight, &plans[i]));
   }
 
-  Backend& backend = device.backend();
-  const double scale = batch.weight * batch.scale;
-  for (size_t i = 0; i < slots_.size(); ++i) {
-    if (!skip.empty() && skip[i]) continue;
-    slots_[i].Add(backend, batch.gradients[i], batch.weight, scale,
-                  batch.squared_norm, plans[i], &work);
-  }
-  backend.Divide(work.divides);
-  backend.Add(work.adds, scale, batch.squared_norm);
-  counters_.count = Next(counters_.count);
-  counters_.weight += batch.weight;
-  return device.status();
+  return Commit(device, [&] {
+    Backend& backend = device.backend();
+    const double scale = batch.weight * batch.scale;
+    for (size_t i = 0; i < slots_.size(); ++i) {
+      if (!skip.empty() && skip[i]) continue;
+      slots_[i].Add(backend, batch.gradients[i], batch.weight, scale,
+                    batch.squared_norm, plans[i], &work);
+    }
+    backend.Divide(work.divides);
+    backend.Add(work.adds, scale, batch.squared_norm);
+    counters_.count = Next(counters_.count);
+    counters_.weight += batch.weight;
+  });
 }
 
 Status Window::Take(Device& device, const std::vector<Kind>& wanted,
-                    TakeResult* result) {
+                    const Receiver& receive) {
   std::vector<Slot::TakePlan> plans(slots_.size());
-  result->tensors.resize(slots_.size());
+  TakeResult result{std::vector<Taken>(slots_.size()), counters_};
   DenseWork work;
   work.divides.reserve(slots_.size());
   for (size_t i = 0; i < slots_.size(); ++i) {
     TF_ACCUM_TRY(
-        slots_[i].PlanTake(device, wanted[i], &plans[i], &result->tensors[i]));
+        slots_[i].PlanTake(device, wanted[i], &plans[i], &result.tensors[i]));
   }
+  TF_ACCUM_TRY(receive(result));
 
-  for (size_t i = 0; i < slots_.size(); ++i) {
-    slots_[i].Take(device.backend(), divisor(), plans[i], result->tensors[i],
-                   &work);
-  }
-  device.backend().Divide(work.divides);
-  result->counters = counters_;
-  Advance();
-  return device.status();
+  return Commit(device, [&] {
+    for (size_t i = 0; i < slots_.size(); ++i) {
+      slots_[i].Take(device.backend(), divisor(), plans[i], result.tensors[i],
+                     &work);
+    }
+    device.backend().Divide(work.divides);
+    Advance();
+  });
 }
 
 void Window::Advance() {
+  Empty();
+  counters_.global_step = Next(counters_.global_step);
+}
+
+Status Window::Abandon() {
+  const int64_t lost = counters_.count;
+  Empty();
+  counters_.dropped += std::min(lost, kMaxInt64 - counters_.dropped);
+  return Error(
+      Code::kInternal,
+      "Host memory ran out while the sums were being written. The window's ",
+      lost, " micro-batches were dropped.");
+}
+
+void Window::Empty() {
   for (Slot& slot : slots_) slot.Clear();
   counters_.count = 0;
   counters_.weight = 0;
-  counters_.global_step = Next(counters_.global_step);
 }
 
 void Window::Replace(std::vector<Slot> slots, const Counters& counters) {

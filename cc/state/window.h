@@ -2,11 +2,12 @@
 //
 // A Window is not thread-safe; Accumulator holds the lock. A method that
 // returns an error has changed nothing, unless the error is kInternal: the
-// device itself failed.
+// device itself failed, or see Commit.
 
 #ifndef TF_ACCUM_CC_STATE_WINDOW_H_
 #define TF_ACCUM_CC_STATE_WINDOW_H_
 
+#include <functional>
 #include <vector>
 
 #include "cc/state/slot.h"
@@ -14,6 +15,11 @@
 namespace tf_accum {
 
 enum class Reduction { kMean, kSum, kRowMean };
+
+inline const char* NameOf(Reduction reduction) {
+  static constexpr const char* kNames[] = {"MEAN", "SUM", "ROW_MEAN"};
+  return kNames[static_cast<int>(reduction)];
+}
 
 // Adds weight * scale * gradient to the sums, and weight to the window's.
 struct MicroBatch {
@@ -40,6 +46,10 @@ struct TakeResult {
   Counters counters;  // As they were before the take.
 };
 
+// Is shown a take's result before the values are written, and may keep their
+// buffers. An error refuses the take.
+using Receiver = std::function<Status(const TakeResult&)>;
+
 class Window {
  public:
   Window(const std::vector<TensorSpec>& specs, Reduction reduction);
@@ -61,14 +71,29 @@ class Window {
 
   // Gives each tensor in the `wanted` form and starts the next window.
   Status Take(Device& device, const std::vector<Kind>& wanted,
-              TakeResult* result);
+              const Receiver& receive);
 
   // Drops the sums and starts the next window.
   void Advance();
 
   void Replace(std::vector<Slot> slots, const Counters& counters);
 
+  // Runs the part of a change that cannot be undone. A backend needs a little
+  // host memory to lay out its work. If even that is denied, the sums may be
+  // half written, so the window is emptied and counted as dropped.
+  template <typename F>
+  Status Commit(Device& device, F&& change) {
+    const Status memory = CatchingExhaustion([&] {
+      change();
+      return Status{};
+    });
+    return memory.ok() ? device.status() : Abandon();
+  }
+
  private:
+  Status Abandon();
+  void Empty();
+
   std::vector<Slot> slots_;
   const Reduction reduction_;
   Counters counters_;
