@@ -13,6 +13,11 @@
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/platform/threadpool.h"
 
+#ifdef TF_ACCUM_WITH_CUDA
+#include "cc/gpu/cuda_backend.h"
+#include "xla/stream_executor/stream.h"
+#endif
+
 namespace tf_accum {
 
 namespace tf = ::tensorflow;
@@ -62,9 +67,33 @@ struct Cpu {
   }
 };
 
+#ifdef TF_ACCUM_WITH_CUDA
+// All of a GPU device's ops share one stream, and its allocator hands out freed
+// memory only to work that comes later on that stream. So a buffer may be
+// dropped as soon as the work that uses it is queued.
 struct Gpu {
-  static std::unique_ptr<Backend> MakeBackend(tf::OpKernelContext* ctx);
+  static std::unique_ptr<Backend> MakeBackend(tf::OpKernelContext* ctx) {
+    tf::Allocator* const allocator = ctx->device()->GetAllocator({});
+    const auto scratch = [allocator](int64_t bytes) -> std::shared_ptr<void> {
+      const auto tensor = std::make_shared<tf::Tensor>(
+          allocator, tf::DT_UINT8, tf::TensorShape({bytes}));
+      if (!tensor->IsInitialized()) return nullptr;
+      return {tensor, DataOf(*tensor)};
+    };
+    return gpu::MakeCudaBackend(StreamOf(ctx), scratch);
+  }
+
+  // Null for a plug-in that calls its device a GPU. eigen_gpu_device() has the
+  // same stream, but needs CUDA's headers.
+  static void* StreamOf(tf::OpKernelContext* ctx) {
+    tf::DeviceContext* const context = ctx->op_device_context();
+    if (!context || context->IsPluggableDevice() || !context->stream()) {
+      return nullptr;
+    }
+    return context->stream()->platform_specific_handle().stream;
+  }
 };
+#endif
 
 template <typename Target>
 class TfDevice : public Device {

@@ -1,60 +1,90 @@
-"""Builds the library into a cache that concurrent and killed builds cannot damage.
+"""Chooses between the CPU and the CUDA library, and builds it unless it is in the cache.
 
-Each file is made under a temporary name and renamed when whole, and is named after all that went
-into it. The lock only saves duplicate work, and the system releases it when its holder dies.
+The lock only saves duplicate work, and the system releases it when its holder dies.
 """
 
-import hashlib
 import os
-import platform
-import re
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+import shutil
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
-import tensorflow as tf
 
-from tf_accum.native import toolchain
+from tf_accum.native import cache, toolchain
+from tf_accum.native.cache import cache_dir
+from tf_accum.native.compile import PARTIAL, make_library, report
 from tf_accum.native.toolchain import BuildError
 
-_INCLUDE = re.compile(r'^#include "(cc/[^"]+)"', re.MULTILINE)
+__all__ = ["build", "cache_dir", "cached_library"]
 
-
-def cache_dir() -> Path:
-    if chosen := os.environ.get("TF_ACCUM_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tf_accum"
+_ABANDONED_SECONDS = 24 * 60 * 60
 
 
 def cached_library() -> Path:
-    """Where the library for this TensorFlow, these flags and these sources is, or will be."""
-    key = _digest([*map(_object_key, toolchain.sources()), *_portable(toolchain.link_flags())])
-    return cache_dir() / f"tf-{tf.__version__}" / f"libtf_accum-{key}.so"
+    """Where the library for this TensorFlow and these sources is, or will be. Builds nothing."""
+    gpu = toolchain.cuda_choice()
+    if gpu is None:
+        gpu = os.path.exists(cache.library_file(gpu=True)) or (
+            toolchain.cuda_is_at_hand() and not os.path.exists(_failure_note())
+        )
+    return cache.library_file(gpu=gpu)
 
 
 def build() -> Path:
     """Returns the library's path, after compiling it if it is not in the cache."""
-    library = cached_library()
-    if library.exists():
+    gpu = toolchain.cuda_choice()
+    if gpu is not None:
+        return _provide(gpu=gpu)
+    if os.path.exists(library := cache.library_file(gpu=True)):
         return library
-    compiler = toolchain.compiler()
+    if not toolchain.cuda_is_at_hand():
+        return _provide(gpu=False)
+
+    note = _failure_note()
     try:
-        library.parent.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(library.parent / "build.lock")
-        try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            _report("waiting for another process that is building the op library")
-            lock.acquire()
-        try:
+        if os.path.exists(note):
+            raise BuildError(f"An earlier attempt failed; see {note}.")
+        return _provide(gpu=True)
+    except BuildError as error:
+        failure = error
+    # If this fails too then CUDA was not to blame, and deserves another try.
+    library = _provide(gpu=False)
+    with suppress(OSError), note.open("x", encoding="utf-8") as file:
+        file.write(f"{failure}\n")
+    warnings.warn(
+        "tf_accum is using a CPU-only op library, because the GPU kernels could not be built. Set "
+        f"TF_ACCUM_CUDA=1 to try again, or TF_ACCUM_CUDA=0 to silence this. {failure}",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return library
+
+
+def _failure_note() -> Path:
+    """A file that spares each later process a failing CUDA build, until the tools change."""
+    tools = [os.environ.get(name, "") for name in ("NVCC", "NVCC_CCBIN", "CXX")]
+    for find in (toolchain.nvcc, toolchain.compiler):
+        with suppress(BuildError):
+            for program in (find() or [])[:1]:
+                tools += [os.path.realpath(program), str(os.path.getmtime(program))]
+    return cache.library_file(gpu=True).with_suffix(f".{cache.digest(tools)}.failed")
+
+
+def _provide(*, gpu: bool) -> Path:
+    library = cache.library_file(gpu=gpu)
+    # Unlike Path.exists, this does not raise for a folder that may not be entered.
+    if os.path.exists(library):
+        return library
+    # Of a missing compiler and a read-only cache, the first is the better one to hear about.
+    toolchain.compiler()
+    try:
+        with _locked(library.parent):
             if not library.exists():
-                _compile_and_link(compiler, library)
-        finally:
-            lock.release()
+                _remove_abandoned(library.parent)
+                make_library(library, gpu=gpu)
     except OSError as error:
         raise BuildError(
             f"Cannot build in the cache folder {library.parent}: {error}. "
@@ -63,69 +93,24 @@ def build() -> Path:
     return library
 
 
-def _compile_and_link(compiler: list[str], library: Path) -> None:
-    objects = {
-        source: library.parent / f"{source.stem}-{_object_key(source)}.o"
-        for source in toolchain.sources()
-    }
-    missing = [source for source, path in objects.items() if not path.exists()]
-    _report(f"compiling the op library for TensorFlow {tf.__version__}; this happens once")
-
-    def compile_one(source: Path) -> Path:
-        flags = [*toolchain.compile_flags(source), f"-I{toolchain.source_root()}"]
-        _make(objects[source], [*compiler, *flags, "-c", str(source)], f"compile {source.name}")
-        return source
-
-    # A file that includes TensorFlow's headers needs over a gigabyte to compile.
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-        jobs = [pool.submit(compile_one, source) for source in missing]
-        try:
-            for done, job in enumerate(as_completed(jobs), 1):
-                _report(f"[{done}/{len(missing)}] {job.result().name}")
-        finally:
-            pool.shutdown(cancel_futures=True)
-    _make(library, [*compiler, *map(str, objects.values()), *toolchain.link_flags()], "link")
-    _report(f"built {library}")
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / "build.lock")
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        report("waiting for another process that is building the op library")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
-def _make(target: Path, command: list[str], action: str) -> None:
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix="partial-") as folder:
-        partial = Path(folder) / target.name
-        result = subprocess.run(
-            [*command, "-o", str(partial)], capture_output=True, text=True, errors="replace"
-        )
-        if result.returncode != 0 or not partial.exists():
-            raise BuildError(
-                f"{command[0]} failed to {action} for TensorFlow {tf.__version__} (exit status "
-                f"{result.returncode}). It needs C++17 and about 2 GB of memory; set CXX to "
-                f"choose another compiler. Its output ends:\n{result.stderr[-4000:]}"
-            )
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(target)
-
-
-def _object_key(source: Path) -> str:
-    texts: dict[Path, str] = {}
-    pending = [source]
-    while pending:
-        path = pending.pop()
-        if path not in texts:
-            texts[path] = path.read_text(encoding="utf-8")
-            pending += [toolchain.source_root() / name for name in _INCLUDE.findall(texts[path])]
-    build_id = [tf.__version__, tf.version.GIT_VERSION, tf.version.COMPILER_VERSION]
-    flags = _portable(toolchain.compile_flags(source))
-    return _digest([*build_id, platform.machine(), *flags, *texts.values()])
-
-
-def _portable(flags: Iterable[str]) -> list[str]:
-    """Drops the search paths, so that a cache can move to another machine."""
-    return [flag for flag in flags if not flag.startswith(("-I", "-L"))]
-
-
-def _digest(parts: Iterable[str]) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
-
-
-def _report(message: str) -> None:
-    print(f"tf_accum: {message}", file=sys.stderr, flush=True)
+def _remove_abandoned(folder: Path) -> None:
+    """Removes what killed builds left. Not all of it, as some file systems do not share locks."""
+    for partial in folder.glob(f"{PARTIAL}*"):
+        with suppress(OSError):
+            if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(partial)
