@@ -51,8 +51,6 @@ BLOCKS = {
     "custom gradient": lambda x, w: doubled_gradient(x @ w),
     "stop gradient": lambda x, w: tf.stop_gradient(x) @ w,
     "inner function": lambda x, w: tf.function(lambda h: tf.tanh(h @ w))(x),
-    "cond": lambda x, w: tf.cond(x[0, 0] < 9, lambda: tf.tanh(x @ w), lambda: x),
-    "loop": loop,
     "recompute": lambda x, w: tf.recompute_grad(lambda h: tf.tanh(h @ w))(tf.exp(x)),
     "ragged": lambda x, w: tf.RaggedTensor.from_row_lengths(tf.tanh(x @ w), [1, 3]),
     "sparse": lambda x, w: tf.tanh(tf.gather(w, [2, 0, 2, 1])) * x,
@@ -68,7 +66,47 @@ def test_lossless_hooks_give_the_plain_gradients(name, run, lossless, packed, as
 
     expected = gradients(block, X, w)
     assert_same(run(gradients)(lossless(block), X, w), expected)
-    assert packed or name in ("cond", "loop")
+    assert packed
+
+
+@pytest.mark.parametrize(
+    "flow", [loop, lambda x, w: tf.cond(x[0, 0] < 9, lambda: tf.tanh(x @ w), lambda: x)]
+)
+def test_control_flow_is_packed_eagerly_and_warns_in_a_graph(flow, lossless, packed, assert_same):
+    w = tf.Variable(normal(3, 3))
+
+    def block(x):
+        return flow(x, w)
+
+    expected = gradients(block, X, w)
+    assert_same(gradients(lossless(block), X, w), expected)
+    assert packed
+    with pytest.warns(UserWarning, match="do not reach the activations inside"):
+        assert_same(tf.function(gradients)(lossless(block), X, w), expected)
+
+
+def reshaping_chain(wrap):
+    first = wrap(lambda x: tf.reshape(tf.tanh(x), [-1, 2, 3]))
+    flatten = wrap(lambda x: tf.reshape(x, [-1]))
+    last = wrap(lambda x: tf.square(tf.expand_dims(x, 0)) + tf.sin(x))
+    return lambda x: last(flatten(first(x)))
+
+
+def test_reshaped_views_are_packed_once(run_anywhere, lossless, packed, assert_same):
+    expected = gradients(reshaping_chain(plain), X)
+    assert_same(run_anywhere(gradients)(reshaping_chain(lossless), X), expected)
+    assert packed == [(4, 3)]
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_views_of_unknown_size(jit_compile, lossless, packed, assert_same):
+    @tf.function(input_signature=[tf.TensorSpec([None, 3])], jit_compile=jit_compile)
+    def step(x):
+        return gradients(reshaping_chain(lossless), x)
+
+    for x in (X, X[:2]):
+        assert_same(step(x), gradients(reshaping_chain(plain), x))
+    assert packed == [(None, 3)]
 
 
 def test_a_chain_packs_each_activation_once_and_no_weight(

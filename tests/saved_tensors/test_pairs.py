@@ -78,6 +78,31 @@ def test_lossy_pairs_leave_the_gradient_of_a_maximum_exact(make, run):
     np.testing.assert_array_equal(run(gradient)(make()(block), X), gradient(block, X))
 
 
+def standardise(x):
+    mean, variance = tf.nn.moments(x, -1, keepdims=True)
+    return (x - mean) * (2 * tf.math.rsqrt(variance + 1e-6))
+
+
+@pytest.mark.parametrize("normalise", [standardise, lambda x: tf.math.l2_normalize(x, -1)])
+def test_int8_keeps_a_padded_row_from_spoiling_the_others(normalise, run):
+    x = X.numpy().reshape(4, 8, 64)
+    x[:, -1] = 0
+
+    def block(x):
+        return normalise(x) * tf.range(64.0)
+
+    actual = run(gradient)(save_as_int8()(block), tf.constant(x))[:, :-1]
+    expected = gradient(block, tf.constant(x))[:, :-1]
+    assert tf.norm(actual - expected) < 0.01 * tf.norm(expected)
+
+
+@pytest.mark.parametrize("block", [tf.math.log, tf.sqrt, tf.math.rsqrt, lambda x: 3 / x])
+def test_int8_does_not_round_a_divisor(block, run):
+    x = tf.exp(3 * X)
+    actual = run(gradient)(save_as_int8()(block), x)
+    np.testing.assert_allclose(actual, gradient(block, x), rtol=1e-5)
+
+
 def test_bfloat16_error_bound():
     np.testing.assert_allclose(round_trip(save_as_bfloat16(), X), X, rtol=2**-8)
 

@@ -1,38 +1,13 @@
 """A block's backward pass, as a function of the tensors that it needs from the forward pass."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from tf_accum.hooks.saved_tensors.analysis import ancestors, fragile_inputs
 from tf_accum.hooks.saved_tensors.recording import SHAPE_OPS, Recording
 from tf_accum.internals import tapes
-
-_MATCHING_OPS = {"Equal", "MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad"}
-
-
-def _ancestors(ops: Iterable[tf.Operation], *, floats_only: bool = False) -> set[tf.Operation]:
-    found = set(ops)
-    pending = list(found)
-    while pending:
-        op = pending.pop()
-        parents = [tensor.op for tensor in op.inputs if tensor.dtype.is_floating or not floats_only]
-        for parent in parents if floats_only else [*parents, *op.control_inputs]:
-            if parent not in found:
-                found.add(parent)
-                pending.append(parent)
-    return found
-
-
-def _compared(ops: set[tf.Operation], inputs: set[tf.Operation]) -> set[tf.Operation]:
-    """Returns the `inputs` that are matched with each other, as in a maximum's gradient."""
-    found = set()
-    for op in ops:
-        if op.type in _MATCHING_OPS and op.inputs[0].dtype.is_floating:
-            left, right = (inputs & _ancestors([x.op], floats_only=True) for x in op.inputs[:2])
-            if left and right:
-                found |= left | right
-    return found
 
 
 class Backward:
@@ -64,11 +39,11 @@ class Backward:
         # An op's gradient is built for all its inputs, wanted or not. Dropping the unwanted ones
         # is what keeps a frozen layer from saving its input.
         results = [*graph.inputs[: len(outputs)], *graph.outputs]
-        kept = _ancestors([*(tensor.op for tensor in results), *graph.control_outputs])
+        kept = ancestors([*(tensor.op for tensor in results), *graph.control_outputs])
         external = {internal.op: tensor for tensor, internal in graph.captures}
         used = [tensor.op for tensor in graph.inputs[len(outputs) :] if tensor.op in kept]
-        compared = _compared(kept, set(used))
-        needed, exact = [external[op] for op in used], [op in compared for op in used]
+        fragile = fragile_inputs(kept, set(used))
+        needed, exact = [external[op] for op in used], [op in fragile for op in used]
         return cls(graph, kept, len(outputs)), needed, exact
 
     def __call__(
@@ -105,4 +80,4 @@ def _depends_on(gradient: Any, seeds: set[tf.Operation]) -> bool:
     if gradient is None:
         return False
     values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-    return not seeds.isdisjoint(_ancestors([values.op]))
+    return not seeds.isdisjoint(ancestors([values.op]))

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_accum.hooks.saved_tensors.backward import Backward
 from tf_accum.hooks.saved_tensors.ordering import wait
-from tf_accum.hooks.saved_tensors.packed import Packed, Pair
+from tf_accum.hooks.saved_tensors.packed import Packed, Pair, Saved
 from tf_accum.hooks.saved_tensors.recording import EagerRecording, GraphRecording, Recording
 from tf_accum.internals import tapes
 from tf_accum.internals.tapes import tensor_id
@@ -71,16 +71,25 @@ class _Gradient:
     ) -> None:
         self._name = name
         self._backward, needed, exact = Backward.trace(recording, outputs)
+        if any(map(recording.holds_activations, needed)):
+            warnings.warn(
+                f"The saved-tensor hooks on {name} do not reach the activations inside its "
+                "tf.while_loop or tf.cond, which are kept as they are. The gradients are not "
+                "affected. A recurrent layer has no such loop with unroll=True.",
+                stacklevel=1,
+            )
         with tapes.stop_recording():
             self._needed = [
-                Packed.of(pair, tensor)
+                Saved(pair, tensor, recording.origin(tensor))
                 if recording.is_activation(tensor) and not (pair.lossy and must_be_exact)
                 else tensor
                 for tensor, must_be_exact in zip(needed, exact, strict=True)
             ]
             # For the zeros that stand in for the gradient of an output which the loss ignores.
             self._shapes = [tf.shape(output) for output in outputs] if len(outputs) > 1 else []
-        self._packed = list(dict.fromkeys(i for i in self._needed if isinstance(i, Packed)))
+        self._saved = [item for item in self._needed if isinstance(item, Saved)]
+        self._packed = list(dict.fromkeys(saved.packed for saved in self._saved))
+        self._origins = [recording.origin(output) for output in outputs]
         self._reached: set[int] = set()
         self._anchor: list[tf.Tensor] = []
 
@@ -88,6 +97,7 @@ class _Gradient:
         """Returns copies of `outputs` whose gradient reaches `sources` through this object."""
         with tapes.stop_recording():
             shapes = [t for t in self._needed if isinstance(t, tf.Tensor) and t.dtype.is_integer]
+            shapes += [saved.shape for saved in self._saved]
             held, tensors = wait(outputs, [*self._packed_tensors(), *shapes, *self._shapes])
             for packed, group in zip(self._packed, self._regroup(tensors), strict=True):
                 packed.tensors = group
@@ -106,7 +116,7 @@ class _Gradient:
             if not tf.executing_eagerly():
                 tapes.set_graph_gradient(alias.op, self._warn_of_bypass)
             tapes.copy_keras_mask(output, alias)
-            Packed.share(output, alias)
+            Packed.share(self._origins[index], alias)
         return aliases
 
     def _packed_tensors(self) -> list[tf.Tensor]:
@@ -145,7 +155,10 @@ class _Gradient:
                     packed: packed.unpack(group)
                     for packed, group in zip(self._packed, self._regroup(tensors), strict=True)
                 }
-            needed = [values[item] if isinstance(item, Packed) else item for item in self._needed]
+            needed = [
+                item.view(values[item.packed]) if isinstance(item, Saved) else item
+                for item in self._needed
+            ]
             gradients = self._backward(held_seeds, needed, reached)
             parts = _tensors_in(gradients)
             # The next block starts only when this one's weight gradients have freed their inputs.

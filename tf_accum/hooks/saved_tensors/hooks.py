@@ -124,8 +124,9 @@ def saved_tensors_hooks(
             any nest of tensors. Leaves that are not tensors reach `unpack` unchanged.
         unpack: Gets that nest when the block's gradient arrives, and returns a tensor of the
             activation's dtype and shape.
-        lossy: Set it if `unpack` gives back only an approximation. The gradient of a maximum or a
-            minimum looks for the input that equals the result, so those then bypass the hooks.
+        lossy: Set it if `unpack` gives back only an approximation. Activations in which a small
+            error would ruin the gradient then bypass the hooks: the inputs and result of a
+            maximum, divisors, and broadcast factors such as a normalisation's statistics.
 
     Returns:
         A decorator for a layer or a function.

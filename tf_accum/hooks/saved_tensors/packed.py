@@ -17,7 +17,7 @@ class Pair(NamedTuple):
     lossy: bool
 
 
-# By the activation's id. An entry lasts as long as a backward pass that needs it.
+# By the activation's origin. An entry lasts as long as a backward pass that needs it.
 _packed: "weakref.WeakValueDictionary[int, Packed]" = weakref.WeakValueDictionary()
 
 
@@ -49,17 +49,17 @@ class Packed:
             self.tensors.append(tf.shape(activation))
 
     @classmethod
-    def of(cls, pair: Pair, activation: tf.Tensor) -> "Packed":
-        """Packs an activation, unless another block has already done so with the same hooks."""
-        packed = _packed.get(tensor_id(activation))
+    def of(cls, pair: Pair, activation: tf.Tensor, origin: int) -> "Packed":
+        """Packs an activation, unless the same hooks have packed one of the same origin."""
+        packed = _packed.get(origin)
         if packed is None or packed._pair != pair:
-            packed = _packed[tensor_id(activation)] = cls(pair, activation)
+            packed = _packed[origin] = cls(pair, activation)
         return packed
 
     @staticmethod
-    def share(activation: tf.Tensor, alias: tf.Tensor) -> None:
-        """Lets the packed form of `activation`, if it has one, serve for `alias` as well."""
-        packed = _packed.get(tensor_id(activation))
+    def share(origin: int, alias: tf.Tensor) -> None:
+        """Lets the packed form of `origin`, if it has one, serve for `alias` as well."""
+        packed = _packed.get(origin)
         if packed is not None:
             _packed[tensor_id(alias)] = packed
 
@@ -87,3 +87,28 @@ class Packed:
                 f"{hook} returned {value.dtype.name} of shape {value.shape}, but the activation "
                 f"that was packed is {self._spec.dtype.name} of shape {self._spec.shape}."
             )
+
+
+class Saved:
+    """An activation that a backward pass needs.
+
+    A tensor and its reshaped views take memory once, so they share one `Packed`. Packing each
+    would use up what a smaller dtype saves.
+
+    Attributes:
+        packed: The activation's values, perhaps in another shape.
+        shape: The activation's shape.
+    """
+
+    def __init__(self, pair: Pair, activation: tf.Tensor, origin: int) -> None:
+        self.packed = Packed.of(pair, activation, origin)
+        self.shape = tf.shape(activation, out_type=tf.int64)
+        self._static_shape = activation.shape
+
+    def view(self, values: tf.Tensor) -> tf.Tensor:
+        """Returns the activation, given what `packed.unpack` returned."""
+        if self._static_shape.is_fully_defined() and values.shape == self._static_shape:
+            return values
+        activation = tf.reshape(values, self.shape)
+        activation.set_shape(self._static_shape)
+        return activation

@@ -17,6 +17,7 @@ from tf_accum.internals import tapes
 from tf_accum.internals.tapes import is_watched, tensor_id
 
 SHAPE_OPS = frozenset({"Rank", "Shape", "ShapeN", "Size"})
+_VIEW_OPS = frozenset({"EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze"})
 
 
 def _carries_gradient(tensor: tf.Tensor) -> bool:
@@ -34,6 +35,7 @@ class Recording(abc.ABC):
     def __init__(self, arguments: Sequence[tf.Tensor]) -> None:
         self.sources: list[tf.Tensor] = []
         self._made: set[int] = set()
+        self._origins: dict[int, int] = {}
         self._from_data = {tensor_id(tensor) for tensor in arguments}
 
     @abc.abstractmethod
@@ -64,19 +66,35 @@ class Recording(abc.ABC):
 
     def is_activation(self, tensor: tf.Tensor) -> bool:
         """Tells floats that come from data or noise from those made of weights and constants."""
-        return tensor.dtype.is_floating and tensor_id(tensor) in self._from_data
+        return tensor.dtype.is_floating and self._is_from_data(tensor)
+
+    def holds_activations(self, tensor: tf.Tensor) -> bool:
+        """Tells the containers in which a graph's loops and branches keep their activations."""
+        return tensor.dtype == tf.variant and self._is_from_data(tensor)
+
+    def origin(self, tensor: tf.Tensor) -> int:
+        """Returns the id of the tensor that this one is a reshaped view of, or else its own."""
+        return self._origins.get(tensor_id(tensor), tensor_id(tensor))
+
+    def _is_from_data(self, tensor: tf.Tensor) -> bool:
+        return tensor_id(tensor) in self._from_data
 
     def _add_source(self, tensor: tf.Tensor) -> None:
         self.sources.append(tensor)
         if tensor.dtype != tf.resource:
             self._from_data.add(tensor_id(tensor))
 
-    def _add_op(self, op_type: str, inputs: Sequence[int], outputs: Sequence[int]) -> None:
-        self._made.update(outputs)
+    def _add_op(self, op_type: str, inputs: Sequence[Any], outputs: Sequence[tf.Tensor]) -> None:
+        """Notes an op. Eagerly, its inputs may include arrays, numbers and variables."""
+        used = [tensor_id(value) for value in inputs if isinstance(value, tf.Tensor)]
+        made = [tensor_id(tensor) for tensor in outputs]
+        self._made.update(made)
         if "Random" in op_type or (
-            op_type not in SHAPE_OPS and not self._from_data.isdisjoint(inputs)
+            op_type not in SHAPE_OPS and not self._from_data.isdisjoint(used)
         ):
-            self._from_data.update(outputs)
+            self._from_data.update(made)
+        if op_type in _VIEW_OPS and isinstance(inputs[0], tf.Tensor):
+            self._origins[made[0]] = self.origin(inputs[0])
 
 
 class GraphRecording(Recording):
@@ -108,19 +126,17 @@ class GraphRecording(Recording):
                         self._graph.capture(captures[tensor.op])
                     if _carries_gradient(tensor) and is_watched(tensor):
                         self._add_source(tensor)
-            self._add_op(
-                op.type, [tensor_id(t) for t in op.inputs], [tensor_id(t) for t in op.outputs]
-            )
+            self._add_op(op.type, op.inputs, op.outputs)
 
     def gradients(self, outputs: Sequence[tf.Tensor], seeds: Sequence[tf.Tensor]) -> list[Any]:
         return tapes.graph_gradients(outputs, self.sources, seeds)
 
-    def is_activation(self, tensor: tf.Tensor) -> bool:
+    def _is_from_data(self, tensor: tf.Tensor) -> bool:
         # Differentiating a call to a function gives that call more outputs: its own activations.
         late = tf.is_symbolic_tensor(tensor) and tensor_id(tensor) not in self._made
         if late and tensor_id(tensor.op.outputs[0]) in self._made:
-            return tensor.dtype.is_floating and tensor_id(tensor.op.outputs[0]) in self._from_data
-        return super().is_activation(tensor)
+            return tensor_id(tensor.op.outputs[0]) in self._from_data
+        return super()._is_from_data(tensor)
 
     def detach(self) -> list[weakref.ref[tf.Tensor]]:
         # What a tape holds of a graph costs nothing until a gradient flows through it.
@@ -195,7 +211,7 @@ class EagerRecording(Recording):
         if missed and any(map(is_watched, outputs)) and not tapes.is_on_tape(self._tape, outputs):
             # The block closes over a watched tensor, and the tapes have already passed this op.
             tapes.record_op_on_tapes(name, list(inputs), attrs, list(outputs))
-        self._add_op(name, [tensor_id(t) for t in tensors], [tensor_id(t) for t in outputs])
+        self._add_op(name, inputs, outputs)
         for tensor in outputs:
             if tensor.dtype != tf.resource:
                 self._inside[tensor_id(tensor)] = weakref.ref(tensor)
