@@ -1,0 +1,1 @@
+"""Checks and times the CUDA kernels with no TensorFlow."""
