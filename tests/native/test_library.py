@@ -1,0 +1,104 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tensorflow as tf
+
+from tf_accum import native
+from tf_accum.native import library, toolchain
+
+FRESH_PROCESS = """
+import tensorflow as tf
+from tf_accum import native
+
+print(native.library_path(), native.instruction_set(), native.has_gpu_kernels(), sep="\\n")
+tf.config.threading.set_intra_op_parallelism_threads(1)
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+print(len(tf.config.list_logical_devices("CPU")))
+"""
+
+
+@pytest.fixture(scope="module")
+def content():
+    return Path(native.library_path()).read_bytes()
+
+
+@pytest.fixture
+def refusal(content, tmp_path, monkeypatch):
+    """The error for a TF_ACCUM_LIBRARY with these bytes, which must never reach the loader."""
+
+    def refusal(data):
+        path = tmp_path / "library.so"
+        if data is not None:
+            path.write_bytes(data)
+        monkeypatch.setenv("TF_ACCUM_LIBRARY", str(path))
+        monkeypatch.setattr(tf, "load_op_library", lambda _: pytest.fail("It was loaded."))
+        monkeypatch.setattr(library, "raw_ops", library._RawOps())
+        with pytest.raises(native.BuildError, match="unset TF_ACCUM_LIBRARY") as caught:
+            library.raw_ops.AccumulatorClose  # noqa: B018
+        assert native.unavailable_because() == str(caught.value)
+        assert str(path) in str(caught.value)
+        return str(caught.value)
+
+    return refusal
+
+
+def test_a_prebuilt_library_needs_no_compiler_and_leaves_tensorflow_configurable(tmp_path):
+    copy = shutil.copy(native.library_path(), tmp_path / "my library.so")
+    variables = {
+        "TF_ACCUM_LIBRARY": str(copy),
+        "TF_ACCUM_INSTRUCTION_SET": "baseline",
+        "TF_ACCUM_CACHE_DIR": str(tmp_path / "cache"),
+        "CXX": "no-such",
+    }
+    result = subprocess.run(
+        [sys.executable, "-c", FRESH_PROCESS],
+        cwd=toolchain.source_root(),
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+    expected = [str(copy), "baseline", str(native.has_gpu_kernels()), "2"]
+    assert result.stdout.splitlines() == expected, result.stderr
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_library_for_another_release_is_refused(content, refusal):
+    start = content.index(b"tf_accum stamp: ")
+    stamp = content[start : content.index(b"\0", start)]
+    other = f"tf_accum stamp: tensorflow=1.2.3 graph_def={tf.version.GRAPH_DEF_VERSION}\0"
+    message = refusal(content.replace(stamp, other.encode()) + bytes(len(stamp)))
+    assert "built for TensorFlow 1.2.3" in message and f"is TensorFlow {tf.__version__}" in message
+
+
+def test_a_library_from_other_headers_is_refused(content, refusal):
+    ours = f"graph_def={tf.version.GRAPH_DEF_VERSION}".encode()
+    assert "GraphDef version 1000" in refusal(content.replace(ours, b"graph_def=1000"))
+
+
+@pytest.mark.parametrize("size", [20, 100_000, -1])
+def test_a_truncated_library_is_refused(content, refusal, size):
+    assert "is cut short" in refusal(content[:size])
+
+
+def test_other_files_are_refused(refusal):
+    assert "is not a file" in refusal(None)
+    assert "is not a tf_accum op library" in refusal(b"")
+
+
+def test_a_failure_of_the_loader_names_the_fix(tmp_path, monkeypatch):
+    path = tmp_path / "library.so"
+    path.write_text(f"tf_accum stamp: tensorflow= graph_def={tf.version.GRAPH_DEF_VERSION}\0")
+    monkeypatch.setenv("TF_ACCUM_LIBRARY", str(path))
+    with pytest.raises(native.BuildError, match=r"cannot load .*Build it again"):
+        dir(library._RawOps())
+
+
+def test_a_wrong_instruction_set_lists_the_right_ones(monkeypatch):
+    monkeypatch.setenv("TF_ACCUM_INSTRUCTION_SET", "mmx")
+    with pytest.raises(ValueError, match=r"\(baseline.*but is 'mmx'"):
+        dir(library._RawOps())
