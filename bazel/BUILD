@@ -1,0 +1,1 @@
+# Makes this folder a package, so that its .bzl files can be loaded.
