@@ -123,6 +123,21 @@ def test_a_chain_packs_each_activation_once_and_no_weight(
     assert sorted(packed) == [(4, 3), (4, 5), (4, 6)]
 
 
+def test_only_a_transpose_that_moves_nothing_is_a_view(lossless, packed, assert_same):
+    w = normal(3, 3)
+
+    def block(x):
+        y = tf.tanh(x)
+        return tf.sin(tf.transpose(y, [0, 2, 1])), tf.tensordot(y, w * x[0, 0, 0], 1)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 3, 3])])
+    def step(x):
+        return gradients(lossless(block), x)
+
+    assert_same(step(normal(2, 3, 3)), gradients(block, normal(2, 3, 3)))
+    assert len([shape for shape in packed if shape[0] is None]) == 2
+
+
 def test_the_gradient_uses_what_unpack_returns(run_anywhere):
     hooks = saved_tensors_hooks(lambda x: x, lambda x: x + 1)
 
@@ -213,6 +228,7 @@ def test_a_variable_behind_an_unused_output_gets_none(run, lossless, assert_same
     assert_same(run(step)(lossless), step(plain))
 
 
+@pytest.mark.filterwarnings("ignore:.*do not reach the activations")
 def test_python_control_flow_on_tensors(run, lossless, assert_same):
     def block(x):
         if tf.reduce_sum(x * x) > 0:
@@ -325,6 +341,21 @@ def test_second_order_gradients_from_outside_the_function_are_an_error():
 
     with pytest.raises(NotImplementedError, match="second-order"):
         gradients(slope, X)
+
+
+def test_pausing_the_tape_inside_a_block_is_an_error(run, lossless):
+    def step(x):
+        def block(x):
+            with tape.stop_recording():
+                constant = tf.exp(x)
+            return constant * x
+
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            return lossless(block)(x)
+
+    with pytest.raises(NotImplementedError, match=r"pauses the tape.*tf\.stop_gradient"):
+        run(step)(X)
 
 
 def test_nesting_is_an_error_and_leaves_the_hooks_usable(run, lossless, assert_same):

@@ -65,6 +65,15 @@ def resume_recording() -> Iterator[None]:
             pywrap_tfe.TFE_Py_TapeSetStopOnThread()
 
 
+def any_tape_entered(besides: tf.GradientTape | None = None) -> bool:
+    """Tells whether this thread has a tape that its own `stop_recording` method has not paused."""
+    with resume_recording(), contextlib.ExitStack() as stack:
+        if besides is not None:
+            pywrap_tfe.TFE_Py_TapeSetRemove(besides._tape._tape)
+            stack.callback(pywrap_tfe.TFE_Py_TapeSetAdd, besides._tape._tape)
+        return record.could_possibly_record()
+
+
 def release_from_tapes(identifier: int) -> None:
     """Tells the active tapes that a tensor is gone, so that they drop the op that made it."""
     pywrap_tfe.TFE_Py_TapeSetDeleteTrace(identifier)

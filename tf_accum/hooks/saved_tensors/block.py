@@ -50,6 +50,11 @@ def _run(pair: Pair, name: str, block: Callable[[], Any], arguments: Any) -> Any
     recording: Recording = kind(_tensors_in(arguments))
     with recording.observe():
         result = block()
+    if recording.paused:
+        raise NotImplementedError(
+            f"{name} has saved-tensor hooks and pauses the tape with stop_recording(), which they "
+            "do not support. Use tf.stop_gradient."
+        )
     distinct = {tensor_id(t): t for t in _tensors_in(result) if recording.is_differentiable(t)}
     outputs = list(distinct.values())
     if not outputs or not recording.sources:
@@ -197,8 +202,8 @@ def _refuse_gradient(outputs: list[tf.Tensor], inputs: list[tf.Tensor], message:
 
 def _second_order_error(name: str) -> str:
     return (
-        f"Saved-tensor hooks do not support second-order gradients, and {name} has hooks. "
-        "Call it without them where its gradient is differentiated."
+        "Saved-tensor hooks do not support second-order gradients, nor a ForwardAccumulator "
+        f"together with a tape, and {name} has hooks. Call it without them there."
     )
 
 

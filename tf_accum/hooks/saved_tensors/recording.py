@@ -25,15 +25,25 @@ def _carries_gradient(tensor: tf.Tensor) -> bool:
     return dtype.is_floating or dtype.is_complex or dtype in (tf.resource, tf.variant)
 
 
+def _is_view(op_type: str, inputs: Sequence[Any]) -> bool:
+    if op_type != "Transpose":
+        return op_type in _VIEW_OPS
+    # `tf.tensordot`, and so a dense layer on sequences, asks for one that changes nothing.
+    order = tf.get_static_value(inputs[1])
+    return order is not None and list(order) == list(range(len(order)))
+
+
 class Recording(abc.ABC):
     """One forward pass.
 
     Attributes:
         sources: The tensors and variable handles from outside that a tape wants gradients for.
+        paused: Whether the block ran an op while the caller's tapes were paused.
     """
 
     def __init__(self, arguments: Sequence[tf.Tensor]) -> None:
         self.sources: list[tf.Tensor] = []
+        self.paused = False
         self._made: set[int] = set()
         self._origins: dict[int, int] = {}
         self._from_data = {tensor_id(tensor) for tensor in arguments}
@@ -93,7 +103,7 @@ class Recording(abc.ABC):
             op_type not in SHAPE_OPS and not self._from_data.isdisjoint(used)
         ):
             self._from_data.update(made)
-        if op_type in _VIEW_OPS and isinstance(inputs[0], tf.Tensor):
+        if _is_view(op_type, inputs) and isinstance(inputs[0], tf.Tensor):
             self._origins[made[0]] = self.origin(inputs[0])
 
 
@@ -111,7 +121,8 @@ class GraphRecording(Recording):
     @contextlib.contextmanager
     def observe(self) -> Iterator[None]:
         start = len(self._graph.get_operations())
-        yield
+        with tapes.observe_ops(self._on_op):
+            yield
         captures = {inner.op: outer for outer, inner in self._graph.captures}
         seen: set[int] = set()
         for op in self._graph.get_operations()[start:]:
@@ -141,6 +152,9 @@ class GraphRecording(Recording):
     def detach(self) -> list[weakref.ref[tf.Tensor]]:
         # What a tape holds of a graph costs nothing until a gradient flows through it.
         return []
+
+    def _on_op(self, *_: Any, **__: Any) -> None:
+        self.paused |= not tapes.any_tape_entered()
 
 
 class EagerRecording(Recording):
@@ -199,6 +213,7 @@ class EagerRecording(Recording):
     def _on_op(
         self, op_type: str | bytes, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any
     ) -> None:
+        self.paused |= not tapes.any_tape_entered(besides=self._tape)
         if not tf.executing_eagerly() or not outputs:
             return
         name: str = tf.compat.as_str(op_type)
