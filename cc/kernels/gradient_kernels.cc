@@ -43,7 +43,7 @@ class MicroBatchKernel : public AccumulatorKernel {
     TF_RETURN_IF_ERROR(ctx->allocate_output("squared_norm", {}, &norm));
     device.backend().Divide({{nullptr, DataOf(*norm), 1, 1, DType::kFloat64}});
     if (measure_) batch->squared_norm = static_cast<double*>(DataOf(*norm));
-    return absl::OkStatus();
+    return ToTensorFlow(device.status());
   }
 
   static absl::Status WriteProgress(tf::OpKernelContext* ctx,

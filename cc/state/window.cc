@@ -99,14 +99,11 @@ void Window::Advance() {
   counters_.global_step = Next(counters_.global_step);
 }
 
-Status Window::Abandon() {
-  const int64_t lost = counters_.count;
+Status Window::Abandon(int64_t lost, const char* cause) {
   Empty();
   counters_.dropped += std::min(lost, kMaxInt64 - counters_.dropped);
-  return Error(
-      Code::kInternal,
-      "Host memory ran out while the sums were being written. The window's ",
-      lost, " micro-batches were dropped.");
+  return Error(Code::kInternal, cause, " The window's ", lost,
+               " micro-batches were dropped.");
 }
 
 void Window::Empty() {

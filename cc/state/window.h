@@ -79,19 +79,26 @@ class Window {
   void Replace(std::vector<Slot> slots, const Counters& counters);
 
   // Runs the part of a change that cannot be undone. A backend needs a little
-  // host memory to lay out its work. If even that is denied, the sums may be
-  // half written, so the window is emptied and counted as dropped.
+  // memory to lay out its work. If even that is denied, or the device fails,
+  // the sums may be half written, so the window is emptied and counted as
+  // dropped.
   template <typename F>
   Status Commit(Device& device, F&& change) {
+    const int64_t held = counters_.count;
     const Status memory = CatchingExhaustion([&] {
       change();
       return Status{};
     });
-    return memory.ok() ? device.status() : Abandon();
+    if (!memory.ok()) {
+      return Abandon(held,
+                     "Host memory ran out while the sums were being written.");
+    }
+    const Status status = device.status();
+    return status.ok() ? status : Abandon(held, status.message.c_str());
   }
 
  private:
-  Status Abandon();
+  Status Abandon(int64_t lost, const char* cause);
   void Empty();
 
   std::vector<Slot> slots_;

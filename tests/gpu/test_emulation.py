@@ -1,6 +1,8 @@
-"""The GPU's kernels, run on the host. Each test compiles once, whichever worker gets it."""
+"""The GPU's kernels, run on the host."""
 
 import pytest
+
+from tf_accum.native import toolchain
 
 SOURCES = ("benchmarks/gpu/compare.cc", "tests/gpu/emulated_rig.cc")
 CASES = "add add_rows divide finite move_rows norms update update_rows wrong_rows"
@@ -20,6 +22,13 @@ def test_more_than_2_to_the_31_elements(compile_program, run):
     if free < 15 * 2**20:
         pytest.skip("it needs 15 GiB of free memory")
     assert run(compile_program("-O2", *SOURCES), "huge").split() == ["ok", "huge"]
+
+
+@pytest.mark.slow
+def test_whole_windows_match_the_cpu_bit_for_bit_and_a_failure_drops_one(compile_program, run):
+    plain = [path for path in toolchain.sources() if path.parent.name in ("cpu", "state")]
+    flags = ("-fsanitize=address", "-ffp-contract=off", "-pthread")
+    assert run(compile_program(*flags, "tests/gpu/windows.cc", SOURCES[1], *plain)) == "ok\n"
 
 
 def test_launches_are_few_and_dense_work_never_waits(compile_program, run):
