@@ -1,1 +1,76 @@
-"""Exact gradient accumulation for TensorFlow and Keras."""
+"""Exact, fast, resumable gradient accumulation for TensorFlow and Keras."""
+
+from tf_accum import components
+from tf_accum.accumulators import (
+    ConditionalAccumulator,
+    GradientAccumulator,
+    SparseConditionalAccumulator,
+)
+from tf_accum.checkpoint import Checkpoint, SaveableHook
+from tf_accum.data import (
+    Decoder,
+    ExampleDecoder,
+    ImageClassificationParser,
+    Parser,
+    TokenSequenceParser,
+    read_dataset,
+)
+from tf_accum.hooks.clipping import adaptive_clip_hook, clip_by_norm_hook
+from tf_accum.hooks.saved_tensors import (
+    SavedTensorsHooks,
+    save_as_bfloat16,
+    save_as_int8,
+    save_on_disk,
+    save_on_host,
+    saved_tensors_hooks,
+)
+from tf_accum.native import library_path, raw_ops
+from tf_accum.registry import (
+    Component,
+    ComponentSpec,
+    Registry,
+    VariableStore,
+    Workspace,
+    default_registry,
+    register,
+)
+from tf_accum.training import AccumulatingOptimizer, InexactWarning, Trainer, accumulate, serve
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AccumulatingOptimizer",
+    "Checkpoint",
+    "Component",
+    "ComponentSpec",
+    "ConditionalAccumulator",
+    "Decoder",
+    "ExampleDecoder",
+    "GradientAccumulator",
+    "ImageClassificationParser",
+    "InexactWarning",
+    "Parser",
+    "Registry",
+    "SaveableHook",
+    "SavedTensorsHooks",
+    "SparseConditionalAccumulator",
+    "TokenSequenceParser",
+    "Trainer",
+    "VariableStore",
+    "Workspace",
+    "accumulate",
+    "adaptive_clip_hook",
+    "clip_by_norm_hook",
+    "components",
+    "default_registry",
+    "library_path",
+    "raw_ops",
+    "read_dataset",
+    "register",
+    "save_as_bfloat16",
+    "save_as_int8",
+    "save_on_disk",
+    "save_on_host",
+    "saved_tensors_hooks",
+    "serve",
+]

@@ -1,0 +1,68 @@
+"""The update that works with every Keras optimizer."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_accum.components import keras_update
+from tf_accum.components.builtin import Builtin
+from tf_accum.components.step import Outcome, Result, Step
+from tf_accum.registry import ComponentSpec, VariableStore, Workspace, register
+
+
+class Update(Builtin):
+    """Keeps the optimizer and its variables, and fills the trace."""
+
+    stage = "Update"
+
+    def initialize(
+        self, spec: ComponentSpec, variables: VariableStore, workspace: Workspace
+    ) -> None:
+        self.optimizer = spec.options["optimizer"]
+        self.variables = [variables.lookup(name) for name in variables.names()]
+
+    def evaluate(
+        self, state: Workspace, inputs: Step, trace: dict[str, Any] | None = None
+    ) -> Result:
+        result = self.run(state, inputs, trace)
+        if trace is not None:
+            trace[type(self).__name__] = result._asdict()
+        return result
+
+    def run(self, state: Workspace, step: Step, trace: dict[str, Any] | None) -> Result:
+        """Adds to each window, then has `close` make the update if one is due."""
+        if step.batches:
+            pairs = zip(step.windows, step.batches, strict=True)
+            states: list[Any] = [window.add(batch, trace) for window, batch in pairs]
+        else:
+            states = [window.counters() for window in step.windows]
+        count, weight = states[0].count, self.weight_so_far(step, states)
+        outcome, weight, norm = tf.cond(
+            step.is_full(count, weight),
+            lambda: self.close(state, step),
+            lambda: (tf.constant(int(Outcome.ADDED), tf.int64), weight, tf.zeros_like(weight)),
+        )
+        norms = [added.squared_norm for added in states] if step.batches else []
+        return Result(outcome, count, weight, norms, norm)
+
+    def weight_so_far(self, step: Step, states: list[Any]) -> tf.Tensor:
+        return states[0].total_weight
+
+    def close(self, state: Workspace, step: Step) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Takes the window and updates. Returns the outcome, the weight and the squared norm."""
+        (window,) = step.windows
+        taken = window.take(keras_update.forms(window.seen), None, 0.0)
+        doubts = state.scratch(keras_update.Doubts)
+        doubts.find(step.batches, taken.held_kinds > 0, len(self.variables))
+        outcome, norm = keras_update.apply(
+            self.optimizer, self.variables, taken.grads, doubts, measure=step.measure
+        )
+        return outcome, taken.total_weight, norm
+
+
+@register
+class GenericUpdate(Update):
+    """Takes the window and calls the optimizer's own `apply`."""
+
+    def objection(self, spec: ComponentSpec) -> str | None:
+        return "it serves one replica" if spec.options.get("strategy") else None

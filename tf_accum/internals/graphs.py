@@ -1,0 +1,44 @@
+"""The private TensorFlow names behind tracing, XLA, cancellation and plain variables."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.eager import cancellation, context
+from tensorflow.python.ops import resource_variable_ops
+
+CancellationManager = cancellation.CancellationManager
+eager_mode = context.eager_mode
+
+
+def under_xla() -> bool:
+    """Whether XLA will compile the graph that is being traced."""
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def local_variable(value: Any, dtype: tf.DType) -> tf.Variable:
+    """Makes a variable on the current device, which no distribution strategy mirrors."""
+    return resource_variable_ops.ResourceVariable(value, dtype=dtype, trainable=False)
+
+
+def with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a user's function branch on tensors, though the code that calls it is not converted."""
+    if tf.executing_eagerly():
+        return fn
+    status = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return tf.__internal__.autograph.tf_convert(fn, status)
+
+
+def outermost_function_graph() -> tf.Graph | None:
+    """The graph of the outermost `tf.function` being traced, or of the `tf.Graph` being built."""
+    if tf.executing_eagerly():
+        return None
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(getattr(graph, "outer_graph", None), "building_function", False):
+        graph = graph.outer_graph
+    return graph
+
+
+def has_side_effects(operations: list[tf.Operation]) -> bool:
+    return any(op._is_stateful and op.type != "ReadVariableOp" for op in operations)

@@ -1,0 +1,106 @@
+"""The private names of Keras optimizers and variables.
+
+`AccumulatingOptimizer` also overrides `Trackable._trackable_children`, `_lookup_dependency` and
+`_deferred_dependencies`, and its window `KerasSaveable._obj_type`.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.saving import keras_saveable
+
+KerasSaveable = keras_saveable.KerasSaveable
+
+
+def backend_variable(variable: Any) -> Any:
+    """The `tf.Variable` inside a Keras variable. `value` would give a cast of it in some scopes."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def built_variables(optimizer: Any) -> list[Any]:
+    return list(optimizer._trainable_variables)
+
+
+def strategy_of(optimizer: Any) -> tf.distribute.Strategy:
+    return optimizer._distribution_strategy
+
+
+def is_default(strategy: tf.distribute.Strategy) -> bool:
+    return type(strategy).__name__.startswith("_DefaultDistributionStrategy")
+
+
+def has_schedule(optimizer: Any) -> bool:
+    return not isinstance(optimizer._learning_rate, keras.Variable)
+
+
+def decays(optimizer: Any, variable: Any) -> bool:
+    return optimizer.weight_decay is not None and bool(optimizer._use_weight_decay(variable))
+
+
+def adam_slots(optimizer: Any) -> list[Any]:
+    return [*optimizer._momentums, *optimizer._velocities]
+
+
+def apply_finite(scaler: Any, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+    """What a LossScaleOptimizer does with gradients that it has found finite."""
+    scaler._stateful_handle_finite_grads(grads, variables)
+
+
+def skip_non_finite(scaler: Any) -> None:
+    scaler._stateful_handle_non_finite_grads()
+
+
+@contextlib.contextmanager
+def overriding(target: Any, **attributes: Any) -> Iterator[None]:
+    """Sets attributes on one instance for a while, unseen by Keras's tracking."""
+    own = vars(target)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
+def without_all_reduce(optimizer: Any) -> contextlib.AbstractContextManager[None]:
+    """For gradients that are already summed over replicas."""
+    return overriding(optimizer, _all_reduce_sum_gradients=list)
+
+
+def only_where(
+    optimizer: Any, conditions: Sequence[tuple[Any, Any]]
+) -> contextlib.AbstractContextManager[None]:
+    """Has `optimizer` step and decay each listed variable only if its condition is true."""
+    flags: Mapping[Any, Any] = {optimizer._var_key(v): flag for v, flag in conditions}
+    step, decay = optimizer.update_step, optimizer._apply_weight_decay
+
+    def guarded(variable: Any, action: Callable[[], Any]) -> None:
+        def run() -> None:
+            action()
+
+        flag = flags.get(optimizer._var_key(variable))
+        if flag is None:
+            run()
+        else:
+            tf.cond(flag, run, lambda: None)
+
+    def update_step(gradient: Any, variable: Any, learning_rate: Any) -> None:
+        guarded(variable, lambda: step(gradient, variable, learning_rate))
+
+    def decay_each(strategy: tf.distribute.Strategy, variables: Sequence[Any]) -> None:
+        run = strategy.extended.call_for_each_replica
+        for variable in variables:
+            guarded(variable, functools.partial(run, functools.partial(decay, [variable])))
+
+    def apply_weight_decay(variables: Sequence[Any]) -> None:
+        # Decay merges the replicas, which it cannot do from inside a replica's own branch.
+        if optimizer.weight_decay is not None:
+            tf.distribute.get_replica_context().merge_call(lambda s: decay_each(s, variables))
+
+    return overriding(optimizer, update_step=update_step, _apply_weight_decay=apply_weight_decay)

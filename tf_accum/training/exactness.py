@@ -1,0 +1,95 @@
+"""Says so, once, where micro-batches cannot give the large batch's weights."""
+
+import warnings
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_accum.components.keras_update import is_overwritten
+from tf_accum.internals import graphs, models
+
+_TOLERANCE = 1e-5
+
+
+class InexactWarning(UserWarning):
+    """Accumulation may not give the large batch's weights. The message says why, and what to do."""
+
+
+class Exactness:
+    """The warnings about one model.
+
+    Attributes:
+        splits: Whether a batch is split at all. If not, nothing can be inexact.
+    """
+
+    def __init__(self) -> None:
+        self.splits = True
+        self._told: set[str] = set()
+        # For each set of loss terms, the least and the greatest share of each one's divisor.
+        self._shares: dict[tuple[str, ...], tf.Variable] = {}
+
+    def warn(self, message: str) -> None:
+        if self.splits and message not in self._told:
+            self._told.add(message)
+            warnings.warn(f"Not exactly the large batch: {message}", InexactWarning, stacklevel=3)
+
+    def check_layers(self, model: keras.Model) -> None:
+        found: dict[str, list[str]] = {}
+        for layer in models.layers_of(model):
+            if problem := _problem_with(layer):
+                found.setdefault(problem, []).append(layer.name)
+        for problem, names in found.items():
+            if problem not in self._told:
+                more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+                self.warn(problem.format(", ".join(map(repr, names[:3])) + more))
+                self._told.update([problem] * self.splits)
+
+    def watch_divisors(
+        self, names: Sequence[str], divisors: Sequence[tf.Tensor], device: str
+    ) -> None:
+        """Records how a micro-batch's terms were divided, for `check_divisors`."""
+        if len(names) < 2 or not self.splits:
+            return
+        key = tuple(names)
+        if key not in self._shares:
+            with tf.init_scope(), tf.device(device):
+                start = [[np.inf] * len(names), [-np.inf] * len(names)]
+                self._shares[key] = graphs.local_variable(start, tf.float64)
+        extremes, total = self._shares[key], tf.add_n(list(divisors))
+        shares = tf.stack(divisors) / total
+        widened = [tf.minimum(extremes[0], shares), tf.maximum(extremes[1], shares)]
+        extremes.assign(tf.where(total > 0, tf.stack(widened), extremes))
+
+    def check_divisors(self) -> None:
+        for names, extremes in self._shares.items():
+            least, most = extremes.numpy()
+            if np.any(most > least * (1 + _TOLERANCE)):
+                self.warn(
+                    f"{' and '.join(names)} divide by numbers that are not proportional from one "
+                    "micro-batch to the next, and a micro-batch has only one weight: that of the "
+                    'first. Use reduction="sum" for every output with fixed loss_weights, or give '
+                    "all terms the same mask."
+                )
+
+
+def _problem_with(layer: keras.layers.Layer) -> str | None:
+    if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
+        return (
+            "BatchNormalization layer {} normalises each micro-batch by itself. Use "
+            "GroupNormalization or LayerNormalization, or freeze it with trainable=False."
+        )
+    if isinstance(layer, keras.layers.SpectralNormalization):
+        return (
+            "SpectralNormalization layer {} rescales its kernel in every micro-batch. Raise its "
+            "power_iterations until that has converged, or use a kernel constraint."
+        )
+    if isinstance(layer, keras.layers.RNN) and layer.stateful:
+        return (
+            "stateful layer {} carries its state from each micro-batch to the next. Pass the "
+            "state in and out yourself, with stateful=False."
+        )
+    if not isinstance(layer, keras.Model) and any(map(is_overwritten, layer.trainable_weights)):
+        return "layer {} takes new float8 scales from every micro-batch. Train it in 16 bits."
+    return None

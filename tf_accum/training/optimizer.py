@@ -1,0 +1,360 @@
+"""A Keras optimizer that updates once a window."""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_accum.accumulators import arguments, saving
+from tf_accum.accumulators.base import unconverted
+from tf_accum.components import stored
+from tf_accum.components.step import unwrapped
+from tf_accum.components.window import Gradient
+from tf_accum.hooks.gradient_hooks import HasHooks, Hooks
+from tf_accum.hooks.noise_scale import NoiseScale
+from tf_accum.internals import models, optimizers
+from tf_accum.registry import Registry, default_registry
+from tf_accum.training.engine import Engine
+from tf_accum.training.exactness import InexactWarning
+from tf_accum.training.replica_windows import ReplicaWindows
+from tf_accum.training.window_size import Steps, WindowSize
+
+
+class Driver(Protocol):
+    """What `accumulate` tells the optimizer of the model that it trains."""
+
+    def weigh(self, weight: Any) -> tuple[Any, Any] | None:
+        """The weight and scale of the micro-batch in training, or None outside `train_step`."""
+
+    def variables(self) -> list[Any]: ...
+
+
+class _KerasWindow(optimizers.KerasSaveable):
+    """The window in `.keras` and `.weights.h5` files."""
+
+    def __init__(self, windows: ReplicaWindows) -> None:
+        self._windows = windows
+
+    def _obj_type(self) -> str:
+        return "Operation"
+
+    def save_own_variables(self, store: Any) -> None:
+        for name, value in self._windows.export().items():
+            store[name] = np.asarray(value)
+
+    def load_own_variables(self, store: Any) -> None:
+        # A file that plain Keras wrote has no window.
+        if names := list(store.keys()):
+            self._windows.load({name: np.asarray(store[name]) for name in names})
+
+
+@keras.saving.register_keras_serializable(package="tf_accum")
+class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
+    """Wraps a Keras optimizer, and gives it one gradient for each window of micro-batches.
+
+    Everything that belongs to an update happens once an update: `iterations`, the schedule,
+    clipping, weight decay, the moving average and loss scaling. Attributes that this class does
+    not define, such as `beta_1`, are read from and set on the wrapped optimizer.
+
+    Args:
+        optimizer: Any Keras optimizer. A LossScaleOptimizer goes inside this one, not outside.
+        steps: The micro-batches in a window, or a function from the number of updates to that.
+        weight_per_update: Update once the window has this much weight, or `steps` if sooner.
+        reduction: "mean" gives sum(weight * grad) / sum(weight); "sum" gives the numerator.
+        noise_scale: Measure gradient norms, for `statistics`.
+        component: The name of a component, of either stage, to use in place of the registry's
+            choice.
+        registry: Where to choose from.
+        name: The optimizer's name.
+
+    Example:
+        >>> optimizer = tf_accum.AccumulatingOptimizer(keras.optimizers.AdamW(), steps=8)
+        >>> for x, y in micro_batches:
+        ...     optimizer.apply(gradients(x, y), model.trainable_variables, weight=len(x))
+        >>> optimizer.flush()
+    """
+
+    # The base constructor is not called: its variables and settings are the wrapped optimizer's.
+    def __init__(
+        self,
+        optimizer: Any,
+        steps: Steps = None,
+        *,
+        weight_per_update: float | None = None,
+        reduction: str = "mean",
+        noise_scale: bool = False,
+        component: str | type | None = None,
+        registry: Registry = default_registry,
+        name: str = "accumulating_optimizer",
+    ) -> None:
+        check_backend()
+        size = WindowSize(steps, weight_per_update)
+        engine = Engine(
+            name,
+            _checked(optimizer),
+            size,
+            arguments.reduction(reduction),
+            arguments.component_name(component),
+            registry,
+        )
+        engine.noise = NoiseScale() if noise_scale else None
+        vars(self).update(
+            name=name,
+            window=_KerasWindow(engine.windows),
+            _engine=engine,
+            _saver=saving.WindowSaver(engine.windows),
+            _driver=None,
+            _lacks=None,
+            _told=set(),
+        )
+
+    @unconverted
+    def apply(
+        self,
+        grads: Iterable[Any],
+        variables: Iterable[Any] | None = None,
+        *,
+        weight: Any = None,
+        trace: dict[str, Any] | None = None,
+        trainable_variables: Iterable[Any] | None = None,
+    ) -> None:
+        """Adds one micro-batch, and updates if that fills the window.
+
+        Args:
+            grads: For each variable, a tensor, `tf.IndexedSlices` or None.
+            variables: Any of those that the optimizer was built for; by default all of them.
+            weight: What the micro-batch's loss was divided by. By default 1; or, in the
+                `train_step` of a model given to `accumulate`, the divisor of its compiled loss.
+            trace: A dict for the components to fill with what they did.
+            trainable_variables: Keras's name for `variables`.
+        """
+        grads = self._in_order(grads, trainable_variables if variables is None else variables)
+        if weight is not None:
+            weight = arguments.real("weight", weight)
+        weighed = self._driver.weigh(weight) if self._driver else None
+        self._engine.apply(grads, *(weighed or self._undriven(weight)), trace)
+
+    @unconverted
+    def apply_gradients(self, pairs: Iterable[tuple[Any, Any]], *, weight: Any = None) -> Any:
+        """`apply` for (gradient, variable) pairs. Returns `iterations`."""
+        pairs = list(pairs)
+        self.apply([grad for grad, _ in pairs], [variable for _, variable in pairs], weight=weight)
+        return self.iterations
+
+    @unconverted
+    def flush(self) -> None:
+        """Updates with what is in the window, divided by its own weight. Empty, it does nothing."""
+        self._engine.flush()
+
+    @unconverted
+    def num_accumulated(self) -> tf.Tensor:
+        """The number of micro-batches that wait for the next update."""
+        return self._engine.windows.counters().count
+
+    def statistics(self) -> dict[str, float]:
+        """Returns those of "gradient_norm", "noise_scale" and "suggested_steps" that are known."""
+        if self._engine.noise is None:
+            raise ValueError("Nothing is measured unless you pass noise_scale=True.")
+        return self._engine.noise.report()
+
+    @property
+    def steps(self) -> Steps:
+        return self._engine.size.steps
+
+    @property
+    def components(self) -> tuple[str, str]:
+        """The names of the components that accumulate and update."""
+        return self._engine.components()
+
+    def explain(self) -> str:
+        """Says which components are in use, and why each of the others is not."""
+        return self._engine.explain()
+
+    def _in_order(self, grads: Iterable[Any], variables: Iterable[Any] | None) -> list[Gradient]:
+        engine = self._engine
+        if variables is None:
+            return engine.variables.gradients(grads)
+        variables = arguments.listed("variables", variables)
+        return engine.build(variables).arrange(grads, variables)
+
+    def _undriven(self, weight: Any) -> tuple[Any, float]:
+        """The weight and scale, where no `accumulate` is there to find them."""
+        if self._lacks == "steps" or (self._lacks == "driver" and weight is None):
+            raise RuntimeError(
+                "This optimizer was saved from a model that tf_accum.accumulate had prepared, or "
+                "with a function for steps. Call `tf_accum.accumulate(model, steps)` on the loaded "
+                "model before you train it; its window is kept. Nothing was accumulated."
+            )
+        if weight is not None:
+            return weight, 1.0
+        replicas = tf.distribute.get_strategy().num_replicas_in_sync
+        in_fit, in_scaler = models.called_by_keras()
+        if in_scaler:
+            self._tell(
+                "A LossScaleOptimizer around an AccumulatingOptimizer drops single micro-batches "
+                "where it should skip the update. Put it inside, or use tf_accum.accumulate."
+            )
+        elif in_fit:
+            self._tell(
+                "Keras's train_step tells an optimizer no weight, so uneven batches, masks and "
+                "epoch ends are inexact. Use tf_accum.accumulate(model, steps)."
+            )
+        elif replicas > 1:
+            self._tell(
+                "Without weight=, every replica counts the same and their gradients are averaged. "
+                "Give each the gradient of its own mean loss, and its rows or tokens as weight."
+            )
+        # Keras has divided each replica's loss by the number of replicas.
+        return 1.0, float(replicas) if in_fit else 1.0
+
+    def _tell(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            warnings.warn(message, InexactWarning, stacklevel=4)
+
+    def _hooks(self) -> Hooks:
+        return self._engine.hooks
+
+    def _check_hooked(self, variable: Any) -> None:
+        if self.built:
+            self._engine.variables.index(variable)
+
+    # The rest of a Keras optimizer's interface is the wrapped optimizer's.
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("__", "_self_")) or "_engine" not in vars(self):
+            raise AttributeError(name)
+        if name == "inner_optimizer":
+            return unwrapped(self._engine.optimizer)
+        return getattr(self._owner_of(name), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or name.startswith("_self_"):
+            object.__setattr__(self, name, value)
+        elif name in ("steps", "components"):
+            raise AttributeError(f"{name} is fixed. Call tf_accum.accumulate, or wrap anew.")
+        else:
+            setattr(self._owner_of(name), name, value)
+
+    def _owner_of(self, name: str) -> Any:
+        outer = self._engine.optimizer
+        inner = unwrapped(outer)
+        return inner if name != "built" and hasattr(inner, name) else outer
+
+    @property
+    def iterations(self) -> Any:
+        return self._engine.optimizer.iterations
+
+    @property
+    def learning_rate(self) -> Any:
+        return self._engine.optimizer.learning_rate
+
+    @property
+    def variables(self) -> list[Any]:
+        return self._engine.optimizer.variables
+
+    def build(self, variables: Iterable[Any]) -> None:
+        if variables := arguments.listed("variables", variables):
+            self._engine.build(variables)
+
+    def scale_loss(self, loss: Any) -> Any:
+        return self._engine.optimizer.scale_loss(loss)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
+
+    def finalize_variable_values(self, var_list: list[Any]) -> None:
+        """Applies what is left in the window, then lets the wrapped optimizer finish."""
+        self.flush()
+        self._engine.optimizer.finalize_variable_values(var_list)
+
+    def set_weights(self, weights: list[Any]) -> None:
+        self._engine.optimizer.set_weights(weights)
+
+    def save_own_variables(self, store: Any) -> None:
+        self._engine.optimizer.save_own_variables(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        if not self.built and self._driver and len(store.keys()) > len(self.variables):
+            self.build(self._driver.variables())
+        self._engine.optimizer.load_own_variables(store)
+
+    def get_config(self) -> dict[str, Any]:
+        engine = self._engine
+        size = engine.size
+        lacks = "steps" if callable(size.steps) else "driver" if self._driver else self._lacks
+        return {
+            "format_version": stored.FORMAT_VERSION,
+            "name": self.name,
+            "optimizer": keras.optimizers.serialize(engine.optimizer),
+            "steps": 1 if callable(size.steps) else size.steps,
+            "weight_per_update": None if size.weight == math.inf else size.weight,
+            "reduction": engine.reduction.lower(),
+            "noise_scale": engine.noise is not None,
+            "lacks": lacks,
+        }
+
+    @classmethod
+    def from_config(
+        cls, config: Mapping[str, Any], custom_objects: Any = None
+    ) -> "AccumulatingOptimizer":
+        config = dict(config)
+        if (version := config.pop("format_version", 1)) > stored.FORMAT_VERSION:
+            raise ValueError(
+                f"This optimizer was stored in format version {version}, but this release reads "
+                f"up to {stored.FORMAT_VERSION}. Upgrade tf-accum."
+            )
+        lacks = config.pop("lacks", None)
+        wrapped = keras.optimizers.deserialize(config.pop("optimizer"), custom_objects)
+        optimizer = cls(wrapped, **config)
+        optimizer._lacks = lacks
+        return optimizer
+
+    # A checkpoint has the wrapped optimizer's own layout and a "window", so that either kind of
+    # optimizer restores from the other's.
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        engine = self._engine
+        children = dict(engine.optimizer._trackable_children(save_type, **kwargs))
+        if save_type != "savedmodel":
+            return children | {"window": self._saver}
+        # A Keras model exports its forward pass only, which must not need the op library.
+        if self._driver is None and len(engine.windows.all) == 1 and engine.windows.all[0].traced:
+            children |= saving.saved_model_children(engine.windows.all[0])
+        return children
+
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+        return self._saver if name == "window" else self._engine.optimizer._lookup_dependency(name)
+
+    @property
+    def _deferred_dependencies(self) -> Any:
+        return self._engine.optimizer._deferred_dependencies
+
+
+def check_backend() -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise ValueError(
+            f"tf_accum needs Keras's TensorFlow backend, but Keras runs on "
+            f"{keras.backend.backend()}. Set KERAS_BACKEND=tensorflow before you import Keras."
+        )
+
+
+def _checked(optimizer: Any) -> Any:
+    if isinstance(optimizer, str | dict):
+        optimizer = keras.optimizers.get(optimizer)
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise TypeError(f"optimizer must be a Keras 3 optimizer, but is {optimizer!r}.")
+    inner = optimizer if isinstance(optimizer, AccumulatingOptimizer) else unwrapped(optimizer)
+    for part in (inner, *getattr(inner, "optimizers", [])):
+        if isinstance(part, AccumulatingOptimizer):
+            raise ValueError("This optimizer already accumulates. Wrap the Keras optimizer once.")
+        if part.gradient_accumulation_steps:
+            raise ValueError(
+                f"{part.name} has gradient_accumulation_steps={part.gradient_accumulation_steps}, "
+                "which would accumulate twice. Remove it, and give that number as steps."
+            )
+    return optimizer

@@ -1,0 +1,105 @@
+"""Runs a model's steps on one device, or on replicas in sync."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_accum.components.replicated import per_replica, sum_over_replicas
+from tf_accum.internals import optimizers
+from tf_accum.training.feed import Feed
+from tf_accum.training.replica_windows import spans_processes
+
+# Ops that keep their random state in the kernel, where no checkpoint reaches it.
+_UNSAVED_RANDOM_OPS = {
+    "Multinomial",
+    "RandomGamma",
+    "RandomPoissonV2",
+    "RandomShuffle",
+    "RandomStandardNormal",
+    "RandomUniform",
+    "RandomUniformInt",
+    "TruncatedNormal",
+}
+
+
+class Runner:
+    """Attributes:
+    stopping: Set it to ask for a stop. `step` tells the other processes.
+    dropped: The number of gradients that came too late.
+    """
+
+    def __init__(self, model: keras.Model, feed: Feed) -> None:
+        self.stopping = False
+        self.stop_agreed = False
+        self.dropped = 0
+        self._model, self._feed = model, feed
+        self._strategy = model.distribute_strategy
+        self._hooks = model.optimizer._engine.hooks
+        self._traced: tuple[int, Any] | None = None
+        self._tested: tuple[Feed, Any] | None = None
+        self._count_votes = tf.function(self._sum_votes, autograph=False)
+
+    def step(self) -> int:
+        """Trains on the next micro-batch. Returns the number used, which is 0 at the data's end."""
+        batches = self._next(self._feed)
+        if batches is None:
+            return 0
+        self._train_function()(batches)
+        return 1
+
+    def finish(self) -> None:
+        """Applies what is left."""
+        self._model.optimizer.flush()
+
+    def settle(self) -> None:
+        """Waits for work that is still running elsewhere."""
+
+    def explaining_errors(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def test(self, feed: Feed) -> None:
+        if self._tested is None or self._tested[0] is not feed:
+            self._tested = feed, self._trace(self._model.test_step, feed)
+        while (batches := self._next(feed)) is not None:
+            self._tested[1](batches)
+
+    def unsaved_random_ops(self) -> set[str]:
+        graph = self._train_function().graph
+        return {op.type for op in graph.get_operations()} & _UNSAVED_RANDOM_OPS
+
+    def any_process(self, *votes: bool) -> list[bool]:
+        """Whether each is true in some process. All must call this at the same point."""
+        if not spans_processes(self._strategy):
+            return list(votes)
+        return (self._count_votes(tf.constant(votes, tf.float32)).numpy() > 0).tolist()
+
+    def _sum_votes(self, votes: tf.Tensor) -> tf.Tensor:
+        return sum_over_replicas(self._strategy, [votes] * self._feed.local_replicas)
+
+    def _next(self, feed: Feed) -> list[Any] | None:
+        batches = feed.next()
+        has_data, self.stop_agreed = self.any_process(batches is not None, self.stopping)
+        return batches or (feed.nothing(feed.local_replicas) if has_data else None)
+
+    def _train_function(self) -> Any:
+        if self._traced is None or self._traced[0] != self._hooks.version:
+            with self._hooks.retraceable():
+                self._traced = self._hooks.version, self._trace_training()
+        return self._traced[1]
+
+    def _trace_training(self) -> Any:
+        return self._trace(self._model.train_step, self._feed)
+
+    def _trace(self, step: Callable[[Any], Any], feed: Feed) -> Any:
+        """One graph serves every batch, so a resumed run rounds as the first one did."""
+        strategy = self._strategy
+
+        def run(batches: list[Any]) -> None:
+            alone = len(batches) == 1 or optimizers.is_default(strategy)
+            strategy.run(step, args=(batches[0] if alone else per_replica(strategy, batches),))
+
+        traced = tf.function(run, autograph=False, jit_compile=self._model.jit_compile)
+        return traced.get_concrete_function([feed.spec] * feed.local_replicas)
