@@ -4,7 +4,8 @@ Run it as `python -m benchmarks.input_pipeline`. In each round the two contender
 in alternating order. A ratio is the median over rounds of `read_dataset`'s time over the other's,
 so load that comes and goes cancels out; the target is at most 1.05. The interval holds the true
 median with about 95% confidence: if it is wide, the machine is busy or the rounds are too few. CPU
-time, over all threads, depends less on other load than wall time does.
+time, over all threads, depends less on other load than wall time does. Start-up, the wait for
+an iterator's first micro-batch, is paid once a run, so it has a column of its own.
 """
 
 import argparse
@@ -103,8 +104,8 @@ def tokens(folder: Path, count: int) -> Contenders:
     return ours, by_hand.prefetch(tf.data.AUTOTUNE)
 
 
-def timer(dataset: tf.data.Dataset, batches: int) -> Callable[[], tuple[float, float]]:
-    """Returns a function that gives the wall and CPU seconds of the first `batches`."""
+def timer(dataset: tf.data.Dataset, batches: int) -> Callable[[], tuple[float, float, float]]:
+    """Returns a function that gives wall and CPU seconds for `batches`, and start-up seconds."""
 
     # In a graph, so that Python is not timed.
     @tf.function
@@ -112,12 +113,14 @@ def timer(dataset: tf.data.Dataset, batches: int) -> Callable[[], tuple[float, f
         for _ in tf.range(batches):
             next(iterator)
 
-    def run() -> tuple[float, float]:
+    def run() -> tuple[float, float, float]:
         # A new iterator each turn: one left alive would prefetch during the other's turn.
-        wall, cpu = time.perf_counter(), time.process_time()
+        start = time.perf_counter()
         iterator = iter(dataset)
+        next(iterator)
+        wall, cpu = time.perf_counter(), time.process_time()
         drain(iterator)
-        return time.perf_counter() - wall, time.process_time() - cpu
+        return time.perf_counter() - wall, time.process_time() - cpu, wall - start
 
     run()
     return run
@@ -132,24 +135,29 @@ def summary(ratios: np.ndarray) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21, help="turns for each contender")
-    parser.add_argument("--records", type=int, default=16_384, help="records in an epoch")
+    parser.add_argument("--rounds", type=int, default=15, help="turns for each contender")
+    parser.add_argument("--records", type=int, default=8192, help="records in an epoch")
     arguments = parser.parse_args()
-    # A turn includes the start-up and one change of epoch.
+    # A turn includes one change of epoch.
     batches = 3 * arguments.records // 2 // BATCH_SIZE
 
-    print("| Workload | read_dataset, examples/s | By hand | Wall time ratio | CPU time ratio |")
+    print("| Workload | Examples/s, ours / by hand | Wall ratio | CPU ratio | Start-up s |")
     print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         for workload in (images, tokens):
             timers = [timer(d, batches) for d in workload(Path(folder), arguments.records)]
-            seconds = np.empty([2, arguments.rounds, 2])  # By contender, round and clock.
+            seconds = np.empty([2, arguments.rounds, 3])  # By contender, round and measure.
             for turn in range(arguments.rounds):
                 for index in (turn % 2, 1 - turn % 2):
                     seconds[index, turn] = timers[index]()
             ours, by_hand = batches * BATCH_SIZE / np.median(seconds[..., 0], axis=1)
-            wall, cpu = map(summary, (seconds[0] / seconds[1]).T)
-            print(f"| {workload.__name__} | {ours:,.0f} | {by_hand:,.0f} | {wall} | {cpu} |")
+            wall, cpu = map(summary, (seconds[0] / seconds[1]).T[:2])
+            start_up = " / ".join(f"{s:.2f}" for s in np.median(seconds[..., 2], axis=1))
+            print(
+                f"| {workload.__name__} | {ours:,.0f} / {by_hand:,.0f} | {wall} | {cpu} "
+                f"| {start_up} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
