@@ -41,6 +41,11 @@ def test_a_real_compiler_copes_with_spaces(site):
     assert ctypes.CDLL(str(library))._Z7kernelsv
 
 
+def test_a_prebuilt_library_replaces_the_cache(site):
+    assert site.build(TF_ACCUM_LIBRARY="my.so") == site.predicted == site.package.parent / "my.so"
+    assert not site.cache.exists()
+
+
 def test_cxx_may_have_arguments(site):
     site.build(CXX="g++ '-DA=b c'")
     assert [call.startswith("-DA=b c ") for call in site.calls()] == [True] * STEPS

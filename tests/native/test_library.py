@@ -98,6 +98,13 @@ def test_a_failure_of_the_loader_names_the_fix(tmp_path, monkeypatch):
         dir(library._RawOps())
 
 
+def test_the_path_stays_that_of_the_loaded_library(monkeypatch):
+    assert native.unavailable_because() is None
+    loaded = native.library_path()
+    monkeypatch.setenv("TF_ACCUM_LIBRARY", "/another/library.so")
+    assert native.library_path() == loaded
+
+
 def test_a_wrong_instruction_set_lists_the_right_ones(monkeypatch):
     monkeypatch.setenv("TF_ACCUM_INSTRUCTION_SET", "mmx")
     with pytest.raises(ValueError, match=r"\(baseline.*but is 'mmx'"):

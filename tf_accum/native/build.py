@@ -18,13 +18,21 @@ from tf_accum.native.cache import cache_dir
 from tf_accum.native.compile import PARTIAL, make_library, report
 from tf_accum.native.toolchain import BuildError
 
-__all__ = ["build", "cache_dir", "cached_library"]
+__all__ = ["build", "cache_dir", "cached_library", "prebuilt_library"]
 
 _ABANDONED_SECONDS = 24 * 60 * 60
 
 
+def prebuilt_library() -> Path | None:
+    """What `TF_ACCUM_LIBRARY` names."""
+    chosen = os.environ.get("TF_ACCUM_LIBRARY")
+    return Path(os.path.expanduser(chosen)).absolute() if chosen else None
+
+
 def cached_library() -> Path:
-    """Where the library for this TensorFlow and these sources is, or will be. Builds nothing."""
+    """Where the library to use is, or will be. Builds nothing."""
+    if prebuilt := prebuilt_library():
+        return prebuilt
     gpu = toolchain.cuda_choice()
     if gpu is None:
         gpu = os.path.exists(cache.library_file(gpu=True)) or (
@@ -35,6 +43,8 @@ def cached_library() -> Path:
 
 def build() -> Path:
     """Returns the library's path, after compiling it if it is not in the cache."""
+    if prebuilt := prebuilt_library():
+        return prebuilt
     gpu = toolchain.cuda_choice()
     if gpu is not None:
         return _provide(gpu=gpu)

@@ -4,7 +4,6 @@ import ctypes
 import itertools
 import os
 import threading
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -28,8 +27,12 @@ def library_path() -> str:
         RuntimeError: It cannot be built, or was built for another TensorFlow. The message names
             the cause and the fix.
     """
-    prebuilt = os.environ.get("TF_ACCUM_LIBRARY")
-    library = Path(prebuilt).expanduser().absolute() if prebuilt else build.build()
+    # The cache may gain a CUDA library later, but TensorFlow refuses a second copy of the ops.
+    return raw_ops._path or _find()
+
+
+def _find() -> str:
+    library = build.build()
     stamp.check(library, _fix())
     return str(library)
 
@@ -42,6 +45,7 @@ class _RawOps:
     """
 
     def __init__(self) -> None:
+        self._path: str | None = None
         self._exports: ctypes.CDLL | None = None
         self._failure: BuildError | None = None
 
@@ -61,7 +65,8 @@ class _RawOps:
             if self._exports is not None:
                 return self._exports
             try:
-                module, exports = _open(library_path())
+                path = _find()
+                module, exports = _open(path)
             except BuildError as error:
                 self._failure = error
                 raise
@@ -70,7 +75,7 @@ class _RawOps:
             for name, wrapper in vars(module).items():
                 if name.startswith((_NAMESPACE, "tf_accum_")) and "eager_fallback" not in name:
                     setattr(self, name.removeprefix(_NAMESPACE).lstrip("_"), wrapper)
-            self._exports = exports
+            self._path, self._exports = path, exports
             return exports
 
 
@@ -123,6 +128,6 @@ def _open(path: str) -> tuple[Any, ctypes.CDLL]:
 
 
 def _fix() -> str:
-    if os.environ.get("TF_ACCUM_LIBRARY"):
+    if build.prebuilt_library():
         return "Build it again from these sources for this TensorFlow, or unset TF_ACCUM_LIBRARY."
     return "Delete that file's folder, and it will be built again."
