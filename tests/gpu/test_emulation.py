@@ -11,7 +11,9 @@ CASES = "add add_rows divide finite move_rows norms update update_rows wrong_row
 def test_every_kernel_matches_float64_within_bounds_and_alignment(compile_program, run):
     # A wide access to an unaligned address is harmless on x86, but a fault on a GPU.
     sanitizers = ("-fsanitize=address,alignment,signed-integer-overflow", "-fno-sanitize-recover")
-    output = run(compile_program(*sanitizers, "-Wall", "-Wextra", "-Werror", *SOURCES))
+    # Only the kernels need watching, and the cases compile much faster without.
+    cases = compile_program("-c", SOURCES[0])
+    output = run(compile_program(*sanitizers, "-Wall", "-Wextra", "-Werror", SOURCES[1], cases))
     assert [line.split() for line in output.splitlines()] == [["ok", c] for c in CASES.split()]
 
 

@@ -34,6 +34,7 @@ def test_with_nvcc_it_has_gpu_kernels(site, nvcc):
     assert str(site.root / "toolkit/lib64/libcudart_static.a") in linked
 
 
+@pytest.mark.slow
 def test_a_real_nvcc_copes_with_spaces(site):
     if not (real := toolchain.nvcc()):
         pytest.skip("there is no nvcc")
