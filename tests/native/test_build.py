@@ -8,12 +8,26 @@ import time
 
 import pytest
 
+from tf_accum import native
 from tf_accum.native import toolchain
 
 WHOLE = "half and whole"
 # Four sources and the link.
 STEPS = 5
 HOLD = 'touch "$SITE/held"; while [ ! -e "$SITE/go" ]; do sleep 0.02; done'
+FRESH_PROCESS = """
+import os, sys
+import tensorflow as tf
+import tf_accum
+from tf_accum import native
+
+os.environ["TF_ACCUM_LIBRARY"] = sys.argv[1]
+print(native.library_path(), native.instruction_set(), native.has_gpu_kernels(), sep="\\n")
+tf.config.threading.set_intra_op_parallelism_threads(1)
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+print(len(tf.config.list_logical_devices("CPU")))
+"""
 
 
 def wait_until_held(site, process):
@@ -157,20 +171,25 @@ def test_missing_sources_are_named(site, source):
     assert os.path.dirname(source) in message and "Install tf-accum again" in message
 
 
-def test_importing_compiles_nothing(site):
-    subprocess.run(
-        [sys.executable, "-c", "import tf_accum, tf_accum.native; repr(tf_accum.native.raw_ops)"],
+def test_importing_compiles_nothing_and_loading_leaves_tensorflow_configurable(site):
+    copy = shutil.copy(native.library_path(), site.root / "my library.so")
+    variables = {
+        "CXX": str(site.root / "bin/g++"),
+        "SITE": str(site.root),
+        "TF_ACCUM_CACHE_DIR": str(site.cache),
+        "TF_ACCUM_INSTRUCTION_SET": "baseline",
+        "TF_ACCUM_LIBRARY": "",
+    }
+    result = subprocess.run(
+        [sys.executable, "-c", FRESH_PROCESS, copy],
         cwd=toolchain.source_root(),
-        env=os.environ
-        | {
-            "CXX": str(site.root / "bin/g++"),
-            "SITE": str(site.root),
-            "TF_ACCUM_CACHE_DIR": str(site.cache),
-            "TF_ACCUM_LIBRARY": "",
-        },
-        check=True,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
     )
     assert not site.cache.exists() and not site.calls()
+    expected = [str(copy), "baseline", str(native.has_gpu_kernels()), "2"]
+    assert result.stdout.splitlines() == expected, result.stderr
 
 
 @pytest.mark.slow

@@ -1,25 +1,10 @@
-import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import tensorflow as tf
 
 from tf_accum import native
-from tf_accum.native import library, toolchain
-
-FRESH_PROCESS = """
-import tensorflow as tf
-from tf_accum import native
-
-print(native.library_path(), native.instruction_set(), native.has_gpu_kernels(), sep="\\n")
-tf.config.threading.set_intra_op_parallelism_threads(1)
-(cpu,) = tf.config.list_physical_devices("CPU")
-tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-print(len(tf.config.list_logical_devices("CPU")))
-"""
+from tf_accum.native import library
 
 
 @pytest.fixture(scope="module")
@@ -45,26 +30,6 @@ def refusal(content, tmp_path, monkeypatch):
         return str(caught.value)
 
     return refusal
-
-
-def test_a_prebuilt_library_needs_no_compiler_and_leaves_tensorflow_configurable(tmp_path):
-    copy = shutil.copy(native.library_path(), tmp_path / "my library.so")
-    variables = {
-        "TF_ACCUM_LIBRARY": str(copy),
-        "TF_ACCUM_INSTRUCTION_SET": "baseline",
-        "TF_ACCUM_CACHE_DIR": str(tmp_path / "cache"),
-        "CXX": "no-such",
-    }
-    result = subprocess.run(
-        [sys.executable, "-c", FRESH_PROCESS],
-        cwd=toolchain.source_root(),
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-    )
-    expected = [str(copy), "baseline", str(native.has_gpu_kernels()), "2"]
-    assert result.stdout.splitlines() == expected, result.stderr
-    assert not (tmp_path / "cache").exists()
 
 
 def test_a_library_for_another_release_is_refused(content, refusal):
