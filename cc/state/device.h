@@ -24,6 +24,13 @@ class Buffer {
 
 using BufferPtr = std::shared_ptr<Buffer>;
 
+// Whether `buffer` may be written, because nobody else can see it.
+inline bool IsSoleOwner(const BufferPtr& buffer) {
+  // use_count() alone is a relaxed read. Releasing a copy is what orders our
+  // writes after the reads of an owner on another thread that has just let go.
+  return BufferPtr(buffer).use_count() == 2 && buffer->exclusive();
+}
+
 // Made for one op call, and used by one thread at a time.
 class Device {
  public:

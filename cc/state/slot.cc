@@ -93,10 +93,7 @@ Status Slot::PlanAdd(Device& device, const Gradient& gradient, double weight,
   const int64_t size = Elements(gradient.shape);
   // The caller may still hold the last result, so reuse its buffer only when we
   // are the sole owner.
-  if (dense_ && dense_.use_count() == 1 && dense_->exclusive() &&
-      dense_->size() == size) {
-    return {};
-  }
+  if (IsSoleOwner(dense_) && dense_->size() == size) return {};
   dense_.reset();
   return device.Allocate(sum_type(), size, &plan->buffer);
 }

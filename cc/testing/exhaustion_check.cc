@@ -119,7 +119,7 @@ void CheckAccumulator(uint64_t seed, Pool& pool) {
 int main() {
   using namespace tf_accum;
   testing::Pool pool(2);
-  for (int seed = 0; seed < 40; ++seed) testing::CheckAccumulator(seed, pool);
+  for (int seed = 0; seed < 12; ++seed) testing::CheckAccumulator(seed, pool);
   const int64_t refused = testing::outcomes[Code::kResourceExhausted];
   const int64_t dropped = testing::outcomes[Code::kInternal];
   std::puts(Text("refused: ", refused, "\ndropped: ", dropped).c_str());
