@@ -2,3 +2,29 @@ import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["NO_GCE_CHECK"] = "true"
+
+import hypothesis
+import pytest
+import tensorflow as tf
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, print_blob=True
+)
+hypothesis.settings.load_profile("seeded")
+# Replicas for the tests of distribution strategies.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
+)
+
+
+@pytest.fixture(params=["NativeAccumulator", "PortableAccumulator"])
+def component(request):
+    return request.param
+
+
+@pytest.fixture(params=["CPU", "GPU"])
+def on_each_device(request):
+    if not tf.config.list_physical_devices(request.param):
+        pytest.skip(f"this machine has no {request.param}")
+    with tf.device(f"/{request.param}:0"):
+        yield

@@ -53,7 +53,7 @@ class Accumulator(checkpoints.Trackable):
     @unconverted
     def close(self) -> tf.Operation | None:
         """Makes later applies fail. A take gets what is left, or `tf.errors.OutOfRangeError`."""
-        return self._window.close()
+        return operation(self._window.close(), None)
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         if save_type == "savedmodel":
@@ -65,5 +65,9 @@ def operation(effect: Any, name: str | None) -> tf.Operation | None:
     """What a Session runs to bring about `effect`, which is a tensor or an operation."""
     if tf.executing_eagerly() or effect is None:
         return None
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        # A tf.function cannot return an operation. A tensor serves as a dependency just as well.
+        with tf.control_dependencies([effect]):
+            return tf.constant(True, name=name)
     op = effect if isinstance(effect, tf.Operation) else effect.op
     return op if name is None else tf.group(op, name=name)

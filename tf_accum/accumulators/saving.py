@@ -29,7 +29,9 @@ class WindowSaver(checkpoints.Trackable):
         return self._window.load(restored_tensors)
 
     def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
-        object_map.setdefault(self, WindowSaver(_Snapshot()))._window.load(self._window.export())
+        snapshot = object_map.setdefault(self, WindowSaver(_Snapshot()))._window
+        # This is traced once for all async saves, while the window may yet move or be built.
+        tf.py_function(lambda: snapshot.load(self._window.export()), [], [])
 
 
 class _Snapshot:
@@ -48,6 +50,5 @@ class _Snapshot:
 def saved_model_children(window: LazyWindow) -> dict[str, Any]:
     """What a SavedModel needs in order to run functions that use `window`."""
     held = window.window()
-    # The portable window's resource is made of variables, which store themselves.
-    stores = {"window": WindowSaver(window)} if isinstance(held, NativeWindow) else {}
-    return {"window_resource": held.resource, **stores}
+    # Only the native resource stores itself in the format that "window" has in a checkpoint.
+    return {"window" if isinstance(held, NativeWindow) else "window_variables": held.resource}

@@ -46,7 +46,7 @@ def batch_arguments(batch: MicroBatch) -> dict[str, Any]:
 
 
 class _Resource(tf.saved_model.experimental.TrackableResource):
-    """The handle, in the form that a SavedModel can make anew."""
+    """The handle, in the form that a SavedModel can store and make anew."""
 
     def __init__(self, spec: ComponentSpec) -> None:
         super().__init__(device=spec.device)
@@ -66,6 +66,12 @@ class _Resource(tf.saved_model.experimental.TrackableResource):
             owner="handle" if runs_once else "node",
             name=spec.options.get("op_name"),
         )
+
+    def _serialize_to_tensors(self) -> Stored:
+        return raw_ops.AccumulatorExport(handle=self.resource_handle)._asdict()
+
+    def _restore_from_tensors(self, restored_tensors: Stored) -> tf.Operation | None:
+        return raw_ops.AccumulatorImport(handle=self.resource_handle, **restored_tensors)
 
 
 class NativeWindow(Window):
@@ -124,12 +130,12 @@ class NativeWindow(Window):
         return raw_ops.AccumulatorClose(handle=self.handle)
 
     def export(self) -> Stored:
-        return raw_ops.AccumulatorExport(handle=self.handle)._asdict()
+        return self.resource._serialize_to_tensors()
 
     def load(self, fields: Stored) -> tf.Operation | None:
         if tf.executing_eagerly():
             fields = stored.check_fields(fields)
-        return raw_ops.AccumulatorImport(handle=self.handle, **fields)
+        return self.resource._restore_from_tensors(fields)
 
 
 def _slices(values: tf.Tensor, indices: tf.Tensor, shape: tf.TensorShape) -> tf.IndexedSlices:

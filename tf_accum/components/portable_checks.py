@@ -68,7 +68,25 @@ def check_batch(batch: MicroBatch, specs: Sequence[tf.TensorSpec]) -> tuple[Micr
     for i, (grad, spec) in enumerate(zip(batch.grads, specs, strict=True)):
         if grad is not None:
             _check_gradient(checks, f"Gradient {label(i, spec)}", grad, spec)
-    return batch._replace(weight=weight, scale=scale, local_step=step), checks.passed()
+    passed = checks.passed()
+    with tf.control_dependencies([passed]):
+        grads = list(map(_detached, batch.grads, specs))
+    return MicroBatch(grads, weight, scale, step, batch.measure), passed
+
+
+def _detached(grad: Any, spec: tf.TensorSpec) -> Any:
+    """Gives unknown sizes a new identity.
+
+    The graph optimiser would else infer them from the ops that use them, and drop their checks.
+    """
+    if not isinstance(grad, tf.IndexedSlices):
+        known = grad is None or grad.shape.is_fully_defined()
+        return grad if known else tf.reshape(grad, spec.shape)
+    if grad.values.shape.is_fully_defined() and grad.indices.shape.is_fully_defined():
+        return grad
+    rows = tf.minimum(tf.shape(grad.values)[0], tf.size(grad.indices))
+    values = tf.reshape(grad.values[:rows], [rows, *spec.shape[1:]])
+    return tf.IndexedSlices(values, tf.reshape(grad.indices, [-1])[:rows])
 
 
 def _check_gradient(checks: Checks, name: str, grad: Any, spec: tf.TensorSpec) -> None:

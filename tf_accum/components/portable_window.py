@@ -75,13 +75,19 @@ class PortableWindow(Window):
 
     def _add(self, batch: MicroBatch, valid: tf.Tensor) -> tuple[Added, tf.Tensor]:
         state = self.resource
+        grads = [
+            tf.IndexedSlices(grad.values, grad.indices, tf.constant(spec.shape.as_list()))
+            if isinstance(grad, tf.IndexedSlices)
+            else grad
+            for grad, spec in zip(batch.grads, self._specs, strict=True)
+        ]
         closed = state.closed.read_value()
         valid &= ~closed
         accepted = valid & (batch.local_step >= state.global_step)
         weight = tf.where(accepted, batch.weight, 0)
         factor = tf.where(weight > 0, weight * batch.scale, 0)
         factors = {dtype: tf.cast(factor, dtype) for dtype in (tf.float32, tf.float64)}
-        for i, (grad, total) in enumerate(zip(batch.grads, state.sums, strict=True)):
+        for i, (grad, total) in enumerate(zip(grads, state.sums, strict=True)):
             if grad is None:
                 continue
             values = tf.cast(gradients.values_of(grad), total.dtype)
@@ -92,13 +98,13 @@ class PortableWindow(Window):
                 marks = tf.where(weight > 0, rows + self._first_rows[i], self._first_rows[-1])
                 state.touched.scatter_update(tf.IndexedSlices(tf.ones_like(marks, tf.bool), marks))
             else:
-                total.assign_add(tf.ensure_shape(values, total.shape), read_value=False)
-        kinds = tf.constant(kinds_of(batch.grads), tf.int64)
+                total.assign_add(values, read_value=False)
+        kinds = tf.constant(kinds_of(grads), tf.int64)
         changed = accepted & (kinds != int(Kind.NONE)) & (state.kinds != int(Kind.DENSE))
         state.kinds.assign(tf.where(changed, kinds, state.kinds))
         state.dropped.assign_add(tf.cast(valid & ~accepted, tf.int64))
         self._note_refusal(valid)
-        measured = map(gradients.distinct_rows, batch.grads) if batch.measure else []
+        measured = map(gradients.distinct_rows, grads) if batch.measure else []
         return Added(
             accepted,
             tf.identity(state.count.assign_add(tf.cast(accepted, tf.int64))),

@@ -1,0 +1,139 @@
+import os
+import signal
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_accum
+from tests.support import assert_same_weights, fit, mlp, regression, sentences, tagger
+
+
+def batches(data=None):
+    return tf.data.Dataset.from_tensor_slices(data or regression(45)).batch(4)
+
+
+def make(folder=None, model=None, dataset=None, **options):
+    dataset = batches() if dataset is None else dataset
+    return tf_accum.Trainer(
+        model or mlp(), "adam", "mse", dataset, 4, checkpoint_dir=folder, progress=False, **options
+    )
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_it_gives_the_large_batchs_weights_and_logs(jit_compile):
+    data, loss = sentences(45), "sparse_categorical_crossentropy"
+    model, reference = tagger(), tagger(True)
+    reference.compile(keras.optimizers.Adam(0.05, use_ema=True), loss, metrics=["accuracy"])
+    fit(reference, data, 16)
+    logs = tf_accum.Trainer(
+        model,
+        keras.optimizers.Adam(0.05, use_ema=True),
+        loss,
+        batches(data),
+        4,
+        metrics=["accuracy"],
+        eval_dataset=batches(data),
+        evaluate_every=2,
+        log_every=1,
+        jit_compile=jit_compile,
+    ).train()
+    assert_same_weights(model, reference)
+    assert [(entry["update"], "val_loss" in entry) for entry in logs] == [(1, False), (2, True), (3, True)]
+    assert logs[-1]["val_accuracy"] == pytest.approx(reference.evaluate(*data, verbose=0)[1])
+    assert all("loss" in entry for entry in logs)
+
+
+def noisy():
+    keras.utils.set_random_seed(0)
+    return keras.Sequential([keras.layers.Dense(9), keras.layers.Dropout(0.5), keras.layers.Dense(2)])
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_sigterm_saves_in_mid_window_and_the_run_resumes(tmp_path, replicas):
+    def start(folder):
+        devices = [f"CPU:{i}" for i in range(replicas)]
+        strategy = tf.distribute.MirroredStrategy(devices) if replicas > 1 else None
+        with (strategy or tf.distribute.get_strategy()).scope():
+            model = noisy()
+        dataset = batches().shuffle(5, seed=1).repeat(2)
+        return make(tmp_path / folder, model, dataset, checkpoint_every=6, keep=2)
+
+    whole, stopped, calls = start("whole"), start("stopped"), []
+    whole.train()
+
+    def terminate():
+        calls.append(None)
+        if len(calls) == 6:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    stopped.optimizer.register_micro_batch_hook(terminate)
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="143"):
+        stopped.train()
+    assert signal.getsignal(signal.SIGTERM) is handler
+    resumed = start("stopped")
+    assert resumed.updates == 1
+    assert int(resumed.optimizer.num_accumulated()) >= 2
+    resumed.train(updates=3)
+    assert resumed.updates == 3
+    resumed.train()
+    assert_same_weights(resumed.model, whole.model, 0 if len(calls) == 6 or replicas == 1 else 1e-6)
+    assert len(list((tmp_path / "stopped").glob("*.index"))) == 4
+    finished = start("stopped")
+    finished.train()
+    assert_same_weights(finished.model, resumed.model, tolerance=0)
+
+
+def test_extra_state_and_its_hooks(tmp_path):
+    class Stamp(tf_accum.SaveableHook):
+        def __init__(self):
+            super().__init__("stamp")
+            self.saves = tf.Variable(0)
+
+        def before_save(self):
+            self.saves.assign_add(1)
+
+    make(tmp_path, extra_state={"stamp": Stamp()}).train(updates=1)
+    stamp = Stamp()
+    make(tmp_path, extra_state={"stamp": stamp})
+    assert int(stamp.saves) == 2
+
+
+def test_a_folder_that_does_not_fit(tmp_path):
+    make(tmp_path / "run").train(updates=0)
+    with pytest.raises(ValueError, match="other shapes"):
+        make(tmp_path / "run", noisy())
+    (tmp_path / "run" / "checkpoint").write_text("garbage")
+    with pytest.raises(ValueError, match="damaged"):
+        make(tmp_path / "run")
+    tf.train.Checkpoint(v=tf.Variable(0)).save(str(tmp_path / "other" / "c"))
+    with pytest.raises(ValueError, match="not written by a Trainer"):
+        make(tmp_path / "other")
+    for path in (tmp_path / "run[1]", tmp_path / "run" / "checkpoint"):
+        with pytest.raises(ValueError, match="checkpoint_dir"):
+            make(path)
+
+
+def test_what_cannot_be_resumed_is_named_at_the_start(tmp_path):
+    shaken = batches().map(lambda x, y: (x + tf.random.normal([]), y))
+    with pytest.raises(ValueError, match="stateful random ops"):
+        make(tmp_path / "a", dataset=shaken).train()
+    model = keras.Sequential([mlp(), keras.layers.Lambda(lambda x: x + tf.random.uniform([]))])
+    with pytest.warns(UserWarning, match="RandomUniform"):
+        make(tmp_path / "b", model).train(updates=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"dataset": np.zeros(3)}, TypeError, "dataset must be a tf.data.Dataset"),
+        ({"log_every": 0}, ValueError, "log_every"),
+        ({"evaluate_every": 2}, ValueError, "eval_dataset"),
+        ({"backup_workers": 1}, ValueError, "ParameterServerStrategy"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    with pytest.raises(error, match=message):
+        make(**options)

@@ -1,0 +1,1 @@
+"""`tf-accum demo`: a small CNN, trained in micro-batches on real images."""

@@ -1,0 +1,76 @@
+"""Follows the first updates of the large batch, of tf_accum, and of Keras's own accumulation."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import numpy as np
+
+import tf_accum
+from tf_accum.cli.demo.task import LOSS, MICRO_BATCH, STEPS, Task
+
+LARGE, OURS, BUILT_IN = "one large batch", "tf_accum", "Keras's gradient_accumulation_steps"
+COMPARED_UPDATES = 10
+_PLOTTED_UPDATES = 40
+
+
+@dataclasses.dataclass
+class Run:
+    """The test loss after each update, and the weights after the first few."""
+
+    losses: list[float] = dataclasses.field(default_factory=list)
+    weights: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+    def distance(self, other: "Run") -> float:
+        return float(np.abs(np.array(self.weights) - np.array(other.weights)).max())
+
+
+def compare(task: Task) -> dict[str, Run]:
+    batches = list(task.training_data(MICRO_BATCH * STEPS).take(_PLOTTED_UPDATES))
+    batches = [batch for batch in batches if len(batch[1]) == MICRO_BATCH * STEPS]
+    if not batches:
+        raise ValueError(f"{task.name} has too few images to fill one window.")
+    probe = next(iter(task.test_data()))
+    runs = {name: Run() for name in (LARGE, OURS, BUILT_IN)}
+    for name, run in runs.items():
+        model = task.model()
+        built_in = {"gradient_accumulation_steps": STEPS} if name == BUILT_IN else {}
+        model.compile(task.optimizer(**built_in), LOSS)
+        if name == OURS:
+            tf_accum.accumulate(model, STEPS)
+        pieces = 1 if name == LARGE else STEPS
+        for batch in batches:
+            for images, labels in zip(
+                *(np.split(part.numpy(), pieces) for part in batch), strict=True
+            ):
+                model.train_on_batch(images, labels)
+            run.losses.append(float(model.test_on_batch(*probe)))
+            if len(run.weights) < COMPARED_UPDATES:
+                run.weights.append(flat_weights(model))
+    return runs
+
+
+def flat_weights(model: keras.Model) -> np.ndarray:
+    return np.concatenate([weights.ravel() for weights in model.get_weights()])
+
+
+def plot(runs: dict[str, Run], logs: list[dict[str, float]], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    styles: dict[str, dict[str, Any]] = {
+        LARGE: {"color": "0.75", "linewidth": 5},
+        OURS: {"color": "tab:blue"},
+        BUILT_IN: {"color": "tab:red", "linestyle": "--"},
+    }
+    for name, run in runs.items():
+        left.plot(range(1, len(run.losses) + 1), run.losses, label=name, **styles[name])
+    left.set(title="One model, schedule and data", xlabel="update", ylabel="test loss")
+    left.legend()
+    known = [entry for entry in logs if "noise_scale" in entry]
+    right.plot([entry["update"] for entry in known], [entry["noise_scale"] for entry in known])
+    right.axhline(MICRO_BATCH * STEPS, color="0.5", linestyle=":", label="the batch in use")
+    right.set(title="Gradient noise scale", xlabel="update", ylabel="images")
+    right.legend()
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,135 @@
+"""Trains, on one device or a local cluster, and reports."""
+
+import argparse
+import hashlib
+import importlib.util
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+
+import tf_accum
+from tf_accum import native
+from tf_accum.cli.demo import comparison
+from tf_accum.cli.demo.task import LOSS, MICRO_BATCH, STEPS, Task
+from tf_accum.cli.local_cluster import LocalCluster
+
+Logs = list[dict[str, float]]
+
+
+def main(options: argparse.Namespace, argv: Sequence[str]) -> None:
+    _check(options)
+    os.environ.setdefault("NO_GCE_CHECK", "true")
+    if options.strategy in ("multiworker", "ps") and not options.as_worker:
+        Task(options)  # Prepares the data, and fails here if it is going to.
+        native.library_path()
+        _run_cluster(options.strategy, argv)
+        return
+    strategy = _strategy(options.strategy)
+    task = Task(options)
+    speaks = options.strategy != "multiworker" or strategy.cluster_resolver.task_id == 0
+    if speaks:
+        print(
+            f"{task.name}: {task.epochs} epochs, {STEPS} micro-batches of {MICRO_BATCH} an update"
+        )
+    if options.checkpoint_dir is None and options.strategy in (None, "mirrored"):
+        model, logs, accuracy = _fit(task, strategy)
+    else:
+        model, logs, accuracy = _train(task, strategy, options.checkpoint_dir)
+    if not speaks:
+        return
+    components = model.optimizer.components
+    device = "GPU" if tf.config.list_logical_devices("GPU") else "CPU"
+    if device == "CPU" and "NativeAccumulator" in components:
+        device += f", {native.instruction_set()}"
+    print(f"test accuracy: {accuracy:.2%}")
+    print(f"kernels: {' + '.join(components)} ({device})")
+    print(f"weights: sha256 {hashlib.sha256(comparison.flat_weights(model)).hexdigest()[:16]}")
+    runs = comparison.compare(task)
+    large = runs[comparison.LARGE]
+    print(f"largest weight difference from the large batch, over {len(large.weights)} updates:")
+    for name in (comparison.OURS, comparison.BUILT_IN):
+        print(f"  {name}: {runs[name].distance(large):.1e}")
+    comparison.plot(runs, logs, options.plot)
+    print(f"plot: {options.plot}")
+
+
+def _check(options: argparse.Namespace) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ImportError("The demo needs matplotlib. Install tf-accum with its `demo` extra.")
+    plot = Path(options.plot)
+    if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir():
+        raise ValueError(
+            f"--plot must be a .png, .svg or .pdf in a folder that exists, not {plot}."
+        )
+
+
+def _run_cluster(kind: str, argv: Sequence[str]) -> None:
+    command = ["tf_accum", *argv, "--as-worker"]
+    with LocalCluster(worker=2, **({"ps": 2, "chief": 1} if kind == "ps" else {})) as cluster:
+        for role, addresses in cluster.addresses.items():
+            for index in range(len(addresses)):
+                cluster.start(role, index, *([] if kind == "ps" and role != "chief" else command))
+        leader = cluster.processes["chief" if kind == "ps" else "worker", 0]
+        while leader.poll() != 0:
+            for (role, index), process in cluster.processes.items():
+                if process.poll():
+                    raise RuntimeError(f"{role} {index} ended with status {process.returncode}.")
+            time.sleep(0.2)
+
+
+def _strategy(kind: str | None) -> tf.distribute.Strategy:
+    if kind == "multiworker":
+        return tf.distribute.MultiWorkerMirroredStrategy()
+    if kind == "ps":
+        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
+        return tf.distribute.ParameterServerStrategy(resolver)
+    if kind == "mirrored":
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * 2
+        )
+        return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    return tf.distribute.get_strategy()
+
+
+def _fit(task: Task, strategy: tf.distribute.Strategy) -> tuple[keras.Model, Logs, float]:
+    with strategy.scope():
+        model = task.model()
+        model.compile(task.optimizer(), LOSS, metrics=["accuracy"], jit_compile=False)
+    model = tf_accum.accumulate(model, STEPS, noise_scale=True)
+    logs: Logs = []
+    record = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, entry: logs.append(
+            {**entry, "update": (batch + 1) / STEPS}
+        )
+    )
+    model.fit(task.training_data(), callbacks=[record], shuffle=False)
+    return model, logs, model.evaluate(task.test_data(), verbose=0, return_dict=True)["accuracy"]
+
+
+def _train(
+    task: Task, strategy: tf.distribute.Strategy, checkpoint_dir: str | None
+) -> tuple[keras.Model, Logs, float]:
+    with strategy.scope():
+        model, optimizer = task.model(), task.optimizer()
+    trainer = tf_accum.Trainer(
+        model,
+        optimizer,
+        LOSS,
+        task.training_data(),
+        STEPS,
+        metrics=["accuracy"],
+        eval_dataset=task.test_data(),
+        checkpoint_dir=checkpoint_dir,
+        checkpoint_every=250,
+        noise_scale=True,
+        jit_compile=False,
+    )
+    if trainer.updates:
+        print(f"resuming after update {trainer.updates}")
+    logs = trainer.train()
+    return model, logs, logs[-1]["val_accuracy"]
