@@ -1,30 +1,57 @@
-# Every target sets up what it needs in $(VENV). docs/contributing.md describes them.
+# Every target but gpu-check sets up what it needs in $(VENV). docs/contributing.md describes them.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest
-CC_SOURCES = $(shell find cc -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+PYTEST := "$(BIN)/python" -m pytest
+BENCHMARKS ?= accumulators updates fit saved_tensors input_pipeline distributed scaling
+CC_SOURCES = $(shell find cc benchmarks tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
-.PHONY: library demo test lint format
+export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-$(VENV)/.installed: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[demo,dev]'
-	touch $@
+.PHONY: demo library test faults stress slow matrix bazel bench gpu-check lint format
+
+demo: library
+	"$(BIN)/tf-accum" demo $(ARGS)
+
+$(VENV)/.installed: pyproject.toml setup.py
+	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/python" -m pip install --quiet --editable '.[demo,dev]'
+	touch "$@"
 
 library: $(VENV)/.installed
-	$(BIN)/python -c 'from tf_accum import native; print(native.library_path())'
+	"$(BIN)/tf-accum" build
 
 test: library
-	$(PYTEST) --numprocesses=2 $(ARGS)
+	$(PYTEST) --numprocesses=2 --dist=worksteal $(ARGS)
+
+faults: library
+	$(PYTEST) -m slow tests/distributed $(ARGS)
+
+stress: library
+	$(PYTEST) -m slow tests/stress $(ARGS)
+
+slow: library
+	$(PYTEST) -m slow --ignore=tests/distributed --ignore=tests/stress $(ARGS)
+
+matrix:
+	.ci/matrix $(ARGS)
+
+bazel: $(VENV)/.installed
+	PYTHON_BIN_PATH="$(abspath $(BIN))/python" bazel/test.sh $(ARGS)
+
+bench: library
+	set -e; for name in $(BENCHMARKS); do "$(BIN)/python" -m benchmarks.$$name $(ARGS); done
+
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu.check $(ARGS)
 
 lint: $(VENV)/.installed
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CC_SOURCES)
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/clang-format" --dry-run --Werror $(CC_SOURCES)
 
 format: $(VENV)/.installed
-	$(BIN)/ruff check --fix-only .
-	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(CC_SOURCES)
+	"$(BIN)/ruff" check --fix-only .
+	"$(BIN)/ruff" format .
+	"$(BIN)/clang-format" -i $(CC_SOURCES)

@@ -40,14 +40,20 @@ def test_it_gives_the_large_batchs_weights_and_logs(jit_compile):
         jit_compile=jit_compile,
     ).train()
     assert_same_weights(model, reference)
-    assert [(entry["update"], "val_loss" in entry) for entry in logs] == [(1, False), (2, True), (3, True)]
+    assert [(entry["update"], "val_loss" in entry) for entry in logs] == [
+        (1, False),
+        (2, True),
+        (3, True),
+    ]
     assert logs[-1]["val_accuracy"] == pytest.approx(reference.evaluate(*data, verbose=0)[1])
     assert all("loss" in entry for entry in logs)
 
 
 def noisy():
     keras.utils.set_random_seed(0)
-    return keras.Sequential([keras.layers.Dense(9), keras.layers.Dropout(0.5), keras.layers.Dense(2)])
+    return keras.Sequential(
+        [keras.layers.Dense(9), keras.layers.Dropout(0.5), keras.layers.Dense(2)]
+    )
 
 
 @pytest.mark.parametrize("replicas", [1, 2])

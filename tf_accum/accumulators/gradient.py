@@ -69,7 +69,7 @@ class GradientAccumulator(Accumulator, HasHooks):
         weight, step = arguments.real("weight", weight), arguments.local_step(local_step)
         grads = self._own_hooks.transform(self._variables.gradients(grads), self._variables.index)
         added = self._window.add(MicroBatch(grads, weight, local_step=step), trace)
-        self._own_hooks.call(MICRO_BATCH, added.count, when=lambda: added.accepted)
+        self._own_hooks.call(MICRO_BATCH, lambda: [added.count], when=lambda: added.accepted)
         return operation(added.count, None)
 
     @unconverted
@@ -89,7 +89,7 @@ class GradientAccumulator(Accumulator, HasHooks):
         kinds = None if tf.executing_eagerly() else seen if any(seen) else [Kind.DENSE] * len(seen)
         required = arguments.integer("num_required", num_required)
         taken = self._window.take(kinds, required, arguments.timeout(timeout))
-        self._own_hooks.call(UPDATE, taken.count)
+        self._own_hooks.call(UPDATE, lambda: [taken.count])
         return taken.grads
 
     def _hooks(self) -> Hooks:

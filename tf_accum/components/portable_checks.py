@@ -1,5 +1,6 @@
 """Checks a micro-batch with stock ops, as the native kernels do in C++."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,14 +80,19 @@ def _detached(grad: Any, spec: tf.TensorSpec) -> Any:
 
     The graph optimiser would else infer them from the ops that use them, and drop their checks.
     """
+
+    def reshaped(tensor: tf.Tensor, shape: list[Any]) -> tf.Tensor:
+        return tf.reshape(tf.reshape(tensor, [-1])[: math.prod(shape)], shape)
+
+    dims = spec.shape.as_list()
     if not isinstance(grad, tf.IndexedSlices):
-        known = grad is None or grad.shape.is_fully_defined()
-        return grad if known else tf.reshape(grad, spec.shape)
+        return grad if grad is None or grad.shape.is_fully_defined() else reshaped(grad, dims)
     if grad.values.shape.is_fully_defined() and grad.indices.shape.is_fully_defined():
         return grad
-    rows = tf.minimum(tf.shape(grad.values)[0], tf.size(grad.indices))
-    values = tf.reshape(grad.values[:rows], [rows, *spec.shape[1:]])
-    return tf.IndexedSlices(values, tf.reshape(grad.indices, [-1])[:rows])
+    rows = tf.minimum(tf.shape(grad.values, tf.int64)[0], tf.size(grad.indices, tf.int64))
+    return tf.IndexedSlices(
+        reshaped(grad.values, [rows, *dims[1:]]), reshaped(grad.indices, [rows])
+    )
 
 
 def _check_gradient(checks: Checks, name: str, grad: Any, spec: tf.TensorSpec) -> None:

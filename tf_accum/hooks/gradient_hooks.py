@@ -97,8 +97,8 @@ class Hooks:
                 grads[index] = _run_chain(chain, grads[index], factor)
         return grads
 
-    def call(self, event: str, after: tf.Tensor, when: Any = None) -> None:
-        """Calls the hooks of `event`, once `after` is computed, and if `when()` is true."""
+    def call(self, event: str, after: Callable[[], list[Any]], when: Any = None) -> None:
+        """Calls the hooks of `event`, once `after()` is computed, and if `when()` is true."""
         self._note_trace()
         fns = [h._fn for h in self._handles if isinstance(h._target, str) and h._target == event]
         if not fns:
@@ -113,7 +113,7 @@ class Hooks:
             else:
                 tf.py_function(lambda: _call_all(fns), [], [])
 
-        with tf.control_dependencies([after]):
+        with tf.control_dependencies(after()):
             if when is None:
                 run()
             else:

@@ -242,9 +242,19 @@ class Engine:
             if len(parts) and self.strategy:
                 parts = [sum_over_replicas(self.strategy, parts)]
             self.observe(len(parts), parts[0] if parts else tf.zeros([2], tf.float64), result)
-        self.hooks.call(UPDATE, result.outcome, lambda: result.outcome == int(Outcome.UPDATED))
+        self.announce(UPDATE, result.outcome)
         if batches:
-            self.hooks.call(MICRO_BATCH, result.outcome)
+            self.announce(MICRO_BATCH, result.outcome)
+
+    def announce(self, event: str, outcome: tf.Tensor) -> None:
+        """Calls void hooks."""
+
+        def after() -> list[tf.Tensor]:
+            # A graph orders this read after all of the update, which the outcome alone is not.
+            return [outcome, tf.convert_to_tensor(self.optimizer.iterations)]
+
+        updated = (lambda: outcome == int(Outcome.UPDATED)) if event == UPDATE else None
+        self.hooks.call(event, after, updated)
 
     def observe(self, micro_batches: int, measured: tf.Tensor, result: Result) -> None:
         """`measured` is the sum of the micro-batches' `measurement`s."""

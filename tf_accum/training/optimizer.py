@@ -16,7 +16,7 @@ from tf_accum.components.step import unwrapped
 from tf_accum.components.window import Gradient
 from tf_accum.hooks.gradient_hooks import HasHooks, Hooks
 from tf_accum.hooks.noise_scale import NoiseScale
-from tf_accum.internals import models, optimizers
+from tf_accum.internals import checkpoints, models, optimizers
 from tf_accum.registry import Registry, default_registry
 from tf_accum.training.engine import Engine
 from tf_accum.training.exactness import InexactWarning
@@ -233,7 +233,7 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         return getattr(self._owner_of(name), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) or name.startswith("_self_"):
+        if name in vars(self) or name.startswith("_self_") or hasattr(checkpoints.Trackable, name):
             object.__setattr__(self, name, value)
         elif name in ("steps", "components"):
             raise AttributeError(f"{name} is fixed. Call tf_accum.accumulate, or wrap anew.")

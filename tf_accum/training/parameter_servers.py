@@ -52,7 +52,8 @@ class ParameterServerRunner(Runner):
         if self._engine.size.weight != math.inf:
             raise ValueError("Under ParameterServerStrategy, size the window by steps, not weight.")
         self._backups = backup_workers
-        self._workers = self._strategy.cluster_resolver.cluster_spec().num_tasks("worker")
+        devices = [tf.DeviceSpec.from_string(d.name) for d in tf.config.list_logical_devices()]
+        self._workers = len({device.task for device in devices if device.job == "worker"})
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self._strategy)
         with self.explaining_errors():
             self._shards = Shards(self._engine)
@@ -83,7 +84,7 @@ class ParameterServerRunner(Runner):
         self._advance()
         if self._engine.noise:
             self._engine.observe(len(measured), sum(measured, tf.zeros([2], tf.float64)), result)
-        self._hooks.call(UPDATE, result.outcome, lambda: result.outcome == int(Outcome.UPDATED))
+        self._engine.announce(UPDATE, result.outcome)
         self.stop_agreed = self.stopping
         return max(len(batches), 1)
 
@@ -146,7 +147,7 @@ class ParameterServerRunner(Runner):
                 if verdict != LATE:
                     delivered.append(job.batch)
                     measured += [tf.constant(measurement)] if verdict == ADMITTED else []
-                    self._hooks.call(MICRO_BATCH, tf.constant(verdict))
+                    self._engine.announce(MICRO_BATCH, tf.constant(int(Outcome.ADDED)))
             elif time.monotonic() - last_news > _PATIENCE_SECONDS:
                 last_news = time.monotonic()
                 warnings.warn("No worker has delivered for a minute. Still waiting.", stacklevel=2)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 import tqdm
 
@@ -236,7 +237,7 @@ class Trainer:
         with self.model.distribute_strategy.scope():
             results = self.model.get_metrics_result()
             self.model.reset_metrics()
-        return results
+        return {name: np.asarray(value).tolist() for name, value in results.items()}
 
     @contextlib.contextmanager
     def _catching_sigterm(self) -> Iterator[None]:

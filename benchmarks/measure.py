@@ -1,0 +1,81 @@
+"""Timing and memory measurement that the benchmarks share."""
+
+import json
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+
+def median_seconds(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """Takes turns, so that a slow spell of the machine falls on all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            run()  # Compiles; and later refills the caches that the others have emptied.
+            start = time.perf_counter()
+            run()
+            samples[name].append(time.perf_counter() - start)
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def window(
+    length: int,
+    add: Callable[[tf.Tensor], Any],
+    finish: Callable[[], Any] = tuple,
+    xla: bool = False,
+) -> Callable[[], Any]:
+    """One call runs `add(i)` in a real loop, then `finish()`.
+
+    Unrolled, a peer could add the same tensor several times while it is in cache. With one call a
+    micro-batch, most of the time would go on passing arguments.
+    """
+
+    def body(i: tf.Tensor) -> list[tf.Tensor]:
+        add(i)
+        return [i + 1]
+
+    def run() -> Any:
+        tf.while_loop(lambda i: i < length, body, [tf.constant(0)], parallel_iterations=1)
+        return finish()
+
+    return tf.function(run, autograph=False, jit_compile=xla).get_concrete_function()
+
+
+def resident_mib(field: str = "VmRSS") -> float:
+    """This process's memory now; or at its peak, for "VmHWM"."""
+    found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1]) / 1024
+
+
+def peak_mib_during(run: Callable[[], Any]) -> float:
+    Path("/proc/self/clear_refs").write_text("5")
+    run()
+    return resident_mib("VmHWM")
+
+
+def in_own_process(module: str, *arguments: str) -> Any:
+    """Returns the JSON on the last line that `python -m module arguments...` prints."""
+    done = subprocess.run(
+        [sys.executable, "-m", module, *arguments], capture_output=True, text=True
+    )
+    if done.returncode:
+        raise RuntimeError(done.stderr[-4000:])
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def verdict(ratio: float, target: float) -> str:
+    return f"{ratio:.2f}x (target {target:g}x: {'met' if ratio >= target else 'MISSED'})"
+
+
+def show_times(title: str, seconds: Mapping[str, float]) -> None:
+    print(f"\n{title}")
+    for name, value in seconds.items():
+        print(f"  {name:<34}{1000 * value:9.2f} ms", flush=True)

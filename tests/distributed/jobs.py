@@ -1,0 +1,167 @@
+"""What the processes of the cluster tests run: `python -m tests.distributed.jobs NAME FOLDER ...`."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tf_accum
+from tests.support import sentences, tagger, weights_of
+from tf_accum.training import shards
+
+LOSS = "sparse_categorical_crossentropy"
+DATA = sentences(46)
+
+
+def optimizer():
+    return keras.optimizers.AdamW(0.02, weight_decay=0.1, global_clipnorm=0.1)
+
+
+def batches(size=4, rows=slice(None)):
+    return tf.data.Dataset.from_tensor_slices(tuple(part[rows] for part in DATA)).batch(size)
+
+
+def report(folder, model, **facts):
+    task = json.loads(os.environ["TF_CONFIG"])["task"]
+    facts["weights"] = [weights.tolist() for weights in weights_of(model)]
+    Path(folder, f"{task['type']}-{task['index']}.json").write_text(json.dumps(facts))
+
+
+def trainer_in(strategy, dataset, steps, make=tagger, **options):
+    with strategy.scope():
+        model, inner = make(), optimizer()
+    return tf_accum.Trainer(model, inner, LOSS, dataset, steps, progress=False, **options)
+
+
+def uneven_shards(folder):
+    """Worker 1 has three micro-batches and worker 0 nine. A custom loop follows."""
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    shards = [slice(0, 36), slice(36, None)]
+    trainer = trainer_in(
+        strategy,
+        lambda context: batches(rows=shards[context.input_pipeline_id]),
+        2,
+        checkpoint_dir=f"{folder}/run",
+        checkpoint_every=3,
+        eval_dataset=batches(),
+        metrics=["accuracy"],
+        noise_scale=True,
+    )
+    logs = trainer.train()
+    try:
+        tf_accum.accumulate(trainer.model, 2)
+    except ValueError as error:
+        refusal = str(error)
+
+    with strategy.scope():
+        variable = tf.Variable(0.0)
+        own = tf_accum.AccumulatingOptimizer(keras.optimizers.SGD(1.0), weight_per_update=6)
+        own.build([variable])
+    index = strategy.cluster_resolver.task_id
+    step = tf.function(lambda: strategy.run(lambda: own.apply([4.0 * index], weight=1 + 2 * index)))
+    for _ in range(3):
+        step()
+    graph = step.get_concrete_function().graph
+    outside = [op.type for op in graph.get_operations() if "Collective" in op.type]
+    report(
+        folder,
+        trainer.model,
+        logs=logs[-1],
+        refusal=refusal,
+        value=float(variable.numpy()),
+        outside=outside,
+    )
+
+
+def killed_worker(folder, after):
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    trainer = trainer_in(strategy, batches(), 4, checkpoint_dir=f"{folder}/run", checkpoint_every=3)
+    start, calls = int(trainer.optimizer.num_accumulated()), []
+
+    def die():
+        calls.append(None)
+        if strategy.cluster_resolver.task_id == 1 and len(calls) == int(after):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    trainer.optimizer.register_micro_batch_hook(die)
+    trainer.train()
+    report(folder, trainer.model, start=start)
+
+
+def coordinator_strategy():
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
+    return tf.distribute.ParameterServerStrategy(resolver)
+
+
+def coordinator(folder, backups="0", epochs="1", pause_at=""):
+    """At each update in `pause_at`, waits until the test has made a file of that name."""
+    trainer = trainer_in(
+        coordinator_strategy(),
+        batches().repeat(int(epochs)),
+        2 if int(backups) else 4,
+        backup_workers=int(backups),
+        checkpoint_dir=f"{folder}/run",
+        checkpoint_every=4,
+        eval_dataset=batches(),
+        noise_scale=True,
+    )
+    start = trainer.updates
+
+    def pause():
+        if str(trainer.updates) in pause_at.split(","):
+            Path(folder, f"paused-{trainer.updates}").touch()
+            while not Path(folder, f"go-{trainer.updates}").exists():
+                time.sleep(0.05)
+
+    trainer.optimizer.register_update_hook(pause)
+    logs = trainer.train()
+    devices = sorted({variable.value.device for variable in trainer.model.weights})
+    report(folder, trainer.model, logs=logs[-1], start=start, devices=devices)
+
+
+def half_delivered(folder):
+    """Plays a worker that is admitted, reaches only one server, and is then retried."""
+    trainer = trainer_in(coordinator_strategy(), batches(), 4)
+    runner, verdicts = trainer._runner, []
+    parts = runner._shards
+    device, window = next(iter(parts._windows.items()))
+    junk = [tf.ones(spec.shape) for spec in parts._own(parts._variables.specs, device)]
+    tf_accum.raw_ops.AccumulatorAdmit(
+        handle=parts._gate.handle, local_step=0, gradient_id=1, capacity=4
+    )
+    window.add(shards.MicroBatch(junk, local_step=0))
+    receive = runner._receive
+
+    def recording(timeout):
+        news = receive(timeout)
+        verdicts.extend([int(news[1][0])] if news else [])
+        return news
+
+    runner._receive = recording
+    trainer.train()
+    report(folder, trainer.model, verdicts=verdicts)
+
+
+def without_library():
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    spec, role, index = resolver.cluster_spec(), resolver.task_type, resolver.task_id
+    tf.distribute.Server(spec, job_name=role, task_index=index, protocol="grpc").join()
+
+
+def large_batches(groups):
+    """The weights after one plain update on each group of rows."""
+    model = tagger(True)
+    model.compile(optimizer(), LOSS)
+    for rows in groups:
+        model.train_on_batch(*(part[np.array(rows)] for part in DATA))
+    return model
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
