@@ -59,12 +59,13 @@ def windows(
             handle=handle, num_required=length, timeout=0.0, dtypes=dtypes, kinds=kinds
         )
 
-    return tf.function(lambda count: repeat(window, count), autograph=False)
+    function = tf.function(lambda count: repeat(window, count), autograph=False)
+    return function.get_concrete_function(tf.TensorSpec([], tf.int32))
 
 
 def dense(tensors: int = 10, length: int = 8) -> Windows:
-    values = [tf.random.stateless_normal([256], [0, i]) for i in range(tensors)]
-    return windows([[256]] * tensors, values, None, length)
+    """One gradient serves all tensors; otherwise the loop's passing of them is what is timed."""
+    return windows([[256]] * tensors, [tf.ones([256])] * tensors, None, length)
 
 
 def sparse(rows: int = 1000, length: int = 8, table: int = 10**9) -> Windows:
@@ -101,8 +102,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=15)
     rounds = parser.parse_args().rounds
-    print("| What grows | Size | ms a window | Against the size before |\n|---|--:|--:|--:|")
     with tf.device("CPU:0"):
+        print("| What grows | Size | ms a window | Against the size before |\n|---|--:|--:|--:|")
         for name, (make, sizes) in CASES.items():
             times = measure([make(size) for size in sizes], rounds)
             for i, size in enumerate(sizes):
