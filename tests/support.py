@@ -1,5 +1,6 @@
 """What tests of several folders share."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -24,6 +25,17 @@ def run_python(*arguments, cwd=None, timeout=280, **environment):
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done
+
+
+@functools.cache
+def _mirrored(replicas):
+    reduction = None if replicas == 2 else tf.distribute.ReductionToOneDevice()
+    return tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(replicas)], reduction)
+
+
+def mirrored(replicas=2):
+    """Only one strategy in a process can use TensorFlow's collectives: their keys would clash."""
+    return _mirrored(replicas)
 
 
 def slices(rows, values, shape=None, dtype=tf.float32):

@@ -1,4 +1,4 @@
-"""What the processes of the cluster tests run: `python -m tests.distributed.jobs NAME FOLDER ...`."""
+"""What the cluster tests' processes run: `python -m tests.distributed.jobs NAME FOLDER ...`."""
 
 import json
 import os

@@ -10,6 +10,7 @@ from tests.support import (
     assert_same_weights,
     dense,
     fit,
+    mirrored,
     mlp,
     regression,
     sentences,
@@ -20,12 +21,6 @@ from tests.support import (
 optimizers = keras.optimizers
 LOSS = "sparse_categorical_crossentropy"
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
-
-
-def mirrored(replicas=2):
-    # TensorFlow's collectives allow one size of group in a process.
-    reduction = None if replicas == 2 else tf.distribute.ReductionToOneDevice()
-    return tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(replicas)], reduction)
 
 
 def clipping():

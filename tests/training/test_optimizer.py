@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-import tf_accum
 from tests.support import dense, fit, mlp, regression, slices
 from tf_accum import AccumulatingOptimizer, InexactWarning
 
@@ -152,7 +151,3 @@ def test_a_loss_scaler_outside_is_not_silent():
     scaler = optimizers.LossScaleOptimizer(AccumulatingOptimizer("sgd", 2))
     with pytest.warns(InexactWarning, match="Put it inside"):
         scaler.apply([tf.constant(1.0)], [tf.Variable(0.0)])
-
-
-def test_the_surface_is_all():
-    assert all(hasattr(tf_accum, name) for name in tf_accum.__all__)

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
-from tests.support import assert_same_weights, fit, mlp, regression, sentences, tagger
+from tests.support import assert_same_weights, fit, mirrored, mlp, regression, sentences, tagger
 
 
 def batches(data=None):
@@ -59,9 +59,7 @@ def noisy():
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_sigterm_saves_in_mid_window_and_the_run_resumes(tmp_path, replicas):
     def start(folder):
-        devices = [f"CPU:{i}" for i in range(replicas)]
-        strategy = tf.distribute.MirroredStrategy(devices) if replicas > 1 else None
-        with (strategy or tf.distribute.get_strategy()).scope():
+        with (mirrored() if replicas > 1 else tf.distribute.get_strategy()).scope():
             model = noisy()
         dataset = batches().shuffle(5, seed=1).repeat(2)
         return make(tmp_path / folder, model, dataset, checkpoint_every=6, keep=2)

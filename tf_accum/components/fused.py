@@ -72,7 +72,7 @@ class Fused(Update):
         scheduled = optimizers.has_schedule(self._inner)
         full = True
         if tf.executing_eagerly() or scheduled:
-            held = window.counters()
+            held: Any = window.counters()
             full = step.is_full(held.count + len(step.batches), held.total_weight + batch.weight)
         if tf.executing_eagerly() and not full:
             # Much cheaper than passing every variable and slot to an op that will not use them.

@@ -15,7 +15,7 @@ from tf_accum.internals import graphs
 from tf_accum.registry import ComponentSpec
 
 # A scalar, a size that leaves a tail after vector loads, one of several chunks, and a table.
-_SHAPES = ([], [1027], [300, 257], [50, 6])
+_SHAPES: tuple[list[int], ...] = ([], [1027], [300, 257], [50, 6])
 
 
 @functools.cache

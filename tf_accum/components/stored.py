@@ -49,7 +49,7 @@ def kind_of(total: Sum) -> Kind:
 def encode(contents: Contents, specs: Sequence[tf.TensorSpec]) -> Stored:
     parts: dict[str, list] = {name: [] for name in FIELDS if name not in _SCALARS}
     for spec, total in zip(specs, contents.sums, strict=True):
-        rows, values = total if isinstance(total, Rows) else ([], total)
+        rows, values = total if isinstance(total, Rows) else (np.zeros(0), total)
         parts["dtypes"].append([DTYPES.index(spec.dtype)])
         parts["ranks"].append([spec.shape.rank])
         parts["dims"].append(spec.shape.as_list())
@@ -61,7 +61,9 @@ def encode(contents: Contents, specs: Sequence[tf.TensorSpec]) -> Stored:
     stored = {"format_version": FORMAT_VERSION} | vars(contents)
     for name, pieces in parts.items():
         dtype = FIELDS[name].as_numpy_dtype
-        stored[name] = np.concatenate([np.asarray(p, dtype).ravel() for p in [[], *pieces]])
+        stored[name] = np.concatenate(
+            [np.asarray(p, dtype).ravel() for p in [np.zeros(0), *pieces]]
+        )
     return {name: tf.constant(stored[name], dtype) for name, dtype in FIELDS.items()}
 
 
@@ -178,7 +180,8 @@ def export_eagerly(export: Callable[[], Stored]) -> Stored:
 def load_eagerly(load: Callable[[Stored], None], stored: Stored) -> tf.Operation | None:
     """Calls `load`, which needs eager execution, from a graph too."""
     if tf.executing_eagerly():
-        return load(stored)
+        load(stored)
+        return None
     return tf.py_function(
         lambda *values: load(dict(zip(stored, values, strict=True))), list(stored.values()), []
     )

@@ -1,13 +1,13 @@
 """Gives each replica of this process its micro-batches, from an iterator that can be saved."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from tf_accum.training.replica_windows import spans_processes
 
-Source = tf.data.Dataset | Callable[[tf.distribute.InputContext], tf.data.Dataset]
+Source: TypeAlias = tf.data.Dataset | Callable[[tf.distribute.InputContext], tf.data.Dataset]
 
 
 def process_of(strategy: tf.distribute.Strategy) -> tuple[int, int]:

@@ -102,7 +102,7 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
             registry,
         )
         engine.noise = NoiseScale() if noise_scale else None
-        vars(self).update(
+        self.__dict__.update(
             name=name,
             window=_KerasWindow(engine.windows),
             _engine=engine,

@@ -23,6 +23,8 @@ Logs = list[dict[str, float]]
 def main(options: argparse.Namespace, argv: Sequence[str]) -> None:
     _check(options)
     os.environ.setdefault("NO_GCE_CHECK", "true")
+    # The comparison's three models would pass for one that is traced too often.
+    tf.get_logger().setLevel("ERROR")
     if options.strategy in ("multiworker", "ps") and not options.as_worker:
         Task(options)  # Prepares the data, and fails here if it is going to.
         native.library_path()
@@ -47,7 +49,8 @@ def main(options: argparse.Namespace, argv: Sequence[str]) -> None:
         device += f", {native.instruction_set()}"
     print(f"test accuracy: {accuracy:.2%}")
     print(f"kernels: {' + '.join(components)} ({device})")
-    print(f"weights: sha256 {hashlib.sha256(comparison.flat_weights(model)).hexdigest()[:16]}")
+    digest = hashlib.sha256(comparison.flat_weights(model).tobytes())
+    print(f"weights: sha256 {digest.hexdigest()[:16]}")
     runs = comparison.compare(task)
     large = runs[comparison.LARGE]
     print(f"largest weight difference from the large batch, over {len(large.weights)} updates:")
@@ -101,14 +104,12 @@ def _fit(task: Task, strategy: tf.distribute.Strategy) -> tuple[keras.Model, Log
         model = task.model()
         model.compile(task.optimizer(), LOSS, metrics=["accuracy"], jit_compile=False)
     model = tf_accum.accumulate(model, STEPS, noise_scale=True)
-    logs: Logs = []
+    history: Logs = []
     record = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, entry: logs.append(
-            {**entry, "update": (batch + 1) / STEPS}
-        )
+        on_train_batch_end=lambda batch, logs: history.append({**logs, "update": batch / STEPS})
     )
     model.fit(task.training_data(), callbacks=[record], shuffle=False)
-    return model, logs, model.evaluate(task.test_data(), verbose=0, return_dict=True)["accuracy"]
+    return model, history, model.evaluate(task.test_data(), verbose=0, return_dict=True)["accuracy"]
 
 
 def _train(

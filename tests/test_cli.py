@@ -1,0 +1,87 @@
+import os
+import re
+import subprocess
+import sys
+import tarfile
+import time
+import zipfile
+
+import pytest
+import tensorflow as tf
+
+import tf_accum
+from tests.support import ENVIRONMENT, ROOT, run_python
+from tf_accum.cli.main import main
+
+
+def demo(folder, *options):
+    return ["-m", "tf_accum", "demo", "--data-dir", str(folder / "my data"), *map(str, options)]
+
+
+def figure(label, output):
+    return float(re.search(rf"{label}: ([\d.e+-]+)", output)[1])
+
+
+def test_the_demo(tmp_path):
+    output = run_python(*demo(tmp_path), cwd=tmp_path).stdout
+    assert figure("test accuracy", output) >= 95
+    assert figure("  tf_accum", output) < 1e-5 < figure("gradient_accumulation_steps", output)
+    assert "NativeAccumulator + FusedAdam" in output
+    assert (tmp_path / "tf_accum_demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["mirrored", "multiworker", "ps"])
+def test_the_demo_on_a_strategy(tmp_path, strategy):
+    output = run_python(*demo(tmp_path, "--strategy", strategy, "--epochs", 5), cwd=tmp_path).stdout
+    assert figure("test accuracy", output) >= 85
+
+
+@pytest.mark.slow
+def test_the_demo_resumes(tmp_path):
+    whole = run_python(*demo(tmp_path, "--checkpoint-dir", "whole"), cwd=tmp_path).stdout
+    command = demo(tmp_path, "--checkpoint-dir", "killed")
+    with subprocess.Popen([sys.executable, *command], cwd=tmp_path, env=ENVIRONMENT) as process:
+        while process.poll() is None and not (tmp_path / "killed" / "ckpt-3.index").exists():
+            time.sleep(0.01)
+        process.kill()
+    resumed = run_python(*command, cwd=tmp_path).stdout
+    assert "resuming after update" in resumed
+    assert re.search(r"sha256 \w+", whole)[0] in resumed
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--dataset", "no_such_set"], "no_such_set"),
+        (["--idx-folder", "missing"], "missing"),
+        (["--plot", "missing/plot.png"], "--plot"),
+    ],
+)
+def test_the_demo_names_bad_input(tmp_path, monkeypatch, capsys, options, message):
+    monkeypatch.chdir(tmp_path)
+    assert main(["demo", "--data-dir", str(tmp_path), *options]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_build_and_info(capsys, monkeypatch, tmp_path):
+    assert (main(["build"]), main(["info"])) == (0, 0)
+    path, *info = capsys.readouterr().out.splitlines()
+    assert path == tf_accum.library_path()
+    for fact in (tf.__version__, path, "AdamW: NativeAccumulator + FusedAdam", "XLA: Portable"):
+        assert fact in "\n".join(info)
+    monkeypatch.setenv("TF_ACCUM_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("TF_ACCUM_LIBRARY", raising=False)
+    assert main(["info"]) == 0
+    assert "not built yet" in capsys.readouterr().out
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.slow
+def test_the_sdist_and_the_wheel_carry_the_sources(tmp_path):
+    run_python("-m", "build", "--outdir", tmp_path, ROOT)
+    sources = {str(path.relative_to(ROOT)) for path in (ROOT / "cc").glob("*/*")}
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {f"tf_accum/{name}" for name in [*sources, "py.typed"]} <= set(wheel.namelist())
+    with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as sdist:
+        assert sources | {"tf_accum/py.typed"} <= {n.partition("/")[2] for n in sdist.getnames()}
