@@ -131,6 +131,15 @@ def masked_tensor(_):
     return keras.layers.Masking()(tf.ones([1, 1, 1]))
 
 
+def trained_model(_):
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile(
+        keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()), "mse", run_eagerly=True
+    )
+    model.train_on_batch(tf.ones([1, 1]), tf.ones([1, 1]))
+    return model
+
+
 # What is read, set or overridden on objects, which no import shows. Setting or overriding a name
 # that has moved raises nothing, so only this table would tell.
 ATTRIBUTES = [
@@ -152,6 +161,22 @@ ATTRIBUTES = [
     ("tapes.py", lambda _: graph(_).outputs[0], "_id op._gradient_function"),
     ("tapes.py", masked_tensor, "_id _keras_mask"),
     ("tapes.py", lambda _: keras.layers.Dense(1), "_flatten_layers _losses"),
+    ("graphs.py", graph, "outer_graph building_function"),
+    ("graphs.py", lambda _: graph(_).outputs[0], "op._is_stateful"),
+    (
+        "models.py",
+        trained_model,
+        "_aggregate_additional_loss _compile_config.config _compile_loss._flat_losses "
+        "_symbolic_build",
+    ),
+    (
+        "optimizers.py",
+        lambda _: trained_model(_).optimizer,
+        "_stateful_handle_finite_grads _stateful_handle_non_finite_grads _trainable_variables "
+        "_distribution_strategy _all_reduce_sum_gradients _apply_weight_decay _use_weight_decay "
+        "_var_key _lookup_dependency _learning_rate._value _learning_rate._constraint "
+        "inner_optimizer._momentums inner_optimizer._velocities",
+    ),
 ]
 
 

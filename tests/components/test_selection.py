@@ -10,6 +10,8 @@ import tf_accum
 from tests.support import dense, run_python, slices
 from tf_accum import native
 from tf_accum.components import gpu_check
+from tf_accum.components.native_window import NativeWindow
+from tf_accum.components.window import MicroBatch
 
 SPEC = tf_accum.ComponentSpec("w", "Accumulate", tensors=(tf.TensorSpec([2]),))
 select = tf_accum.default_registry.select
@@ -174,3 +176,24 @@ def test_a_users_accumulator_is_not_bypassed_by_a_fused_update():
     optimizer = tf_accum.AccumulatingOptimizer(optimizers.SGD(1.0), 1, registry=registry)
     optimizer.apply([1.0], [variable])
     assert (optimizer.components, float(variable)) == (("Doubling", "GenericUpdate"), -2)
+
+
+def test_slots_are_made_beside_their_variables_or_the_update_is_not_fused():
+    with tf.device("CPU:1"):
+        variable = tf.Variable([1.0])
+    beside, apart = (tf_accum.AccumulatingOptimizer(optimizers.Adam(0.5), 1) for _ in range(2))
+    tf.function(lambda: apart.inner_optimizer.build([variable]))()
+    for optimizer in (beside, apart):
+        tf.function(optimizer.apply)([tf.ones([1])], [variable])
+    assert beside.components[1] == "FusedAdam"
+    assert (apart.components[1] == "FusedAdam") == ("CPU:1" in apart.variables[-1].value.device)
+    assert variable.numpy()[0] == pytest.approx(0, abs=1e-4)
+
+
+def test_a_gpu_windows_numbers_are_made_on_the_host():
+    with tf.Graph().as_default(), tf.device("/job:worker"):
+        window = NativeWindow(dataclasses.replace(SPEC, device="/device:GPU:0"))
+        added = window.add(MicroBatch([tf.ones([2])], weight=3.0))
+        unplaced = tf_accum.ConditionalAccumulator(tf.float32).accumulator_ref
+    hosts = {tensor.device for tensor in [unplaced, *added.count.op.inputs[1:4]]}
+    assert hosts == {"/job:worker/device:CPU:0"}

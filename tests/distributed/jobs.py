@@ -107,7 +107,7 @@ def coordinator(folder, backups="0", epochs="1", pause_at=""):
         2 if int(backups) else 4,
         backup_workers=int(backups),
         checkpoint_dir=f"{folder}/run",
-        checkpoint_every=4,
+        checkpoint_every=1000 if int(backups) else 4,
         eval_dataset=batches(),
         noise_scale=True,
     )

@@ -195,3 +195,39 @@ def test_misuse_is_named():
         strategy.run(lambda: outside.apply([1.0], weight=1))
     with pytest.warns(tf_accum.InexactWarning, match="weight="):
         strategy.run(lambda: inside.apply(grads, variables))
+
+
+class Weighing(keras.Sequential):
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = self.loss(data[1], self(data[0]))
+        grads = tape.gradient(loss, self.weights)
+        self.optimizer.apply(grads, self.weights, weight=tf.shape(data[0])[0])
+        return {"loss": loss}
+
+
+def test_a_train_step_keeps_the_convention_of_keras_when_it_gives_a_weight():
+    data, loss = regression(16), keras.losses.MeanSquaredError()
+    with mirrored().scope():
+        model = Weighing([keras.Input([3]), mlp()])
+        model.compile("sgd", loss)
+    fit(tf_accum.accumulate(model, 4), data, 4)
+    assert_same_weights(model, large_batches(mlp, optimizers.SGD, loss, data))
+
+
+@pytest.mark.parametrize("mask_zero", [False, True])
+def test_a_loss_that_takes_its_own_mean(mask_zero):
+    def loss(labels, probabilities):
+        return tf.reduce_mean(keras.losses.sparse_categorical_crossentropy(labels, probabilities))
+
+    tokens, labels = sentences(16)
+    data = np.maximum(tokens, 1), labels
+    with mirrored().scope():
+        model = tagger(mask_zero=mask_zero)
+        model.compile(optimizers.SGD(1.0), loss)
+    with pytest.warns(tf_accum.InexactWarning, match="number of replicas"):
+        fit(tf_accum.accumulate(model, 4), data, 4)
+    reference = large_batches(
+        lambda: tagger(True, mask_zero), lambda: optimizers.SGD(1.0), loss, data
+    )
+    assert_same_weights(model, reference)

@@ -178,3 +178,12 @@ def test_adaptive_clipping(unit_axis, sparse):
     norm = np.linalg.norm(grad, axis=axis, keepdims=True)
     assert isinstance(clipped, tf.IndexedSlices) == sparse
     np.testing.assert_allclose(dense(clipped), grad * limit / np.maximum(norm, limit), rtol=1e-5)
+
+
+def test_a_hook_sees_the_gradient_of_a_summed_loss():
+    model, (x, y), seen = mlp(), regression(4), []
+    model.compile("sgd", keras.losses.MeanSquaredError("sum"), run_eagerly=True)
+    expected = np.sum(model(x) - y, axis=0)
+    tf_accum.accumulate(model, 2).optimizer.register_hook(model.layers[1].bias, seen.append)
+    model.train_on_batch(x, y)
+    assert_same_weights(seen, [expected])

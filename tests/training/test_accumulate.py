@@ -376,3 +376,40 @@ def test_another_backend(monkeypatch):
     monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
     with pytest.raises(ValueError, match="KERAS_BACKEND=tensorflow"):
         tf_accum.accumulate(model, 4)
+
+
+def test_a_callback_may_change_the_steps():
+    data, model = regression(16), accumulating(mlp(), steps=2)
+    grow = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: tf_accum.accumulate(model, 4))
+    fit(model, data, 4, epochs=2, callbacks=[grow])
+    assert_same_weights(model, stepped_through(data, [0, 8, 16, 32]))
+
+
+def test_a_loss_without_gradients_is_refused():
+    model = mlp()
+    model.compile("sgd", lambda y, p: tf.cast(tf.argmax(p, -1), tf.float32))
+    with pytest.raises(ValueError, match="No gradients"):
+        fit(tf_accum.accumulate(model, 2), regression(8), 4)
+
+
+@pytest.mark.parametrize("make", [optimizers.AdamW, getattr(optimizers, "Muon", optimizers.SGD)])
+def test_an_unused_variable_is_named_and_left_alone(make):
+    def with_unused():
+        model = mlp()
+        model.layers[0]._tracker.unlock()
+        model.layers[0].add_weight([2, 2], "ones", name="unused", constraint="unit_norm")
+        return model
+
+    def optimizer():
+        if make.__name__ != "Muon":
+            return make(0.1, weight_decay=0.5)
+        return make(
+            0.1, weight_decay=None, adam_weight_decay=0.5, exclude_layers=["kernel", "unused"]
+        )
+
+    reference, model = with_unused(), accumulating(with_unused(), optimizer=optimizer())
+    reference.compile(optimizer(), "mse")
+    fit(reference, regression(24), 16)
+    with pytest.warns(UserWarning, match=r"Gradients do not exist.*unused"):
+        fit(model, regression(24), 4)
+    assert_same_weights(model, reference)

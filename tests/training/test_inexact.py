@@ -100,3 +100,10 @@ def test_the_ways_out_are_silent_and_exact():
     plain.compile(keras.optimizers.SGD(0.1), "mse")
     fit(plain, (X, Y), 16, epochs=2)
     assert_same_weights(model, plain)
+
+
+def test_backups_within_an_epoch(tmp_path):
+    backup = keras.callbacks.BackupAndRestore
+    assert told(mlp(), callbacks=[backup(str(tmp_path))]) == []
+    (message,) = told(mlp(), callbacks=[backup(str(tmp_path), save_freq=3)])
+    assert "BackupAndRestore" in message

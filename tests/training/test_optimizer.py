@@ -151,3 +151,9 @@ def test_a_loss_scaler_outside_is_not_silent():
     scaler = optimizers.LossScaleOptimizer(AccumulatingOptimizer("sgd", 2))
     with pytest.warns(InexactWarning, match="Put it inside"):
         scaler.apply([tf.constant(1.0)], [tf.Variable(0.0)])
+
+
+def test_loss_scalers_on_both_sides_are_refused():
+    inside = AccumulatingOptimizer(optimizers.LossScaleOptimizer(optimizers.SGD()), 2)
+    with pytest.raises(RuntimeError, match="auto_scale_loss=False"):
+        optimizers.LossScaleOptimizer(inside).apply([tf.constant(1.0)], [tf.Variable(0.0)])

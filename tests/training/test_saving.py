@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
-from tests.support import ROOT, assert_same_weights, run_python, sentences, tagger
+from tests.support import ROOT, assert_same_weights, fit, mirrored, run_python, sentences, tagger
 
 TOKENS, LABELS = sentences(32)
 FIXTURE = ROOT / "tests" / "stored" / "v1" / "model.keras"
@@ -120,3 +120,32 @@ assert "tf_accum" not in sys.modules
 """
     expected = float(model(np.ones([1, 8], "int32"))[0, 0, 0])
     assert float(run_python("-c", script, tmp_path).stdout) == pytest.approx(expected)
+
+
+def test_a_model_that_was_frozen_after_training_loads(tmp_path):
+    model = train(make(), 0, 4)
+    model.layers[0].trainable = False
+    model.save(tmp_path / "m.keras")
+    loaded = tf_accum.accumulate(keras.models.load_model(tmp_path / "m.keras"), 4)
+    assert_same_weights(train(loaded, 0, 1), model, tolerance=0)
+
+
+@pytest.mark.parametrize("steps", [None, 4])
+def test_pretrained_weights_leave_a_new_optimizer_alone_and_clear_a_window(tmp_path, steps):
+    train(make(steps), 0, 4).save_weights(tmp_path / "m.weights.h5")
+    fresh, busy = make(), train(make(), 0, 1)
+    fresh.optimizer.learning_rate = 0.25
+    for model in (fresh, busy):
+        model.load_weights(tmp_path / "m.weights.h5")
+        assert int(model.optimizer.num_accumulated()) == 0
+    assert (fresh.optimizer.learning_rate.numpy(), fresh.optimizer.iterations.numpy()) == (0.25, 0)
+
+
+def test_a_weights_file_loads_outside_the_strategys_scope(tmp_path):
+    model = train(make(), 0, 6)
+    model.save_weights(tmp_path / "m.weights.h5")
+    with mirrored().scope():
+        restored = make()
+    restored.load_weights(tmp_path / "m.weights.h5")
+    fit(restored, (TOKENS[24:], LABELS[24:]), 4)
+    assert_same_weights(restored, train(model, 6, 8))

@@ -1,6 +1,7 @@
 """Updates that one native op makes, in the same pass as the window's last add."""
 
 import abc
+import math
 from typing import Any, ClassVar
 
 import keras
@@ -57,6 +58,9 @@ class Fused(Update):
                 return f"{tensor.name} is {tensor.dtype.name}"
             if optimizers.backend_variable(variable).device != spec.device:
                 return f"{tensor.name} is not on {spec.device}"
+        for slot in self.rule(optimizer)[1]:
+            if optimizers.backend_variable(slot).device != spec.device:
+                return f"the optimizer's {slot.name} is not on {spec.device}"
         return None
 
     def initialize(
@@ -64,7 +68,6 @@ class Fused(Update):
     ) -> None:
         super().initialize(spec, variables, workspace)
         self._inner = unwrapped(self.optimizer)
-        self._handle = workspace.lookup("window").handle
 
     def run(self, state: Workspace, step: Step, trace: dict[str, Any] | None) -> Result:
         (window,) = step.windows
@@ -73,7 +76,11 @@ class Fused(Update):
         full = True
         if tf.executing_eagerly() or scheduled:
             held: Any = window.counters()
-            full = step.is_full(held.count + len(step.batches), held.total_weight + batch.weight)
+            count = int(held.count) if tf.executing_eagerly() else held.count
+            # Only a window that is sized by weight needs that sum, which costs an op.
+            sized = step.weight_per_update < math.inf
+            weight = held.total_weight + batch.weight if sized else 0.0
+            full = step.is_full(count + len(step.batches), weight)
         if tf.executing_eagerly() and not full:
             # Much cheaper than passing every variable and slot to an op that will not use them.
             held = window.add(batch, trace) if step.batches else held
@@ -92,8 +99,8 @@ class Fused(Update):
         else:
             rate = learning_rate()
         arguments = batch_arguments(batch)
-        done = raw_ops.AccumulatorUpdate(
-            handle=self._handle,
+        done = state.lookup("window").call(
+            raw_ops.AccumulatorUpdate,
             **arguments,
             **self._settings(),
             steps=step.steps,

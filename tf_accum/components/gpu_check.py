@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_accum import native
-from tf_accum.components.native_window import NativeWindow, batch_arguments
+from tf_accum.components.native_window import NativeWindow, batch_arguments, host_of
 from tf_accum.components.stored import DTYPES
 from tf_accum.components.window import MicroBatch
 from tf_accum.gradients import values_of
@@ -26,7 +26,7 @@ def objection(device: str) -> str | None:
         return "the op library was built without CUDA"
     try:
         with tf.init_scope(), graphs.eager_mode():
-            pairs = zip(_exercise(device), _exercise(_host_of(device)), strict=True)
+            pairs = zip(_exercise(device), _exercise(host_of(device)), strict=True)
             agree = all(
                 np.allclose(a, b, rtol=tolerance, atol=1e-6) for (a, tolerance), (b, _) in pairs
             )
@@ -52,10 +52,6 @@ def _warn_of_cpu_library() -> None:
         RuntimeWarning,
         stacklevel=2,
     )
-
-
-def _host_of(device: str) -> str:
-    return tf.DeviceSpec.from_string(device).replace(device_type="CPU", device_index=0).to_string()
 
 
 def _exercise(device: str) -> list[tuple[np.ndarray, float]]:

@@ -68,6 +68,8 @@ def apply(
             method(given, [variables[i] for i in chosen])
 
         with contextlib.ExitStack() as stack:
+            for variable, flag in conditions:
+                stack.enter_context(optimizers.constraining_only_if(variable, flag))
             for part in parts:
                 stack.enter_context(optimizers.without_all_reduce(part))
                 if conditions:

@@ -21,6 +21,14 @@ from tf_accum.native import raw_ops
 from tf_accum.registry import ComponentSpec
 
 _AS_HELD = 3
+# The ops' inputs that are numbers in host memory.
+_HOST_INPUTS = dict.fromkeys(("local_step", "num_required", "steps"), tf.int64) | dict.fromkeys(
+    ("weight", "scale", "timeout", "weight_per_update", "loss_scale", "hyperparameters"), tf.float64
+)
+
+
+def host_of(device: str) -> str:
+    return tf.DeviceSpec.from_string(device).replace(device_type="CPU", device_index=0).to_string()
 
 
 def batch_arguments(batch: MicroBatch) -> dict[str, Any]:
@@ -49,7 +57,8 @@ class _Resource(tf.saved_model.experimental.TrackableResource):
     """The handle, in the form that a SavedModel can store and make anew."""
 
     def __init__(self, spec: ComponentSpec) -> None:
-        super().__init__(device=spec.device)
+        # Left to the placer, it could land on a GPU whose kernels have not been checked.
+        super().__init__(device=spec.device or "/device:CPU:0")
         self._spec = spec
 
     def _create_resource(self) -> tf.Tensor:
@@ -80,19 +89,27 @@ class NativeWindow(Window):
         self._dtypes = [tensor.dtype for tensor in spec.tensors]
         self.resource = _Resource(spec)
         self.handle = self.resource.resource_handle
+        self._host = None if spec.device_type == "CPU" else host_of(spec.device)
+
+    def call(self, op: Any, **arguments: Any) -> Any:
+        """Runs an op on this window."""
+        if self._host:
+            # A constant made on the GPU is copied back only after all the work queued there.
+            with tf.device(self._host):
+                for name in arguments.keys() & _HOST_INPUTS.keys():
+                    arguments[name] = tf.convert_to_tensor(arguments[name], _HOST_INPUTS[name])
+        return op(handle=self.handle, **arguments)
 
     def add(self, batch: MicroBatch) -> Added:
         arguments = batch_arguments(batch)
-        return Added(
-            *raw_ops.AccumulatorApply(handle=self.handle, local_step=batch.local_step, **arguments)
-        )
+        return Added(*self.call(raw_ops.AccumulatorApply, local_step=batch.local_step, **arguments))
 
     def take(self, kinds: Sequence[Kind] | None, num_required: Any, timeout: Any) -> Taken:
         wanted = [_AS_HELD] * len(self._specs) if kinds is None else list(map(int, kinds))
 
         def run(seconds: Any) -> Any:
-            return raw_ops.AccumulatorTake(
-                handle=self.handle,
+            return self.call(
+                raw_ops.AccumulatorTake,
                 num_required=1 if num_required is None else num_required,
                 timeout=seconds,
                 dtypes=self._dtypes,

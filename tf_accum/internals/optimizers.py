@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras.src.saving import keras_saveable
 
 KerasSaveable = keras_saveable.KerasSaveable
+_STOCK_DECAY = keras.optimizers.Optimizer._apply_weight_decay
 
 
 def backend_variable(variable: Any) -> Any:
@@ -100,7 +101,15 @@ def only_where(
 
     def apply_weight_decay(variables: Sequence[Any]) -> None:
         # Decay merges the replicas, which it cannot do from inside a replica's own branch.
-        if optimizer.weight_decay is not None:
+        is_own = type(optimizer)._apply_weight_decay is not _STOCK_DECAY
+        if is_own or optimizer.weight_decay is not None:
             tf.distribute.get_replica_context().merge_call(lambda s: decay_each(s, variables))
 
     return overriding(optimizer, update_step=update_step, _apply_weight_decay=apply_weight_decay)
+
+
+def constraining_only_if(variable: Any, flag: Any) -> contextlib.AbstractContextManager[None]:
+    constraint = variable.constraint
+    if constraint is None:
+        return contextlib.nullcontext()
+    return overriding(variable, _constraint=lambda value: tf.where(flag, constraint(value), value))

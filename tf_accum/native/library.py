@@ -74,6 +74,8 @@ class _RawOps:
                 _use_instruction_set(exports, forced)
             for name, wrapper in vars(module).items():
                 if name.startswith((_NAMESPACE, "tf_accum_")) and "eager_fallback" not in name:
+                    # Generated code has no source for AutoGraph to read, which it warns of.
+                    wrapper = tf.autograph.experimental.do_not_convert(wrapper)
                     setattr(self, name.removeprefix(_NAMESPACE).lstrip("_"), wrapper)
             self._path, self._exports = path, exports
             return exports

@@ -51,10 +51,10 @@ class WatchedLoss:
         with optimizers.overriding(loss, call=watched_call):
             result = loss(y_true, y_pred, sample_weight)
         is_stock = type(loss).__call__.__module__.startswith("keras.")
-        if len(seen) != 1 or not is_stock or len(seen[0].shape) == 0:
-            return self._guess(result, reduced=is_stock and sample_weight is None)
-        if (own_mask := models.mask_of(seen[0])) is not None:
+        if seen and (own_mask := models.mask_of(seen[0])) is not None:
             mask = own_mask if mask is None else mask & own_mask
+        if len(seen) != 1 or not is_stock or len(seen[0].shape) == 0:
+            return self._guess(result, reduced=is_stock and sample_weight is None and mask is None)
         doubt = None
         if isinstance(loss, getattr(keras.losses, "Circle", ())):
             doubt = "compares the rows of a batch with one another. Use a loss of single rows"
@@ -67,9 +67,14 @@ class WatchedLoss:
             "reduces the batch by itself, and is taken to be a mean over its rows. Return one "
             "value for each row or token, and let Keras reduce them"
         )
+        replicas = tf.distribute.get_strategy().num_replicas_in_sync
+        if replicas > 1:
+            doubt += (
+                ". If it calls a Keras loss object, which divides by the number of replicas, its "
+                "gradients are now too small by that factor"
+            )
         summed = is_summed(self._loss)
         self._terms.append(Term(self._name, self._rows, summed, None if summed else doubt))
-        replicas = tf.distribute.get_strategy().num_replicas_in_sync
         if reduced and not summed and replicas > 1:
             # Keras shares out a mean among the replicas only if it has taken that mean itself.
             return tf.where(self._rows > 0, result / replicas, tf.zeros_like(result))

@@ -1,5 +1,6 @@
 """Drives the components behind an `AccumulatingOptimizer`."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -91,7 +92,11 @@ class Engine:
     def build(self, variables: Sequence[Any]) -> arguments.Variables:
         if not self.optimizer.built:
             arguments.Variables(variables)  # Refuses them before the optimizer is bound to them.
-            self.optimizer.build(list(variables))
+            outside = not tf.distribute.has_strategy()
+            scope = self.strategy.scope() if self.strategy and outside else contextlib.nullcontext()
+            # Inside a graph, slots would not be put beside their variables.
+            with tf.init_scope(), scope:
+                self.optimizer.build(list(variables))
             self.optimizer.built = True
         return self.variables
 
@@ -192,8 +197,10 @@ class Engine:
                 variable = self.variables.all[i]
                 variable.assign(tf.where(gradients.all_finite([grads[i]]), grads[i], variable))
                 grads[i] = None
+        # Beside a sum, the scale only cancels the weight.
+        own_scale = 1.0 if self.reduction == "SUM" else scale
         grads = self.hooks.transform(
-            grads, self.variables.index, lambda: scale / loss_scale(self.optimizer)
+            grads, self.variables.index, lambda: own_scale / loss_scale(self.optimizer)
         )
         batch = MicroBatch(grads, weight, scale, measure=self.noise is not None)
         if self.deliver:

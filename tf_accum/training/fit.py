@@ -86,7 +86,8 @@ def prepare(
     fitting = vars(model)[_ATTRIBUTE]
     optimizer._driver, optimizer._lacks = fitting.weighing, None
     models.store_optimizer(model, optimizer)
-    model.train_function = None
+    if model.train_function is not None:  # A callback may be doing this, in the middle of `fit`.
+        model.make_train_function(force=True)
     exactness = fitting.weighing.exactness
     exactness.splits = steps != 1 or model.distribute_strategy.num_replicas_in_sync > 1
     exactness.check_layers(model)
@@ -137,6 +138,7 @@ class Fitting:
         ours = (_Reporter if optimizer._engine.noise else _Flusher)(self)
         place = list(inspect.signature(keras.Model.fit).parameters).index("callbacks") - 1
         given = args[place] if len(args) > place else kwargs.get("callbacks")
+        self._check_callbacks(getattr(given, "callbacks", given))
         if isinstance(given, keras.callbacks.CallbackList):
             given.callbacks.insert(0, ours)
             try:
@@ -147,6 +149,15 @@ class Fitting:
         if len(args) > place:
             return original(*args[:place], callbacks, *args[place + 1 :], **kwargs)
         return original(*args, **{**kwargs, "callbacks": callbacks})
+
+    def _check_callbacks(self, callbacks: Any) -> None:
+        for callback in keras.tree.flatten(callbacks):
+            is_backup = isinstance(callback, keras.callbacks.BackupAndRestore)
+            if is_backup and callback.save_freq not in ("epoch", False):
+                self.weighing.exactness.warn(
+                    "BackupAndRestore begins an interrupted epoch again, so a window saved within "
+                    'it has micro-batches twice. Use save_freq="epoch", or tf_accum.Trainer.'
+                )
 
     def _train_on_batch(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         logs = original(*args, **kwargs)

@@ -6,21 +6,20 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tf_accum.accumulators import arguments, saving
 from tf_accum.accumulators.base import unconverted
 from tf_accum.components import stored
-from tf_accum.components.step import unwrapped
+from tf_accum.components.step import loss_scaler, unwrapped
 from tf_accum.components.window import Gradient
 from tf_accum.hooks.gradient_hooks import HasHooks, Hooks
 from tf_accum.hooks.noise_scale import NoiseScale
-from tf_accum.internals import checkpoints, models, optimizers
+from tf_accum.internals import checkpoints, models
 from tf_accum.registry import Registry, default_registry
 from tf_accum.training.engine import Engine
 from tf_accum.training.exactness import InexactWarning
-from tf_accum.training.replica_windows import ReplicaWindows
+from tf_accum.training.keras_window import KerasWindow
 from tf_accum.training.window_size import Steps, WindowSize
 
 
@@ -31,25 +30,6 @@ class Driver(Protocol):
         """The weight and scale of the micro-batch in training, or None outside `train_step`."""
 
     def variables(self) -> list[Any]: ...
-
-
-class _KerasWindow(optimizers.KerasSaveable):
-    """The window in `.keras` and `.weights.h5` files."""
-
-    def __init__(self, windows: ReplicaWindows) -> None:
-        self._windows = windows
-
-    def _obj_type(self) -> str:
-        return "Operation"
-
-    def save_own_variables(self, store: Any) -> None:
-        for name, value in self._windows.export().items():
-            store[name] = np.asarray(value)
-
-    def load_own_variables(self, store: Any) -> None:
-        # A file that plain Keras wrote has no window.
-        if names := list(store.keys()):
-            self._windows.load({name: np.asarray(store[name]) for name in names})
 
 
 @keras.saving.register_keras_serializable(package="tf_accum")
@@ -104,7 +84,7 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         engine.noise = NoiseScale() if noise_scale else None
         self.__dict__.update(
             name=name,
-            window=_KerasWindow(engine.windows),
+            window=KerasWindow(engine.windows),
             _engine=engine,
             _saver=saving.WindowSaver(engine.windows),
             _driver=None,
@@ -136,6 +116,8 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         if weight is not None:
             weight = arguments.real("weight", weight)
         weighed = self._driver.weigh(weight) if self._driver else None
+        if any(grad is None for grad in grads):
+            self._check_missing(grads, in_train_step=weighed is not None)
         self._engine.apply(grads, *(weighed or self._undriven(weight)), trace)
 
     @unconverted
@@ -181,6 +163,19 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         variables = arguments.listed("variables", variables)
         return engine.build(variables).arrange(grads, variables)
 
+    def _check_missing(self, grads: list[Gradient], in_train_step: bool) -> None:
+        """Keras would complain of these; but here another micro-batch may have what one lacks."""
+        windows, specs = self._engine.windows.all, self._engine.variables.specs
+        never = [
+            specs[i].name
+            for i, grad in enumerate(grads)
+            if grad is None and not any(window.seen[i] for window in windows)
+        ]
+        if len(never) == len(grads) and in_train_step:
+            raise ValueError("No gradients provided for any variable. Is the loss differentiable?")
+        if len(never) == len(grads) or (never and in_train_step):
+            self._tell(f"Gradients do not exist for variables {never}.", UserWarning)
+
     def _undriven(self, weight: Any) -> tuple[Any, float]:
         """The weight and scale, where no `accumulate` is there to find them."""
         if self._lacks == "steps" or (self._lacks == "driver" and weight is None):
@@ -193,6 +188,12 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
             return weight, 1.0
         replicas = tf.distribute.get_strategy().num_replicas_in_sync
         in_fit, in_scaler = models.called_by_keras()
+        if in_scaler and loss_scaler(self._engine.optimizer):
+            raise RuntimeError(
+                "There are LossScaleOptimizers both inside and outside this optimizer, and both "
+                "would unscale. Compile with auto_scale_loss=False, or call tf_accum.accumulate "
+                "after compile. Nothing was accumulated."
+            )
         if in_scaler:
             self._tell(
                 "A LossScaleOptimizer around an AccumulatingOptimizer drops single micro-batches "
@@ -211,10 +212,10 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         # Keras has divided each replica's loss by the number of replicas.
         return 1.0, float(replicas) if in_fit else 1.0
 
-    def _tell(self, message: str) -> None:
+    def _tell(self, message: str, category: type[Warning] = InexactWarning) -> None:
         if message not in self._told:
             self._told.add(message)
-            warnings.warn(message, InexactWarning, stacklevel=4)
+            warnings.warn(message, category, stacklevel=4)
 
     def _hooks(self) -> Hooks:
         return self._engine.hooks
@@ -279,9 +280,19 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         self._engine.optimizer.save_own_variables(store)
 
     def load_own_variables(self, store: Any) -> None:
-        if not self.built and self._driver and len(store.keys()) > len(self.variables):
-            self.build(self._driver.variables())
-        self._engine.optimizer.load_own_variables(store)
+        if self.built or self._driver is None:
+            self._engine.optimizer.load_own_variables(store)
+            return
+        # Keras passes over an optimizer that is not built, which suits pretrained weights. But a
+        # half-filled window, which is read next, means that a run is to be resumed.
+        values = {key: store[key][...] for key in list(store.keys())}
+
+        def load(resumes: bool) -> None:
+            if resumes:
+                self.build(self._driver.variables())
+            self._engine.optimizer.load_own_variables(values)
+
+        self.window.before_next_load = load
 
     def get_config(self) -> dict[str, Any]:
         engine = self._engine

@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum import gradients
-from tf_accum.components import keras_update, stored
-from tf_accum.components.native_window import NativeWindow
+from tf_accum.components import gpu_check, keras_update, stored
+from tf_accum.components.native_window import NativeWindow, host_of
 from tf_accum.components.step import Result, loss_scale
 from tf_accum.components.window import Kind, MicroBatch, kinds_of, widest
 from tf_accum.internals import optimizers
@@ -23,7 +23,10 @@ class Shards:
         self._engine, self._variables = engine, engine.variables
         self._indices: dict[str, list[int]] = {}
         for i, variable in enumerate(self._variables.all):
-            self._indices.setdefault(optimizers.backend_variable(variable).device, []).append(i)
+            device = optimizers.backend_variable(variable).device
+            if "GPU" in device and gpu_check.objection(device):
+                device = host_of(device)
+            self._indices.setdefault(device, []).append(i)
         self._windows = {
             device: NativeWindow(
                 engine.window_spec(self._own(self._variables.specs, device), device)

@@ -185,11 +185,11 @@ class Trainer:
                     self._save()
             runner.settle()
             self._save()
-            if runner.any_process(runner.stopping)[0]:
-                raise SystemExit(128 + signal.SIGTERM)
+            self._exit_if_asked()
             last = history.pop() if history and history[-1]["update"] == self.updates else {}
             evaluates = self._eval_feed is not None
             history.append(last | self._log(trained=unlogged, evaluates=evaluates))
+            self._exit_if_asked()
         return history
 
     def evaluate(self) -> dict[str, float]:
@@ -215,6 +215,10 @@ class Trainer:
         if self._used == 0:
             # A run that is killed before its first periodic save then keeps its initial weights.
             self._save()
+
+    def _exit_if_asked(self) -> None:
+        if self._runner.any_process(self._runner.stopping)[0]:
+            raise SystemExit(128 + signal.SIGTERM)
 
     def _save(self) -> None:
         if self._folder is not None:

@@ -140,7 +140,7 @@ class Weighing:
         terms, seen.terms = seen.terms, []
         # Keras divides each replica's mean by the number of replicas, and the window must not.
         if weight is not None:
-            return weight, float(_replicas() if seen.losses_computed and not self._summing else 1)
+            return weight, float(1 if self._summing else _replicas())
         if not seen.losses_computed:
             self.exactness.warn(
                 "train_step computes its loss without compute_loss, which hides the weight, so "

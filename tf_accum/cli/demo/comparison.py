@@ -66,7 +66,9 @@ def plot(runs: dict[str, Run], logs: list[dict[str, float]], path: str) -> None:
     }
     for name, run in runs.items():
         left.plot(range(1, len(run.losses) + 1), run.losses, label=name, **styles[name])
-    left.set(title="The same warm-up, which Keras's runs too fast", xlabel="update", ylabel="test loss")
+    left.set(
+        title="The same warm-up, which Keras's runs too fast", xlabel="update", ylabel="test loss"
+    )
     left.legend(loc="upper right", fontsize="small")
     known = [entry for entry in logs if "noise_scale" in entry]
     right.plot([entry["update"] for entry in known], [entry["noise_scale"] for entry in known])
