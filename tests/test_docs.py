@@ -6,7 +6,7 @@ import runpy
 import pytest
 
 import tf_accum
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -27,7 +27,10 @@ def apart(tmp_path, monkeypatch):
 def test_a_pages_code_runs(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text(code_of(page))
-    runpy.run_path(str(script), run_name="__main__")
+    if "MirroredStrategy()" in script.read_text():
+        run_python(script)  # Its collectives would clash with those of the tests' own strategy.
+    else:
+        runpy.run_path(str(script), run_name="__main__")
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)

@@ -167,7 +167,7 @@ ATTRIBUTES = [
         "models.py",
         trained_model,
         "_aggregate_additional_loss _compile_config.config _compile_loss._flat_losses "
-        "_symbolic_build",
+        "_symbolic_build _maybe_symbolic_build",
     ),
     (
         "optimizers.py",

@@ -34,7 +34,7 @@ def large_batches(make, optimizer, loss, data, size=16, epochs=1):
     return model
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("replicas", [1, 2, 3])
 def test_fit_with_masks_clipping_and_leftovers(replicas):
     data = sentences(22)
     with mirrored(replicas).scope():

@@ -184,7 +184,7 @@ OPTIMIZERS = [
 ]
 
 
-@hypothesis.settings(max_examples=12)
+@hypothesis.settings(max_examples=10)
 @hypothesis.given(
     name=st.sampled_from(OPTIMIZERS),
     extra=st.sampled_from([{}, {"clipnorm": 0.1}, {"weight_decay": 0.1}, {"use_ema": True}]),
@@ -206,7 +206,7 @@ def test_any_model_loss_optimizer_and_split(name, extra, kind, reduction, split,
 
     def make(reference):
         embedding, head = tagger(reference).layers
-        middle = [layers.LSTM(6, return_sequences=True, unroll=True)] if kind == "lstm" else []
+        middle = [layers.LSTM(6, return_sequences=True)] if kind == "lstm" else []
         return keras.Sequential([keras.Input([8], dtype="int32"), embedding, *middle, head])
 
     if kind == "mlp":

@@ -21,6 +21,8 @@ global_seed_generator = seed_generator.global_seed_generator
 
 # The method through which `compute_loss` passes each regulariser and `add_loss` term.
 EXTRA_LOSS_METHOD = "_aggregate_additional_loss"
+# The method with which `fit` and `evaluate` build a model under a strategy.
+BUILD_METHOD = "_maybe_symbolic_build"
 
 
 def layers_of(model: keras.Model) -> list[keras.layers.Layer]:
@@ -72,6 +74,17 @@ def store_optimizer(model: keras.Model, optimizer: Any) -> None:
 
 def build_symbolically(model: keras.Model, batch_spec: Any) -> None:
     model._symbolic_build(data_batch=batch_spec)
+
+
+def build_from_first_replica(model: keras.Model, original: Any, **source: Any) -> None:
+    """Stands in for `BUILD_METHOD`, which averages replicas' batches and so needs equal shares."""
+    strategy, epoch = model.distribute_strategy, source.get("iterator")
+    if epoch is None or strategy.num_replicas_in_sync == 1:
+        original(**source)
+        return
+    for *_, batches in epoch:
+        original(data_batch=strategy.experimental_local_results(next(batches))[0])
+        return
 
 
 def called_by_keras() -> tuple[bool, bool]:

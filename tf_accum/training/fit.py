@@ -1,5 +1,6 @@
 """`accumulate`: micro-batches in Keras's `fit` and `train_on_batch`."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -124,6 +125,9 @@ class Fitting:
         override(model, "fit", self._fit)
         override(model, "train_on_batch", self._train_on_batch)
         override(model, "make_train_function", self._make_train_function)
+        override(
+            model, models.BUILD_METHOD, functools.partial(models.build_from_first_replica, model)
+        )
 
     def check(self) -> None:
         """Reports what a graph could only record."""

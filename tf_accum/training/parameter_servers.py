@@ -102,7 +102,7 @@ class ParameterServerRunner(Runner):
         try:
             yield
         except tf.errors.OpError as error:
-            if "TfAccum>" in error.message and "not registered" in error.message:
+            if "TfAccum>" in error.message and "registered in" in error.message:
                 raise RuntimeError(
                     "A worker or parameter server has not loaded tf_accum's op library. Start "
                     f"each with tf_accum.serve(). TensorFlow says: {error.message}"
