@@ -33,8 +33,7 @@ def with_variables(grads: list[tf.Tensor], xla: bool) -> Callable[[], Any]:
             total.assign(tf.zeros(total.shape), read_value=False)
         return means
 
-    run = measure.window(WINDOW, add, take, xla)
-    return lambda keep=sums: run()
+    return measure.window(WINDOW, add, take, xla, state=sums)
 
 
 def with_stock(grads: list[tf.Tensor]) -> Callable[[], Any]:
@@ -126,7 +125,7 @@ def sparse(length: int, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--only", choices=[*DENSE_TARGETS, "sparse"])
     options = parser.parse_args()
     for name in DENSE_TARGETS:

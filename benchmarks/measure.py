@@ -8,21 +8,37 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 
+class Forms(NamedTuple):
+    """Ways to run one contender, of which the fastest counts.
+
+    Attributes:
+        state: What the graphs hold only weak references to.
+    """
+
+    runs: list[Callable[[], Any]]
+    state: Any
+
+    def __call__(self) -> Any:
+        return self.runs[0]()
+
+
 def median_seconds(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
     """Takes turns, so that a slow spell of the machine falls on all alike."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    forms = {name: c.runs if isinstance(c, Forms) else [c] for name, c in contenders.items()}
+    samples: dict[str, list[list[float]]] = {name: [[] for _ in forms[name]] for name in forms}
     for _ in range(rounds):
-        for name, run in contenders.items():
-            run()  # Compiles; and later refills the caches that the others have emptied.
-            start = time.perf_counter()
-            run()
-            samples[name].append(time.perf_counter() - start)
-    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+        for name, runs in forms.items():
+            for run, seconds in zip(runs, samples[name], strict=True):
+                run()  # Compiles; and later refills the caches that the others have emptied.
+                start = time.perf_counter()
+                run()
+                seconds.append(time.perf_counter() - start)
+    return {name: min(map(statistics.median, each)) for name, each in samples.items()}
 
 
 def window(
@@ -30,22 +46,32 @@ def window(
     add: Callable[[tf.Tensor], Any],
     finish: Callable[[], Any] = tuple,
     xla: bool = False,
-) -> Callable[[], Any]:
+    state: Any = None,
+) -> Forms:
     """One call runs `add(i)` in a real loop, then `finish()`.
 
     Unrolled, a peer could add the same tensor several times while it is in cache. With one call a
     micro-batch, most of the time would go on passing arguments.
+
+    TensorFlow runs a loop either as a function or lowered to nodes, which adds several for each
+    tensor that the loop uses. Which is cheaper depends on the contender, so each gets both.
     """
 
     def body(i: tf.Tensor) -> list[tf.Tensor]:
         add(i)
         return [i + 1]
 
-    def run() -> Any:
-        tf.while_loop(lambda i: i < length, body, [tf.constant(0)], parallel_iterations=1)
-        return finish()
+    def trace(lowered: bool) -> Any:
+        def run() -> Any:
+            tf.while_loop(lambda i: i < length, body, [tf.constant(0)], parallel_iterations=1)
+            for op in tf.compat.v1.get_default_graph().get_operations():
+                if op.type == "While" and not lowered:
+                    op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
+            return finish()
 
-    return tf.function(run, autograph=False, jit_compile=xla).get_concrete_function()
+        return tf.function(run, autograph=False, jit_compile=xla).get_concrete_function()
+
+    return Forms([trace(True)] if xla else [trace(True), trace(False)], state)
 
 
 def resident_mib(field: str = "VmRSS") -> float:

@@ -47,12 +47,12 @@ class Workload:
                 make(), WINDOW, noise_scale=name == MEASURING
             )
         optimizer.build(variables)
-        run = measure.window(
+        return measure.window(
             WINDOW,
             lambda i: optimizer.apply(self._grads(i), variables),
             xla=name in (KERAS_XLA, PORTABLE),
+            state=optimizer,
         )
-        return lambda keep=optimizer: run()
 
 
 def print_memory(workload_name: str, name: str) -> None:
@@ -71,13 +71,13 @@ def compare(name: str, rounds: int, memory: bool) -> None:
     runs = {
         contender: workload.contender(contender, variables[contender]) for contender in CONTENDERS
     }
+    for contender, run in runs.items():
+        run()
+        found, expected = (variables[each][-1].value for each in (contender, KERAS))
+        tf.debugging.assert_near(found, expected, atol=1e-5)
     if not workload.sparse:
         runs["floor"] = workloads.bare_adds(workload.shapes)
     seconds = measure.median_seconds(runs, rounds)
-    for contender in CONTENDERS:
-        tf.debugging.assert_near(
-            variables[contender][-1].value, variables[KERAS][-1].value, atol=1e-4
-        )
     if not workload.sparse:
         seconds["memory-bandwidth floor"] = seconds.pop("floor") * FLOOR_BYTES / (12 * WINDOW)
     measure.show_times(
@@ -98,7 +98,7 @@ def compare(name: str, rounds: int, memory: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", choices=list(TARGETS))
     parser.add_argument("--no-memory", action="store_true")
     parser.add_argument("--memory-of", choices=CONTENDERS, help=argparse.SUPPRESS)

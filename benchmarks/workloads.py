@@ -32,6 +32,4 @@ def bare_adds(all_shapes: list[tuple[int, ...]]) -> Callable[[], Any]:
     """A window of threaded adds over one flat tensor of the same size: 12 bytes an element each."""
     size = sum(map(math.prod, all_shapes))
     total, grad = tf.Variable(tf.zeros([size])), tf.random.normal([size])
-    # The graph holds only a weak reference to the variable.
-    run = measure.window(WINDOW, lambda _: total.assign_add(grad, read_value=False))
-    return lambda keep=total: run()
+    return measure.window(WINDOW, lambda _: total.assign_add(grad, read_value=False), state=total)

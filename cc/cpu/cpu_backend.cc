@@ -67,6 +67,10 @@ template <typename T>
 double GroupSquaredNorm(const AddRowsJob& job, int64_t group) {
   constexpr int64_t kBlock = 256;
   const int64_t start = job.starts[group];
+  if (job.starts[group + 1] == start + 1) {
+    const T* row = At<T>(job.grad, job.sources[start] * job.width);
+    return SumOfSquares(job.width, [=](int64_t i) { return Widen(row[i]); });
+  }
   double result = 0;
   for (int64_t column = 0; column < job.width; column += kBlock) {
     const int64_t size = std::min(kBlock, job.width - column);

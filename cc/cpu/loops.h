@@ -32,8 +32,12 @@ inline double SumOfSquares(int64_t size, F&& element) {
   }
   double total = 0;
   for (; i < size; ++i) total += Squared(element(i));
-  for (double lane : lanes) total += lane;
-  return total;
+  // In halves, since one chain of additions would be most of a short row's
+  // time.
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int k = 0; k < half; ++k) lanes[k] += lanes[k + half];
+  }
+  return total + lanes[0];
 }
 
 // Returns the sum of grad^2 if `measure`, and otherwise 0.

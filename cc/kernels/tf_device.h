@@ -6,9 +6,11 @@
 #define TF_ACCUM_CC_KERNELS_TF_DEVICE_H_
 
 #include <memory>
+#include <type_traits>
 #include <utility>
 
 #include "cc/cpu/cpu_backend.h"
+#include "cc/cpu/huge_pages.h"
 #include "cc/state/device.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/platform/threadpool.h"
@@ -108,6 +110,9 @@ class TfDevice : public Device {
   BufferPtr TryAllocate(DType dtype, int64_t size) override {
     tf::Tensor tensor(allocator_, ToTensorFlow(dtype), tf::TensorShape({size}));
     if (!tensor.IsInitialized()) return nullptr;
+    if constexpr (std::is_same_v<Target, Cpu>) {
+      cpu::AdviseHugePages(DataOf(tensor), tensor.TotalBytes());
+    }
     return std::make_shared<TfBuffer>(std::move(tensor));
   }
 

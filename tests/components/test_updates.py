@@ -142,3 +142,14 @@ def test_a_tensor_read_earlier_never_changes():
     optimizer.apply([tf.ones([2])])
     assert [t.numpy().tolist() for t in before] == [[1, 2], [0, 0], [0, 0]]
     assert variable.numpy()[0] < 1
+
+
+def test_a_refused_micro_batch_does_not_close_the_window_under_xla():
+    variable = tf.Variable(0.0)
+    optimizer = tf_accum.AccumulatingOptimizer(optimizers.SGD(1.0), 2)
+    apply = MODES["xla"](lambda grad, weight: optimizer.apply([grad], [variable], weight=weight))
+    for grad, weight in ((1.0, 1.0), (9.0, -1.0), (3.0, 1.0)):
+        apply(tf.constant(grad), tf.constant(weight))
+    assert variable.numpy() == -2
+    with pytest.raises(tf.errors.InvalidArgumentError, match="refused 1 earlier"):
+        optimizer.flush()

@@ -5,8 +5,10 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum.components import keras_update
+from tf_accum.components.accumulate import PortableAccumulator
 from tf_accum.components.builtin import Builtin
 from tf_accum.components.step import Outcome, Result, Step
+from tf_accum.internals import graphs
 from tf_accum.registry import ComponentSpec, VariableStore, Workspace, register
 
 
@@ -40,7 +42,7 @@ class Update(Builtin):
         outcome, weight, norm = tf.cond(
             step.is_full(count, weight),
             lambda: self.close(state, step),
-            lambda: (tf.constant(int(Outcome.ADDED), tf.int64), weight, tf.zeros_like(weight)),
+            lambda: _open(weight),
         )
         norms = [added.squared_norm for added in states] if step.batches else []
         return Result(outcome, count, weight, norms, norm)
@@ -66,3 +68,25 @@ class GenericUpdate(Update):
 
     def objection(self, spec: ComponentSpec) -> str | None:
         return "it serves one replica" if spec.options.get("strategy") else None
+
+    def run(self, state: Workspace, step: Step, trace: dict[str, Any] | None) -> Result:
+        (window,) = step.windows
+        is_portable = type(window.component) is PortableAccumulator
+        if not (graphs.under_xla() and is_portable and step.batches) or trace is not None:
+            return super().run(state, step, trace)
+        # XLA fuses the last add with the update only if they are in one branch.
+        (batch,), held = step.batches, window.counters()
+        full = step.is_full(held.count + 1, held.total_weight + batch.weight)
+
+        def add(closes: bool) -> Result:
+            added = window.add(batch)
+            outcome, weight, norm = self.close(state, step) if closes else _open(added.total_weight)
+            return Result(outcome, added.count, weight, [added.squared_norm], norm)
+
+        accepted = state.lookup("window").would_accept(batch)
+        return tf.cond(full & accepted, lambda: add(closes=True), lambda: add(closes=False))
+
+
+def _open(weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """What stands for the result of `close` while the window stays open."""
+    return tf.constant(int(Outcome.ADDED), tf.int64), weight, tf.zeros_like(weight)

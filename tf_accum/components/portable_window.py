@@ -73,6 +73,10 @@ class PortableWindow(Window):
         with tf.control_dependencies([checks.passed()]):
             return Added(*map(tf.identity, added))
 
+    def would_accept(self, batch: MicroBatch) -> tf.Tensor:
+        """Under XLA, whether `add` would count a micro-batch that is not stale."""
+        return check_batch(batch, self._specs)[1] & ~self.resource.closed.read_value()
+
     def _add(self, batch: MicroBatch, valid: tf.Tensor) -> tuple[Added, tf.Tensor]:
         state = self.resource
         grads = [
