@@ -18,7 +18,7 @@ from benchmarks import measure
 from tf_accum.cli.local_cluster import LocalCluster
 
 WINDOW = 8
-STEP_SECONDS, SLOWDOWN = 0.2, 5
+STEP_SECONDS, SLOWDOWN = 0.4, 5
 
 
 def loopback_bytes() -> int:
@@ -78,7 +78,7 @@ class Delay(keras.layers.Layer):
         one = tf.data.Dataset.range(1)
         slept = tf.raw_ops.SleepDataset(
             input_dataset=tf.data.experimental.to_variant(one),
-            sleep_microseconds=microseconds,
+            sleep_microseconds=microseconds // 2,  # It sleeps for the element, and for the end.
             output_types=[tf.int64],
             output_shapes=[[]],
         )

@@ -16,7 +16,8 @@ from benchmarks import measure
 
 layers = keras.layers
 STEPS = 8
-KERAS, KERAS_XLA, OURS, LARGE = "Keras", "Keras under XLA", "tf_accum", "one large batch"
+KERAS, KERAS_XLA, OURS, OURS_XLA = "Keras", "Keras under XLA", "tf_accum", "tf_accum under XLA"
+LARGE = "one large batch"
 
 
 class Workload(NamedTuple):
@@ -31,7 +32,7 @@ def cnn(random: np.random.Generator) -> Workload:
     for filters in (32, 64, 128):
         stack += [layers.Conv2D(filters, 3, padding="same", activation="relu"), layers.MaxPool2D()]
     stack += [layers.Flatten(), layers.Dense(512, "relu"), layers.Dense(10, "softmax")]
-    images = random.normal(size=[1024, 32, 32, 3]).astype("float32")
+    images = random.normal(size=[512, 32, 32, 3]).astype("float32")
     return Workload(keras.Sequential(stack), keras.optimizers.AdamW, images, 32)
 
 
@@ -68,7 +69,7 @@ def recommender(random: np.random.Generator) -> Workload:
     pair = keras.Input([2], dtype="int32")
     x = layers.Concatenate()([layers.Embedding(1_000_000, 32)(pair[:, i]) for i in range(2)])
     model = keras.Model(pair, layers.Dense(10, "softmax")(layers.Dense(128, "relu")(x)))
-    pairs = random.integers(0, 1_000_000, [32768, 2], "int32")
+    pairs = random.integers(0, 1_000_000, [16384, 2], "int32")
     return Workload(model, keras.optimizers.SGD, pairs, 1024)
 
 
@@ -81,24 +82,28 @@ def contender(workload_name: str, name: str) -> tuple[Callable[[], Any], int]:
     model, make, inputs, micro_batch = WORKLOADS[workload_name][0](random)
     built_in = {"gradient_accumulation_steps": STEPS} if name in (KERAS, KERAS_XLA) else {}
     model.compile(
-        make(**built_in), "sparse_categorical_crossentropy", jit_compile=name == KERAS_XLA
+        make(**built_in), "sparse_categorical_crossentropy", jit_compile=name.endswith("XLA")
     )
-    if name == OURS:
+    if name in (OURS, OURS_XLA):
         tf_accum.accumulate(model, STEPS)
     data = tf.data.Dataset.from_tensor_slices((inputs, random.integers(0, 10, len(inputs))))
     data = data.batch(micro_batch * (STEPS if name == LARGE else 1), drop_remainder=True).cache()
+    # An epoch's end waits for the autotuner to wake, which rounds its time up to 1.3 s, 2.6 s...
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    data = data.with_options(options)
     return lambda: model.fit(data, shuffle=False, verbose=0), len(inputs)
 
 
 def compare(workload: str, rounds: int, memory: bool) -> None:
-    made = {name: contender(workload, name) for name in (KERAS, KERAS_XLA, OURS)}
+    made = {name: contender(workload, name) for name in (KERAS, KERAS_XLA, OURS, OURS_XLA)}
     seconds = measure.median_seconds({name: run for name, (run, _) in made.items()}, rounds)
     print(f"\n{workload}, window of {STEPS}")
     for name, value in seconds.items():
         print(f"  {name:<34}{made[name][1] / value:9.0f} examples/s")
     fastest = min((KERAS, KERAS_XLA), key=seconds.__getitem__)
-    ratio = seconds[fastest] / seconds[OURS]
-    print(f"  over {fastest}: {measure.verdict(ratio, WORKLOADS[workload][1])}", flush=True)
+    ratio = seconds[fastest] / min(seconds[OURS], seconds[OURS_XLA])
+    print(f"  the faster of each: {measure.verdict(ratio, WORKLOADS[workload][1])}", flush=True)
     for name in (LARGE, fastest, OURS) * memory:
         peak = measure.in_own_process("benchmarks.fit", "--only", workload, "--memory-of", name)
         print(f"  peak memory with {name}: {peak:.0f} MiB", flush=True)
@@ -106,7 +111,7 @@ def compare(workload: str, rounds: int, memory: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=list(WORKLOADS))
     parser.add_argument("--no-memory", action="store_true")
     parser.add_argument("--memory-of", help=argparse.SUPPRESS)
