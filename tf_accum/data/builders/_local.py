@@ -6,6 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow_datasets as tfds
 
+# TFDS logs a failure of its own imports, and then carries on empty.
+if not hasattr(tfds, "core"):
+    raise ImportError(
+        "tensorflow-datasets failed to import; it has logged why. Beside TensorFlow 2.18 the usual "
+        "cause is a protobuf mismatch, which `pip install 'tensorflow-metadata<1.18'` mends."
+    )
+
 
 class _LocalInfo(tfds.core.DatasetInfo):
     def initialize_from_bucket(self) -> None:
