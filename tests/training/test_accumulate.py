@@ -19,6 +19,7 @@ from tests.support import (
     tagger,
     weights_of,
 )
+from tf_accum.internals.models import activity_is_averaged
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 layers, losses, optimizers = keras.layers, keras.losses, keras.optimizers
@@ -89,7 +90,7 @@ def test_ema_regularisers_and_constraints(mode):
     def make():
         return mlp(
             kernel_regularizer="l2",
-            activity_regularizer=keras.regularizers.L2(0.1),
+            activity_regularizer=keras.regularizers.L2(0.1) if activity_is_averaged() else None,
             bias_constraint=keras.constraints.MaxNorm(0.05),
         )
 
@@ -392,8 +393,11 @@ def test_a_loss_without_gradients_is_refused():
         fit(tf_accum.accumulate(model, 2), regression(8), 4)
 
 
-@pytest.mark.parametrize("make", [optimizers.AdamW, getattr(optimizers, "Muon", optimizers.SGD)])
+@pytest.mark.parametrize("make", [optimizers.AdamW, optimizers.Muon])
 def test_an_unused_variable_is_named_and_left_alone(make):
+    if make is optimizers.Muon and not hasattr(make(), "adam_weight_decay"):
+        pytest.skip("this Keras's Muon has no decay of its own")
+
     def with_unused():
         model = mlp()
         model.layers[0]._tracker.unlock()
@@ -401,7 +405,7 @@ def test_an_unused_variable_is_named_and_left_alone(make):
         return model
 
     def optimizer():
-        if make.__name__ != "Muon":
+        if make is optimizers.AdamW:
             return make(0.1, weight_decay=0.5)
         return make(
             0.1, weight_decay=None, adam_weight_decay=0.5, exclude_layers=["kernel", "unused"]

@@ -10,6 +10,7 @@ import tensorflow as tf
 import tf_accum
 from tests.support import assert_same_weights, fit, mlp, regression
 from tests.training.test_accumulate import two_heads
+from tf_accum.internals.models import activity_is_averaged
 
 layers, losses = keras.layers, keras.losses
 X, Y = regression(13)
@@ -70,7 +71,7 @@ class OtherOptimizer(keras.Sequential):
         (mlp, losses.Dice(), ["'dice'", "reduces the batch by itself"]),
         (
             lambda: mlp(activity_regularizer="l2"),
-            losses.Huber(reduction="sum"),
+            losses.Huber(reduction="sum" if activity_is_averaged() else "mean"),
             ["is a sum and", "activity"],
         ),
     ],

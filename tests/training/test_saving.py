@@ -44,6 +44,10 @@ def test_a_keras_file(tmp_path, scaled):
     assert_resumes(tf_accum.accumulate(loaded, 4), model)
 
 
+@pytest.mark.skipif(
+    tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16),
+    reason="Keras cannot read the layers of a later Keras",
+)
 def test_the_stored_fixture_opens():
     loaded = tf_accum.accumulate(keras.models.load_model(FIXTURE), 4)
     reference = make()
