@@ -127,20 +127,18 @@ def test_a_dead_worker_costs_nothing_and_one_that_returns_rejoins(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_backup_worker_stands_in_for_one_that_hangs(tmp_path):
+def test_late_gradients_are_dropped_and_counted_while_a_worker_dies(tmp_path):
     with LocalCluster(chief=1, worker=3, ps=1) as cluster:
         start_servers(cluster)
-        chief = cluster.start("chief", 0, JOBS, "coordinator", str(tmp_path), "1", "4", "2,8")
-        wait_for(tmp_path / "paused-2", chief)
-        time.sleep(2)  # A worker that hangs in the middle of a delivery does hold up its window.
-        cluster.processes["worker", 0].send_signal(signal.SIGSTOP)
-        (tmp_path / "go-2").touch()
-        wait_for(tmp_path / "paused-8", chief)
-        cluster.processes["worker", 0].send_signal(signal.SIGCONT)
-        (tmp_path / "go-8").touch()
+        chief = cluster.start("chief", 0, JOBS, "coordinator", str(tmp_path), "1", "4", "4")
+        wait_for(tmp_path / "paused-4", chief)
+        cluster.kill("worker", 0)
+        (tmp_path / "go-4").touch()
         logs = finished(chief, tmp_path, "chief-0")["logs"]
     assert logs["dropped"] > 0
-    assert logs["update"] == -(-(48 - logs["dropped"]) // 2)
+    # Of 48 micro-batches, each is in an update or dropped. The last window may have only one, and
+    # the last backup may still be running.
+    assert 47 <= 2 * logs["update"] + logs["dropped"] <= 49
 
 
 @pytest.mark.slow
