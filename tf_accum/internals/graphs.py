@@ -1,4 +1,4 @@
-"""The private TensorFlow names behind tracing, XLA, cancellation and plain variables."""
+"""The private TensorFlow names behind tracing, XLA, cancellation, variables and clusters."""
 
 from collections.abc import Callable
 from typing import Any
@@ -42,3 +42,13 @@ def outermost_function_graph() -> tf.Graph | None:
 
 def has_side_effects(operations: list[tf.Operation]) -> bool:
     return any(op._is_stateful and op.type != "ReadVariableOp" for op in operations)
+
+
+def coordinator_of(strategy: tf.distribute.Strategy) -> Any:
+    """A ClusterCoordinator whose end does not wait for a dead worker to return.
+
+    Its threads are daemons, and it lasts as long as the strategy, so it need not stop them.
+    """
+    coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+    coordinator._cluster.stop = lambda: None
+    return coordinator

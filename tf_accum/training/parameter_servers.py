@@ -24,6 +24,7 @@ import tensorflow as tf
 
 from tf_accum.components.step import Outcome
 from tf_accum.hooks.gradient_hooks import MICRO_BATCH, UPDATE
+from tf_accum.internals import graphs
 from tf_accum.training.feed import Feed
 from tf_accum.training.runner import Runner
 from tf_accum.training.shards import ADMITTED, LATE, Shards
@@ -54,7 +55,7 @@ class ParameterServerRunner(Runner):
         self._backups = backup_workers
         devices = [tf.DeviceSpec.from_string(d.name) for d in tf.config.list_logical_devices()]
         self._workers = len({device.task for device in devices if device.job == "worker"})
-        self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self._strategy)
+        self._coordinator = graphs.coordinator_of(self._strategy)
         with self.explaining_errors():
             self._shards = Shards(self._engine)
         self._update = tf.function(self._shards.update, autograph=False)
