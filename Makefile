@@ -8,7 +8,7 @@ CC_SOURCES = $(shell find cc benchmarks tests -name '*.h' -o -name '*.cc' -o -na
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo library test faults stress slow matrix bazel bench gpu-check lint format
+.PHONY: demo library test faults stress installs slow matrix bazel bench gpu-check lint format
 
 demo: library
 	"$(BIN)/tf-accum" demo $(ARGS)
@@ -30,8 +30,12 @@ faults: library
 stress: library
 	$(PYTEST) -m slow tests/stress $(ARGS)
 
+installs: $(VENV)/.installed
+	$(PYTEST) -m slow tests/native/test_install.py $(ARGS)
+
 slow: library
-	$(PYTEST) -m slow --ignore=tests/distributed --ignore=tests/stress $(ARGS)
+	$(PYTEST) -m slow --ignore=tests/distributed --ignore=tests/stress \
+		--ignore=tests/native/test_install.py $(ARGS)
 
 matrix:
 	.ci/matrix $(ARGS)

@@ -14,17 +14,17 @@ ROOT = Path(__file__).parents[1]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"}
 
 
-def run_python(*arguments, cwd=None, timeout=280, **environment):
+def run(*command, env=ENVIRONMENT, **options):
+    """Fails the test, with the command's output, unless the command succeeds."""
     done = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        cwd=cwd,
-        env={**ENVIRONMENT, **environment},
-        capture_output=True,
-        text=True,
-        timeout=timeout,
+        list(map(str, command)), env=env, capture_output=True, text=True, **options
     )
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-8000:]
     return done
+
+
+def run_python(*arguments, cwd=None, timeout=280, **environment):
+    return run(sys.executable, *arguments, cwd=cwd, timeout=timeout, env=ENVIRONMENT | environment)
 
 
 @functools.cache

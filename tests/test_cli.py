@@ -2,15 +2,13 @@ import os
 import re
 import subprocess
 import sys
-import tarfile
 import time
-import zipfile
 
 import pytest
 import tensorflow as tf
 
 import tf_accum
-from tests.support import ENVIRONMENT, ROOT, run_python
+from tests.support import ENVIRONMENT, run_python
 from tf_accum.cli.main import main
 
 
@@ -75,13 +73,3 @@ def test_build_and_info(capsys, monkeypatch, tmp_path):
     assert main(["info"]) == 0
     assert "not built yet" in capsys.readouterr().out
     assert not os.listdir(tmp_path)
-
-
-@pytest.mark.slow
-def test_the_sdist_and_the_wheel_carry_the_sources(tmp_path):
-    run_python("-m", "build", "--outdir", tmp_path, ROOT)
-    sources = {str(path.relative_to(ROOT)) for path in (ROOT / "cc").glob("*/*")}
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {f"tf_accum/{name}" for name in [*sources, "py.typed"]} <= set(wheel.namelist())
-    with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as sdist:
-        assert sources | {"tf_accum/py.typed"} <= {n.partition("/")[2] for n in sdist.getnames()}

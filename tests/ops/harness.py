@@ -1,13 +1,9 @@
 """The raw ops behind short calls, with none of the checks that the public classes add."""
 
 import math
-import os
-import subprocess
-import sys
 import threading
 from concurrent.futures import Future
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +12,6 @@ import tensorflow as tf
 
 from tf_accum.native import raw_ops
 
-ROOT = Path(__file__).resolve().parents[2]
 NONE, DENSE, SPARSE, AS_HELD = range(4)
 ADDED, UPDATED, SKIPPED = range(3)
 NEVER_STALE = 2**63 - 1
@@ -141,17 +136,3 @@ def in_thread(function, *args, **kwargs):
 
     threading.Thread(target=run, daemon=True).start()
     return future
-
-
-def run_python(*arguments, timeout=PATIENCE, **environment):
-    """Returns what a new interpreter prints."""
-    result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        cwd=ROOT,
-        env={**os.environ, **environment},
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-    )
-    assert result.returncode == 0, result.stderr[-4000:]
-    return result.stdout

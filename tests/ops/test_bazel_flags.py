@@ -2,7 +2,7 @@ import runpy
 
 import tensorflow as tf
 
-from tests.ops.harness import ROOT
+from tests.support import ROOT
 from tf_accum.native import toolchain
 
 

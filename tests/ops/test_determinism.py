@@ -7,7 +7,8 @@ import pytest
 import tensorflow as tf
 
 from tests.ops import reference
-from tests.ops.harness import FLOATS, Accumulator, run_python
+from tests.ops.harness import FLOATS, Accumulator
+from tests.support import run_python
 from tf_accum.native import raw_ops
 
 
@@ -52,7 +53,7 @@ def test_each_thread_count_gives_the_same_bits(usual, threads):
         "from tests.ops.test_determinism import digest\n"
         "with tf.device('CPU:0'): print(digest().hex())"
     )
-    assert run_python("-c", code).strip() == usual.hex()
+    assert run_python("-c", code).stdout.strip() == usual.hex()
 
 
 def test_an_unknown_instruction_set_is_refused():

@@ -2,7 +2,8 @@ import json
 
 import tensorflow as tf
 
-from tests.ops.harness import Accumulator, run_python
+from tests.ops.harness import Accumulator
+from tests.support import run_python
 from tf_accum.native import library_path
 
 LOADER = """
@@ -45,5 +46,5 @@ def test_a_graph_and_a_saved_model_need_only_the_library(tmp_path):
         tf.identity(accumulator.take(2).values[0], name="mean")
     (tmp_path / "graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
 
-    printed = run_python("-c", LOADER, library_path(), tmp_path)
+    printed = run_python("-c", LOADER, library_path(), tmp_path).stdout
     assert json.loads(printed) == [[10, 8, 8, 2], [1, 2], 3]

@@ -1,13 +1,12 @@
 """Builds the C++ that needs no TensorFlow, with the programs in cc/testing, and runs them."""
 
-import os
 import platform
 import shutil
 import subprocess
 
 import pytest
 
-from tests.ops.harness import ROOT
+from tests.support import ENVIRONMENT, ROOT, run
 from tf_accum.native import toolchain
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -15,14 +14,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 SOURCES = [path for folder in ("cpu", "state") for path in (ROOT / "cc" / folder).glob("*.cc")]
 SANITIZE = ["-O1", "-g1", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-
-
-def run(*command, **environment):
-    result = subprocess.run(
-        list(map(str, command)), env={**os.environ, **environment}, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr[:8000]
-    return result.stdout
 
 
 def tools(name):
@@ -49,11 +40,11 @@ def build_and_run(request, tmp_path_factory):
 
     def build_and_run(name):
         run(*command, ROOT / "cc" / "testing" / f"{name}.cc", *objects, "-o", folder / name)
-        return run(*launcher, folder / name, TSAN_OPTIONS="halt_on_error=1")
+        return run(*launcher, folder / name, env=ENVIRONMENT | {"TSAN_OPTIONS": "halt_on_error=1"})
 
     return build_and_run
 
 
 @pytest.mark.parametrize("program", ["window_check", "threads_check", "exhaustion_check"])
 def test_program(build_and_run, program):
-    print(build_and_run(program))
+    print(build_and_run(program).stdout)
