@@ -3,7 +3,6 @@
 python -m benchmarks.fit [--rounds N] [--only NAME] [--no-memory]
 """
 
-import argparse
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -95,7 +94,7 @@ def contender(workload_name: str, name: str) -> tuple[Callable[[], Any], int]:
     return lambda: model.fit(data, shuffle=False, verbose=0), len(inputs)
 
 
-def compare(workload: str, rounds: int, memory: bool) -> None:
+def compare(workload: str, rounds: int) -> list[str]:
     made = {name: contender(workload, name) for name in (KERAS, KERAS_XLA, OURS, OURS_XLA)}
     seconds = measure.median_seconds({name: run for name, (run, _) in made.items()}, rounds)
     print(f"\n{workload}, window of {STEPS}")
@@ -104,29 +103,17 @@ def compare(workload: str, rounds: int, memory: bool) -> None:
     fastest = min((KERAS, KERAS_XLA), key=seconds.__getitem__)
     ratio = seconds[fastest] / min(seconds[OURS], seconds[OURS_XLA])
     print(f"  the faster of each: {measure.verdict(ratio, WORKLOADS[workload][1])}", flush=True)
-    for name in (LARGE, fastest, OURS) * memory:
-        peak = measure.in_own_process("benchmarks.fit", "--only", workload, "--memory-of", name)
-        print(f"  peak memory with {name}: {peak:.0f} MiB", flush=True)
+    return [LARGE, fastest, OURS]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", choices=list(WORKLOADS))
-    parser.add_argument("--no-memory", action="store_true")
-    parser.add_argument("--memory-of", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.memory_of:
-        # Above what the process holds with TensorFlow started: model, data, graphs and training.
-        tf.zeros([1]).numpy()
-        before = measure.resident_mib()
-        run, _ = contender(options.only, options.memory_of)
-        run()
-        print(measure.peak_mib_during(run) - before)
-        return
-    for name in [options.only] if options.only else WORKLOADS:
-        compare(name, options.rounds, not options.no_memory)
+def peak_mib(workload: str, name: str) -> float:
+    """Above what the process holds with TensorFlow started: model, data, graphs and training."""
+    tf.zeros([1]).numpy()
+    before = measure.resident_mib()
+    run, _ = contender(workload, name)
+    run()
+    return measure.peak_mib_during(run) - before
 
 
 if __name__ == "__main__":
-    main()
+    measure.time_and_memory("benchmarks.fit", WORKLOADS, 5, compare, peak_mib)

@@ -1,12 +1,13 @@
 """Timing and memory measurement that the benchmarks share."""
 
+import argparse
 import json
 import re
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -95,6 +96,38 @@ def in_own_process(module: str, *arguments: str) -> Any:
     if done.returncode:
         raise RuntimeError(done.stderr[-4000:])
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def time_and_memory(
+    module: str,
+    workloads: Iterable[str],
+    rounds: int,
+    compare: Callable[[str, int], Iterable[str]],
+    peak_mib: Callable[[str, str], float],
+) -> None:
+    """The command line of a benchmark that times contenders, then measures their memory.
+
+    Args:
+        module: The benchmark, which is run again for each memory figure.
+        workloads: Their names.
+        rounds: The default.
+        compare: Prints one workload's times, and returns the contenders whose memory is wanted.
+        peak_mib: Measures one contender on one workload, in a process that has done nothing else.
+    """
+    parser = argparse.ArgumentParser(f"python -m {module}")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--only", choices=list(workloads))
+    parser.add_argument("--no-memory", action="store_true")
+    parser.add_argument("--memory-of", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.memory_of:
+        print(peak_mib(options.only, options.memory_of))
+        return
+    for workload in [options.only] if options.only else workloads:
+        contenders = compare(workload, options.rounds)
+        for name in [] if options.no_memory else contenders:
+            peak = in_own_process(module, "--only", workload, "--memory-of", name)
+            print(f"  peak memory with {name}: {peak:.0f} MiB", flush=True)
 
 
 def verdict(ratio: float, target: float) -> str:

@@ -3,7 +3,6 @@
 python -m benchmarks.updates [--rounds N] [--only NAME] [--no-memory]
 """
 
-import argparse
 from collections.abc import Callable
 from typing import Any
 
@@ -55,17 +54,17 @@ class Workload:
         )
 
 
-def print_memory(workload_name: str, name: str) -> None:
+def peak_mib(workload_name: str, name: str) -> float:
     """The peak that the optimizer adds to the process, once it has compiled."""
     workload = Workload(workload_name)
     variables = workload.variables()
     before = measure.resident_mib()
     run = workload.contender(name, variables)
     run()
-    print(measure.peak_mib_during(run) - before)
+    return measure.peak_mib_during(run) - before
 
 
-def compare(name: str, rounds: int, memory: bool) -> None:
+def compare(name: str, rounds: int) -> list[str]:
     workload = Workload(name)
     variables = {contender: workload.variables() for contender in CONTENDERS}
     runs = {
@@ -89,26 +88,8 @@ def compare(name: str, rounds: int, memory: bool) -> None:
     print(
         f"  cost of noise_scale: {seconds[MEASURING] / seconds[OURS] - 1:+.0%} (target: under 10%)"
     )
-    for contender in (fastest, OURS) * memory:
-        peak = measure.in_own_process(
-            "benchmarks.updates", "--only", name, "--memory-of", contender
-        )
-        print(f"  peak memory added by {contender}: {peak:.0f} MiB", flush=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--only", choices=list(TARGETS))
-    parser.add_argument("--no-memory", action="store_true")
-    parser.add_argument("--memory-of", choices=CONTENDERS, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.memory_of:
-        print_memory(options.only, options.memory_of)
-        return
-    for name in [options.only] if options.only else TARGETS:
-        compare(name, options.rounds, not options.no_memory)
+    return [fastest, OURS]
 
 
 if __name__ == "__main__":
-    main()
+    measure.time_and_memory("benchmarks.updates", TARGETS, 9, compare, peak_mib)
