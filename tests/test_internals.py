@@ -4,6 +4,7 @@ The sources are read, not imported, so that a name which has moved fails one tes
 """
 
 import ast
+import inspect
 import operator
 import pkgutil
 import re
@@ -127,6 +128,13 @@ def graph(_):
     return tf.function(lambda x: x + 1).get_concrete_function(tf.constant(1.0)).graph
 
 
+def cluster_class(_):
+    """That of a coordinator's `_cluster`. Making one would take a running cluster."""
+    coordinator = tf.distribute.coordinator.ClusterCoordinator
+    assert "self._cluster = Cluster(" in inspect.getsource(coordinator)
+    return inspect.getmodule(coordinator).Cluster
+
+
 def masked_tensor(_):
     return keras.layers.Masking()(tf.ones([1, 1, 1]))
 
@@ -148,7 +156,7 @@ ATTRIBUTES = [
         checkpoint_after_async_save,
         "_async_checkpointer _async_checkpointer_impl _checkpoint_options _kwargs _root _write "
         "_saver._graph_view.breadth_first_traversal _deferred_dependencies _trackable_children "
-        "_serialize_to_tensors _copy_trackable_to_cpu",
+        "_serialize_to_tensors _restore_from_tensors _copy_trackable_to_cpu",
     ),
     (
         "checkpoints.py",
@@ -159,8 +167,12 @@ ATTRIBUTES = [
     ("tapes.py", tape, "_tape._tape"),
     ("tapes.py", graph, "_capture_helper _create_op_internal _function_captures"),
     ("tapes.py", lambda _: graph(_).outputs[0], "_id op._gradient_function"),
-    ("tapes.py", masked_tensor, "_id _keras_mask"),
-    ("tapes.py", lambda _: keras.layers.Dense(1), "_flatten_layers _losses"),
+    ("tapes.py", masked_tensor, "_id"),
+    ("models.py", masked_tensor, "_keras_mask"),
+    ("models.py", lambda _: keras.activations.softmax(tf.ones([1, 2])), "_keras_logits"),
+    ("models.py", lambda _: keras.layers.Dense(1), "_flatten_layers _losses"),
+    ("models.py", lambda _: keras.callbacks.CallbackList(), "_async_train"),
+    ("graphs.py", cluster_class, "stop"),
     ("graphs.py", graph, "outer_graph building_function"),
     ("graphs.py", lambda _: graph(_).outputs[0], "op._is_stateful"),
     (

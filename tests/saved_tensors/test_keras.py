@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+import tf_accum
 from tf_accum.hooks.saved_tensors import save_as_int8, save_on_disk, saved_tensors_hooks
 
 RNG = np.random.default_rng(0)
@@ -104,6 +105,34 @@ def test_mixed_precision_packs_no_cast_weight(policy, run, lossless, packed, ass
     assert sorted(packed) == [(10, 6), (10, 7), (10, 8)]
 
 
+@pytest.mark.parametrize("how", ["in the layer", "own layer", "whole model"])
+@pytest.mark.parametrize(
+    ("head", "loss"), [("softmax", "categorical_crossentropy"), ("sigmoid", "binary_crossentropy")]
+)
+def test_a_confident_classifier_keeps_its_logits(head, loss, how, run, lossless, assert_same):
+    def make(hooks=None):
+        keras.utils.set_random_seed(0)
+        parts = [layers.Dense(4, head)]
+        if how == "own layer":
+            parts = [layers.Dense(4), layers.Activation(head)]
+        model = keras.Sequential([keras.Input((6,)), *parts])
+        parts[0].kernel.assign(30 * parts[0].kernel)
+        if hooks and how == "whole model":
+            return hooks(model)
+        if hooks:
+            hooks.apply_to(model)
+        return model
+
+    def classify(model):
+        with tf.GradientTape() as tape:
+            value = tf.reduce_sum(keras.losses.get(loss)(np.eye(4)[TOKENS[:, 0]], model(FEATURES)))
+        return value, tape.gradient(value, model.trainable_weights)
+
+    expected = classify(make())
+    assert_same(run(classify)(make(lossless)), expected)
+    assert_same(run(classify)(make(save_as_int8())), expected, tolerance=0.03)
+
+
 def test_a_whole_model_as_one_block(run, lossless, assert_same):
     assert_same(run(step)(lossless(stateful_model()), FEATURES), step(stateful_model(), FEATURES))
 
@@ -149,12 +178,48 @@ def test_the_saved_model_is_the_plain_one(tmp_path):
     assert contents(tmp_path / "hooked.keras") == before
 
 
-def test_hooks_come_and_go_between_fits():
+@pytest.fixture
+def counting():
+    """Hooks, and the number of times that they have packed."""
     calls = tf.Variable(0)
 
     def pack(x):
         calls.assign_add(1)
         return x
+
+    return saved_tensors_hooks(pack, tf.identity), calls
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_hooks_come_and_go_within_a_fit(counting, accumulates):
+    (hooks, calls), handles = counting, []
+    model = keras.Sequential([keras.Input((6,)), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    if accumulates:
+        tf_accum.accumulate(model, 2)
+    callback = keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda epoch, _: handles.append(hooks.apply_to(model)) if epoch == 1 else 0,
+        on_epoch_end=lambda epoch, _: handles.pop().remove() if epoch == 1 else 0,
+    )
+    model.fit(FEATURES, TARGETS, batch_size=5, epochs=3, verbose=0, callbacks=[callback])
+    assert int(calls) == 2
+
+
+def test_hooks_come_and_go_under_a_trainer(counting):
+    hooks, calls = counting
+    model = keras.Sequential([keras.Input((6,)), layers.Dense(1)])
+    data = tf.data.Dataset.from_tensors((FEATURES, TARGETS)).repeat()
+    trainer = tf_accum.Trainer(model, "sgd", "mse", data, 2, progress=False)
+    trainer.train(1)
+    handle = hooks.apply_to(model)
+    trainer.train(2)
+    handle.remove()
+    trainer.train(3)
+    assert int(calls) == 2
+
+
+def test_hooks_come_and_go_between_fits(counting):
+    hooks, calls = counting
 
     def packs_in_fit():
         calls.assign(0)
@@ -165,7 +230,6 @@ def test_hooks_come_and_go_between_fits():
     model = keras.Sequential([keras.Input((6,)), layers.Dense(3, "tanh"), layers.Dense(1)])
     model.compile("sgd", "mse")
     assert packs_in_fit() == 0
-    hooks = saved_tensors_hooks(pack, tf.identity)
     handle = hooks.apply_to(model, layers=model.layers[1:])
     assert packs_in_fit() == 1
     handle.remove()

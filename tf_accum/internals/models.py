@@ -4,16 +4,18 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import masking
+from keras.src.backend.common import masking, symbolic_scope
 from keras.src.losses import loss as reductions
 from keras.src.random import seed_generator
 
 from tf_accum.internals.optimizers import overriding
 
+in_shape_inference = symbolic_scope.in_symbolic_scope
 mask_of = masking.get_keras_mask
 apply_mask = reductions.apply_mask
 to_same_rank = reductions.squeeze_or_expand_to_same_rank
@@ -25,13 +27,33 @@ EXTRA_LOSS_METHOD = "_aggregate_additional_loss"
 BUILD_METHOD = "_maybe_symbolic_build"
 
 
-def layers_of(model: keras.Model) -> list[keras.layers.Layer]:
-    """The model and all layers in it."""
-    return model._flatten_layers()
+def layers_of(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
+    """The layer or model, and all layers in it."""
+    return layer._flatten_layers()
 
 
 def added_losses(layer: keras.layers.Layer) -> list[Any]:
-    return list(layer._losses)
+    """The very list that the layer's `add_loss` appends to."""
+    return layer._losses
+
+
+def logits_of(tensor: tf.Tensor) -> Any:
+    """The input of the softmax or sigmoid that made `tensor`, or None. A cross-entropy uses it."""
+    return getattr(tensor, "_keras_logits", None)
+
+
+def copy_notes(source: tf.Tensor, target: tf.Tensor, replace: Callable[[Any], Any]) -> None:
+    """Gives `target` the mask that Keras attached to `source`, and `replace` of its logits."""
+    if (mask := getattr(source, "_keras_mask", None)) is not None:
+        target._keras_mask = mask
+    if (logits := logits_of(source)) is not None:
+        target._keras_logits = replace(logits)
+
+
+def retrace(model: keras.Model) -> None:
+    """Has the next training step traced anew, even in the middle of `fit`."""
+    if model.train_function is not None:
+        model.make_train_function(force=True)
 
 
 def compiled_loss(model: keras.Model) -> Any:
@@ -93,11 +115,34 @@ def called_by_keras() -> tuple[bool, bool]:
         inspect.unwrap(keras.Model.train_step).__code__,
         inspect.unwrap(keras.optimizers.LossScaleOptimizer.apply).__code__,
     )
-    codes, frame = set(), sys._getframe()
-    while frame.f_back is not None:
-        frame = frame.f_back
-        codes.add(frame.f_code)
+    codes = {frame.f_code for frame in _callers()}
     return wanted[0] in codes, wanted[1] in codes
+
+
+def callbacks_of_running_fit(model: keras.Model) -> keras.callbacks.CallbackList | None:
+    """The callbacks of the `model.fit` that is among the callers, if one is.
+
+    Keras keeps them only in a local variable. Passing another one in instead would break a
+    subclass whose own `fit` has other arguments, or default callbacks.
+    """
+    for frame in _callers():
+        if frame.f_code.co_name == "fit" and frame.f_locals.get("self") is model:
+            for value in frame.f_locals.values():
+                if isinstance(value, keras.callbacks.CallbackList):
+                    return value
+    return None
+
+
+def call_in_step(callbacks: keras.callbacks.CallbackList) -> None:
+    """Has training wait for batch callbacks, which Keras may have put on other threads."""
+    callbacks._async_train = False
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = sys._getframe().f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def activity_is_averaged() -> bool:

@@ -22,6 +22,12 @@ def backend_variable(variable: Any) -> Any:
     return variable._value if isinstance(variable, keras.Variable) else variable
 
 
+def name_of(variable: Any) -> str:
+    """What messages call a variable of either kind."""
+    name = getattr(variable, "path", None) or getattr(variable, "name", None) or "unnamed"
+    return name.removesuffix(":0")
+
+
 def built_variables(optimizer: Any) -> list[Any]:
     return list(optimizer._trainable_variables)
 

@@ -1,13 +1,11 @@
-"""The private names behind tapes, graphs and Keras layers that saved-tensor hooks rely on."""
+"""The private names behind the tapes and graphs that saved-tensor hooks rely on."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import keras
 import tensorflow as tf
-from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_optimization_barrier
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.impl.api import autograph_artifact
@@ -21,7 +19,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 EagerTensor = tf.__internal__.EagerTensor
 FuncGraph = tf.__internal__.FuncGraph
 any_tape_active = record.could_possibly_record
-in_keras_shape_inference = in_symbolic_scope
 optimization_barrier = xla_optimization_barrier
 record_on_tapes = record.record_operation
 record_op_on_tapes = tf.__internal__.record_gradient
@@ -87,11 +84,6 @@ def observe_ops(callback: Callable[..., None]) -> Iterator[None]:
         yield
     finally:
         op_callbacks.remove_op_callback(callback)
-
-
-def compiling_with_xla() -> bool:
-    """Tells whether the function being traced will be compiled by XLA."""
-    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def hide_from_autograph(function: F) -> F:
@@ -176,20 +168,3 @@ class BackwardGraph(FuncGraph):  # type: ignore[misc,valid-type]
         return super()._create_op_internal(
             op_type, inputs, dtypes, input_types, name, *args, **kwargs
         )
-
-
-def copy_keras_mask(source: tf.Tensor, target: tf.Tensor) -> None:
-    """Gives `target` the mask that Keras attached to `source`, if there is one."""
-    mask = getattr(source, "_keras_mask", None)
-    if mask is not None:
-        target._keras_mask = mask
-
-
-def layers_within(layer: keras.Layer) -> list[keras.Layer]:
-    """Returns a layer and all the layers inside it."""
-    return layer._flatten_layers()
-
-
-def added_losses(layer: keras.Layer) -> list[tf.Tensor]:
-    """Returns the very list that this layer's `add_loss` appends to."""
-    return layer._losses

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_accum.gradients import values_of
 from tf_accum.hooks.saved_tensors.analysis import ancestors, fragile_inputs
 from tf_accum.hooks.saved_tensors.recording import SHAPE_OPS, Recording
 from tf_accum.internals import tapes
@@ -79,5 +80,4 @@ def _like(traced: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
 def _depends_on(gradient: Any, seeds: set[tf.Operation]) -> bool:
     if gradient is None:
         return False
-    values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-    return not seeds.isdisjoint(ancestors([values.op]))
+    return not seeds.isdisjoint(ancestors([values_of(gradient).op]))

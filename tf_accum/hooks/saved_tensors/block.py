@@ -11,7 +11,7 @@ from tf_accum.hooks.saved_tensors.backward import Backward
 from tf_accum.hooks.saved_tensors.ordering import wait
 from tf_accum.hooks.saved_tensors.packed import Packed, Pair, Saved
 from tf_accum.hooks.saved_tensors.recording import EagerRecording, GraphRecording, Recording
-from tf_accum.internals import tapes
+from tf_accum.internals import models, tapes
 from tf_accum.internals.tapes import tensor_id
 
 _running = threading.local()
@@ -44,7 +44,7 @@ def run_block(pair: Pair, name: str, block: Callable[[], Any], arguments: Any) -
 
 
 def _run(pair: Pair, name: str, block: Callable[[], Any], arguments: Any) -> Any:
-    if tapes.in_keras_shape_inference() or not tapes.any_tape_active():
+    if models.in_shape_inference() or not tapes.any_tape_active():
         return block()
     kind = EagerRecording if tf.executing_eagerly() else GraphRecording
     recording: Recording = kind(_tensors_in(arguments))
@@ -55,7 +55,10 @@ def _run(pair: Pair, name: str, block: Callable[[], Any], arguments: Any) -> Any
             f"{name} has saved-tensor hooks and pauses the tape with stop_recording(), which they "
             "do not support. Use tf.stop_gradient."
         )
-    distinct = {tensor_id(t): t for t in _tensors_in(result) if recording.is_differentiable(t)}
+    results = _tensors_in(result)
+    # A cross-entropy goes round a softmax or sigmoid to its logits, so those leave the block too.
+    results += [models.logits_of(tensor) for tensor in results]
+    distinct = {tensor_id(t): t for t in results if recording.is_differentiable(t)}
     outputs = list(distinct.values())
     if not outputs or not recording.sources:
         return result
@@ -65,7 +68,10 @@ def _run(pair: Pair, name: str, block: Callable[[], Any], arguments: Any) -> Any
     for reference in detached:
         if (tensor := reference()) is not None:
             _refuse_gradient([tensor], recording.sources, _escape_error(name))
-    return _substitute(result, dict(zip(distinct, aliases, strict=True)))
+    replacements = dict(zip(distinct, aliases, strict=True))
+    for output, alias in zip(outputs, aliases, strict=True):
+        models.copy_notes(output, alias, lambda logits: _substitute(logits, replacements))
+    return _substitute(result, replacements)
 
 
 class _Gradient:
@@ -113,14 +119,13 @@ class _Gradient:
         _refuse_gradient([anchor], sources, _second_order_error(self._name))
         self._anchor = [anchor]
         tapes.record_on_tapes("SavedTensorsBlock", joint, sources, self._differentiate)
-        for index, (output, alias) in enumerate(zip(outputs, aliases, strict=True)):
+        for index, alias in enumerate(aliases):
             # A tape passes zeros for an unused output. Only a record of its own tells them apart.
             tapes.record_on_tapes(
                 "SavedTensorsOutput", [alias], [joint[index]], self._note_reached(index)
             )
             if not tf.executing_eagerly():
                 tapes.set_graph_gradient(alias.op, self._warn_of_bypass)
-            tapes.copy_keras_mask(output, alias)
             Packed.share(self._origins[index], alias)
         return aliases
 

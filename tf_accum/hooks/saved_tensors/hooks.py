@@ -82,7 +82,8 @@ class SavedTensorsHooks:
         """Puts the hooks on a model's layers, in place, each layer as one block.
 
         The model keeps its weights and its saved format, and the hooks are not saved with it. They
-        take effect at the next `fit`; a `tf.function` of your own must be traced afterwards.
+        take effect at the next step of `fit` or of a Trainer; a `tf.function` of your own must be
+        traced afterwards.
 
         Args:
             model: A Keras model.

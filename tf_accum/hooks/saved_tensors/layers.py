@@ -8,7 +8,7 @@ import keras
 
 from tf_accum.hooks.saved_tensors.block import run_block, running_pair
 from tf_accum.hooks.saved_tensors.packed import Pair
-from tf_accum.internals import tapes
+from tf_accum.internals import models, tapes
 
 
 def _run_layer(
@@ -18,12 +18,12 @@ def _run_layer(
 
     def block() -> Any:
         result = forward(*args, **kwargs)
-        return result, [list(tapes.added_losses(inner)) for inner in layers]
+        return result, [list(models.added_losses(inner)) for inner in layers]
 
-    layers = tapes.layers_within(layer)
+    layers = models.layers_of(layer)
     result, losses = run_block(pair, f"layer '{layer.name}'", block, (args, kwargs))
     for inner, own in zip(layers, losses, strict=True):
-        tapes.added_losses(inner)[:] = own
+        models.added_losses(inner)[:] = own
     return result
 
 
@@ -98,16 +98,13 @@ class ModelHooks:
         self._calls = [_HookedCall(own, layer) for layer in dict.fromkeys(chosen)]
         for call in self._calls:
             call.install()
-        self._retrace()
+        models.retrace(model)
 
     def remove(self) -> None:
         """Takes the hooks off the model. A second call does nothing."""
         for call in self._calls:
             call.uninstall()
-        self._retrace()
-
-    def _retrace(self) -> None:
-        self._model.train_function = None
+        models.retrace(self._model)
 
 
 def _default_layers(model: keras.Model) -> Iterator[keras.Layer]:
@@ -124,11 +121,11 @@ def _check(model: keras.Model, chosen: list[keras.Layer]) -> None:
             f"There are no layers to hook in model '{model.name}'. If it makes its layers when it "
             "is built, build it first."
         )
-    within = tapes.layers_within(model)
+    within = models.layers_of(model)
     for layer in chosen:
         if not any(layer is inner for inner in within):
             raise ValueError(f"{layer!r} is not a layer of model '{model.name}'. Nothing changed.")
-        for inner in tapes.layers_within(layer):
+        for inner in models.layers_of(layer):
             if isinstance(inner, HookedLayer) or isinstance(inner.call, _HookedCall):
                 raise ValueError(
                     f"Layer '{inner.name}' already has saved-tensor hooks, and they cannot be "

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_accum.internals import tapes
+from tf_accum.internals import graphs, tapes
 
 
 def _fits_barrier(tensor: tf.Tensor) -> bool:
@@ -27,7 +27,7 @@ def wait(
     """
     if tf.executing_eagerly():
         return list(tensors), list(others)
-    if tapes.compiling_with_xla():
+    if graphs.under_xla():
         return _wait_in_xla(tensors, others)
     held = []
     with tf.control_dependencies([*tensors, *others]):

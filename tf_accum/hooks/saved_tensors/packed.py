@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_accum.internals.tapes import compiling_with_xla, tensor_id
+from tf_accum.internals import graphs
+from tf_accum.internals.tapes import tensor_id
 
 
 class Pair(NamedTuple):
@@ -23,7 +24,7 @@ _packed: "weakref.WeakValueDictionary[int, Packed]" = weakref.WeakValueDictionar
 
 def _require_shape(value: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
     """Fails at run time on a wrong shape, which the gradient's ops might broadcast in silence."""
-    if compiling_with_xla():
+    if graphs.under_xla():
         return tf.reshape(value, shape)  # XLA drops assertions, but does check a reshape.
     message = "The unpack hook returned another shape than the activation that was packed."
     check = tf.Assert(tf.reduce_all(tf.shape(value) == shape), [message, tf.shape(value), shape])

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum.hooks.saved_tensors.hooks import SavedTensorsHooks
-from tf_accum.internals import tapes
+from tf_accum.internals import graphs
 
 # Of int8's 127 magnitudes, the first stands for "too small to count, but not zero".
 _STEPS = 126
@@ -14,7 +14,7 @@ _TINY = 2.0**-10
 
 def refuse_xla(name: str) -> None:
     """Raises if the hooks called `name` are being traced for XLA."""
-    if tapes.compiling_with_xla():
+    if graphs.under_xla():
         raise NotImplementedError(
             f"{name} cannot run under XLA, which keeps a whole computation on one device. Pass "
             "jit_compile=False to compile() or tf.function, or use save_as_bfloat16 or "
