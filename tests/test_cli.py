@@ -73,3 +73,14 @@ def test_build_and_info(capsys, monkeypatch, tmp_path):
     assert main(["info"]) == 0
     assert "not built yet" in capsys.readouterr().out
     assert not os.listdir(tmp_path)
+
+
+def test_info_names_a_prebuilt_library_that_is_missing():
+    output = run_python("-m", "tf_accum", "info", TF_ACCUM_LIBRARY="/no/such.so").stdout
+    assert "/no/such.so is not a file" in output
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out.strip() == tf_accum.__version__

@@ -21,10 +21,11 @@
 #pragma GCC visibility push(default)
 extern "C" {
 
-// tf_accum/native/stamp.py finds this in the file before it is loaded.
+// tf_accum/native/stamp.py finds this in the file before it is loaded. Raise
+// the interface, there too, whenever the package comes to need a newer library.
 extern const char tf_accum_stamp[] =
     "tf_accum stamp: tensorflow=" TF_ACCUM_RELEASE
-    " graph_def=" TF_ACCUM_GRAPH_DEF;
+    " graph_def=" TF_ACCUM_GRAPH_DEF " interface=1";
 
 bool tf_accum_has_gpu_kernels() {
 #ifdef TF_ACCUM_WITH_CUDA

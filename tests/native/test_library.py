@@ -35,14 +35,18 @@ def refusal(content, tmp_path, monkeypatch):
 def test_a_library_for_another_release_is_refused(content, refusal):
     start = content.index(b"tf_accum stamp: ")
     stamp = content[start : content.index(b"\0", start)]
-    other = f"tf_accum stamp: tensorflow=1.2.3 graph_def={tf.version.GRAPH_DEF_VERSION}\0"
-    message = refusal(content.replace(stamp, other.encode()) + bytes(len(stamp)))
+    other = stamp.replace(f"={tf.__version__} ".encode(), b"=1.2.3 ")
+    message = refusal(content.replace(stamp, other) + bytes(len(stamp)))
     assert "built for TensorFlow 1.2.3" in message and f"is TensorFlow {tf.__version__}" in message
 
 
 def test_a_library_from_other_headers_is_refused(content, refusal):
     ours = f"graph_def={tf.version.GRAPH_DEF_VERSION}".encode()
     assert "GraphDef version 1000" in refusal(content.replace(ours, b"graph_def=1000"))
+
+
+def test_a_library_from_another_tf_accum_is_refused(content, refusal):
+    assert "it has interface 0" in refusal(content.replace(b" interface=1\0", b" interface=0\0"))
 
 
 @pytest.mark.parametrize("size", [20, 100_000, -1])
@@ -57,7 +61,8 @@ def test_other_files_are_refused(refusal):
 
 def test_a_failure_of_the_loader_names_the_fix(tmp_path, monkeypatch):
     path = tmp_path / "library.so"
-    path.write_text(f"tf_accum stamp: tensorflow= graph_def={tf.version.GRAPH_DEF_VERSION}\0")
+    graph_def = tf.version.GRAPH_DEF_VERSION
+    path.write_text(f"tf_accum stamp: tensorflow= graph_def={graph_def} interface=1\0")
     monkeypatch.setenv("TF_ACCUM_LIBRARY", str(path))
     with pytest.raises(native.BuildError, match=r"cannot load .*Build it again"):
         dir(library._RawOps())

@@ -32,7 +32,7 @@ def describe() -> str:
 
 
 def _library_facts() -> dict[str, str]:
-    if not build.cached_library().exists():
+    if not (build.prebuilt_library() or build.cached_library().exists()):
         return {
             "library": "not built yet; run `tf-accum build`",
             "instruction set": "chosen when the library loads",

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+import tf_accum
 from tf_accum import native
 from tf_accum.cli import info
 from tf_accum.cli.demo import run
@@ -33,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("tf-accum", description="Exact gradient accumulation.")
+    parser.add_argument("--version", action="version", version=tf_accum.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("build", help="compile the op library now, and print its path")
     commands.add_parser("info", help="show versions, tools, the cache and the chosen components")

@@ -14,11 +14,8 @@ from pathlib import Path
 import filelock
 
 from tf_accum.native import cache, toolchain
-from tf_accum.native.cache import cache_dir
 from tf_accum.native.compile import PARTIAL, make_library, report
 from tf_accum.native.toolchain import BuildError
-
-__all__ = ["build", "cache_dir", "cached_library", "prebuilt_library"]
 
 _ABANDONED_SECONDS = 24 * 60 * 60
 

@@ -9,12 +9,13 @@ import tensorflow as tf
 from tf_accum.native.toolchain import BuildError
 
 # Written by cc/kernels/exports.cc.
-_STAMP = re.compile(rb"tf_accum stamp: tensorflow=([!-~]*) graph_def=(\d+)\0")
+_STAMP = re.compile(rb"tf_accum stamp: tensorflow=([!-~]*) graph_def=(\d+) interface=(\d+)\0")
+_INTERFACE = 1
 _ELF64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 
 
 def check(library: Path, fix: str) -> None:
-    """Raises BuildError, ending in `fix`, unless `library` is whole and for this TensorFlow."""
+    """Raises BuildError, ending in `fix`, unless `library` is whole and belongs here."""
     try:
         if not library.is_file():
             raise BuildError(f"{library} is not a file. {fix}")
@@ -28,6 +29,11 @@ def check(library: Path, fix: str) -> None:
         raise BuildError(
             f"{library} is not a tf_accum op library: it lacks the stamp from "
             f"cc/kernels/exports.cc. {fix}"
+        )
+    if int(stamp[3]) != _INTERFACE:
+        raise BuildError(
+            f"{library} is from another release of tf-accum: it has interface {int(stamp[3])}, and "
+            f"this one needs {_INTERFACE}. {fix}"
         )
     release, graph_def = stamp[1].decode(), int(stamp[2])
     if release not in ("", tf.__version__) or graph_def != tf.version.GRAPH_DEF_VERSION:

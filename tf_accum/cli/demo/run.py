@@ -44,7 +44,7 @@ def main(options: argparse.Namespace, argv: Sequence[str]) -> None:
     if not speaks:
         return
     components = model.optimizer.components
-    device = "GPU" if tf.config.list_logical_devices("GPU") else "CPU"
+    device = tf.DeviceSpec.from_string(model.weights[0].value.device).device_type
     if device == "CPU" and "NativeAccumulator" in components:
         device += f", {native.instruction_set()}"
     print(f"test accuracy: {accuracy:.2%}")
