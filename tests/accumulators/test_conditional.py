@@ -156,3 +156,9 @@ def test_the_reference_serves_raw_ops():
     portable = tf_accum.ConditionalAccumulator(tf.float32, [], component="PortableAccumulator")
     with pytest.raises(tf.errors.UnimplementedError, match="accumulator_ref"):
         _ = portable.accumulator_ref
+
+
+def test_a_dense_gradient_is_not_taken_for_slices():
+    accumulator = tf_accum.SparseConditionalAccumulator(tf.float32, [2])
+    with pytest.raises(TypeError, match=r"must be a tf\.IndexedSlices"):
+        accumulator.apply_indexed_slices_grad(tf.ones([2]))

@@ -245,3 +245,9 @@ except KeyboardInterrupt:
     print(float(accumulator.take_grad(2, timeout=5)))
 """
     assert run_python("-c", script).stdout.strip() == "2.0"
+
+
+def test_a_variable_that_is_listed_twice_is_refused():
+    tied = tf.Variable(0.0, name="tied")
+    with pytest.raises(ValueError, match="tied is listed twice, at 0 and at 2"):
+        tf_accum.GradientAccumulator([tied, tf.Variable(0.0), tied])

@@ -21,6 +21,7 @@ def test_tensor_hooks_chain_in_order_and_come_off(wrap, component):
     accumulator.register_hook(variable, lambda g: g + 1)
     gone = accumulator.register_hook(variable, lambda g: g * 100)
     accumulator.register_hook(variable, lambda g: None)
+    accumulator.register_hook(variable, lambda g: tf.debugging.assert_positive(g))
     accumulator.register_hook(variable, lambda g: 2 * g if g[0] > 0 else g)
     gone.remove()
     gone.remove()
@@ -160,6 +161,7 @@ def test_without_hooks_the_graph_has_one_op_of_work():
 def test_norm_clipping_adds_repeated_rows_first(wrap):
     clip = wrap(tf_accum.clip_by_norm_hook(1.0))
     assert_same_weights([dense(clip(tf.constant([3.0, 4.0])))], [[0.6, 0.8]])
+    assert_same_weights([dense(clip(tf.constant([3e19, 4e19])))], [[0.6, 0.8]])
     assert_same_weights([dense(clip(tf.constant([0.0, 0.5])))], [[0, 0.5]])
     assert_same_weights([dense(clip(slices([0, 1, 0], [1, 4, 2], [2])))], [[0.6, 0.8]])
     with pytest.raises(ValueError, match="max_norm"):
@@ -187,3 +189,8 @@ def test_a_hook_sees_the_gradient_of_a_summed_loss():
     tf_accum.accumulate(model, 2).optimizer.register_hook(model.layers[1].bias, seen.append)
     model.train_on_batch(x, y)
     assert_same_weights(seen, [expected])
+
+
+def test_adaptive_clipping_of_a_gradient_whose_square_overflows():
+    clip = tf_accum.adaptive_clip_hook(keras.Variable([6.0, 8.0]), 0.1)
+    assert_same_weights([dense(clip(tf.constant([3e19, 4e19])))], [[0.6, 0.8]])

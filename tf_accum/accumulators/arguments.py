@@ -98,12 +98,18 @@ class Variables:
         self.specs = tuple(_spec(i, variable) for i, variable in enumerate(self.all))
         # A Keras variable and the one inside it are the same variable.
         self._indices = {id(optimizers.backend_variable(v)): i for i, v in enumerate(self.all)}
+        for i, variable in enumerate(self.all):
+            if (last := self.index(variable)) != i and not isinstance(variable, tf.TensorSpec):
+                raise ValueError(
+                    f"Variable {self.specs[i].name} is listed twice, at {i} and at {last}. List "
+                    "tied weights once: their gradient already covers every use."
+                )
 
     def index(self, variable: Any) -> int:
         try:
             return self._indices[id(optimizers.backend_variable(variable))]
         except KeyError:
-            name = getattr(variable, "path", None) or getattr(variable, "name", repr(variable))
+            name = optimizers.name_of(variable) if hasattr(variable, "name") else repr(variable)
             raise ValueError(
                 f"Unknown variable {name}: it is not one of the {len(self.all)} that this was "
                 "built for."
@@ -158,11 +164,11 @@ def current_device() -> str:
 def _spec(index: int, variable: Any) -> tf.TensorSpec:
     if not (hasattr(variable, "shape") and hasattr(variable, "dtype")):
         raise TypeError(f"variables[{index}] must be a variable, but is {variable!r}.")
-    name = getattr(variable, "path", None) or getattr(variable, "name", None) or "unnamed"
+    name = optimizers.name_of(variable)
     dtype = tf.as_dtype(variable.dtype).base_dtype
     if dtype not in DTYPES:
         raise TypeError(
             f"Variable {index} ({name}) is {dtype.name}, but only float16, bfloat16, float32 and "
             "float64 can be accumulated."
         )
-    return tf.TensorSpec(variable.shape, dtype, name=name.removesuffix(":0"))
+    return tf.TensorSpec(variable.shape, dtype, name=name)

@@ -197,6 +197,11 @@ class SparseConditionalAccumulator(_OneTensor):
         weight: Any = 1.0,
     ) -> tf.Operation | None:
         """`apply_grad` for a `tf.IndexedSlices`."""
+        if not all(hasattr(grad, part) for part in ("indices", "values", "dense_shape")):
+            raise TypeError(
+                f"grad must be a tf.IndexedSlices, but is a {type(grad).__name__}. Nothing was "
+                "accumulated."
+            )
         parts = grad.indices, grad.values, grad.dense_shape
         return self.apply_grad(*parts, local_step, name, weight=weight)
 

@@ -19,7 +19,7 @@ def clip_by_norm_hook(max_norm: float) -> Callable[[Any], Any]:
 
     def clip_by_norm(grad: Any) -> Any:
         grad = gradients.distinct_rows(grad)
-        norm = tf.sqrt(gradients.squared_norm([grad]))
+        norm = _norms(gradients.values_of(grad), axes=None)
         return gradients.scaled(grad, max_norm / tf.maximum(norm, max_norm))
 
     return clip_by_norm
@@ -49,19 +49,21 @@ def adaptive_clip_hook(
         raise ValueError(f"unit_axis is {unit_axis}, but the variable has {rank} axes.")
     axes = [axis for axis in range(rank) if rank < 2 or axis != unit_axis % rank]
 
-    def norms(tensor: tf.Tensor) -> tf.Tensor:
-        wide = tf.cast(tensor, gradients.sum_dtype(tensor.dtype))
-        return tf.sqrt(tf.reduce_sum(tf.square(wide), axes, keepdims=True))
-
     def adaptive_clip(grad: Any) -> Any:
         grad = gradients.distinct_rows(grad)
         weights = tf.convert_to_tensor(variable)
         if isinstance(grad, tf.IndexedSlices) and 0 not in axes:
             weights = tf.gather(weights, grad.indices)
-        limit = clipping * tf.maximum(norms(weights), epsilon)
-        return gradients.scaled(grad, limit / tf.maximum(norms(gradients.values_of(grad)), limit))
+        limit = clipping * tf.maximum(_norms(weights, axes), epsilon)
+        norms = _norms(gradients.values_of(grad), axes)
+        return gradients.scaled(grad, limit / tf.maximum(norms, limit))
 
     return adaptive_clip
+
+
+def _norms(tensor: tf.Tensor, axes: list[int] | None) -> tf.Tensor:
+    # The square of an exploding gradient overflows float32, which would clip it to zeros.
+    return tf.sqrt(tf.reduce_sum(tf.square(tf.cast(tensor, tf.float64)), axes, keepdims=True))
 
 
 def _check_positive(**numbers: float) -> None:

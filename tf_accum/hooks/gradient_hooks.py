@@ -178,7 +178,8 @@ def _run_chain(chain: Sequence[HookHandle], given: Any, factor: Any) -> Any:
     grad = gradients.scaled(given, factor) if rescaled else given
     for handle in chain:
         result = graphs.with_autograph(handle._fn)(grad)
-        if result is not None:
+        # Where `tf.print` and assertions return None eagerly, in a graph they return their op.
+        if result is not None and not isinstance(result, tf.Operation):
             grad = _checked(result, grad, handle)
     if not rescaled:
         return grad
@@ -190,7 +191,7 @@ def _run_chain(chain: Sequence[HookHandle], given: Any, factor: Any) -> Any:
 
 def _checked(result: Any, grad: Any, handle: HookHandle) -> Any:
     variable = handle._target
-    culprit = f"Hook {_name(handle._fn)} on {getattr(variable, 'path', variable.name)}"
+    culprit = f"Hook {_name(handle._fn)} on {optimizers.name_of(variable)}"
     if not isinstance(result, tf.IndexedSlices):
         try:
             result = tf.convert_to_tensor(result)
