@@ -4,9 +4,7 @@ Each case is a whole window on the raw ops, take included, timed inside one `tf.
 sizes of a case take turns, and each time is a median. The last case is the reverse: the table
 grows while the rows given do not, and that should cost nothing.
 
-The largest sparse windows cost more a row. Their results are too large for glibc's malloc to keep,
-so each take gets fresh pages from the system. To see the time without that, set
-`MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_ARENA_MAX=1`.
+A sparse window costs somewhat more a row each time that it outgrows a cache.
 
     python -m benchmarks.scaling [--rounds N]
 """

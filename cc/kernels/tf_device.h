@@ -9,8 +9,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "cc/common/huge_pages.h"
 #include "cc/cpu/cpu_backend.h"
-#include "cc/cpu/huge_pages.h"
 #include "cc/state/device.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/platform/threadpool.h"
@@ -111,7 +111,7 @@ class TfDevice : public Device {
     tf::Tensor tensor(allocator_, ToTensorFlow(dtype), tf::TensorShape({size}));
     if (!tensor.IsInitialized()) return nullptr;
     if constexpr (std::is_same_v<Target, Cpu>) {
-      cpu::AdviseHugePages(DataOf(tensor), tensor.TotalBytes());
+      AdviseHugePages(DataOf(tensor), tensor.TotalBytes());
     }
     return std::make_shared<TfBuffer>(std::move(tensor));
   }

@@ -19,23 +19,25 @@ class RowIndex {
   // Makes room for `count` rows in all, so that Insert does not allocate.
   void Reserve(int64_t count);
 
-  // The position of `row`, or -1.
-  int64_t Find(int64_t row) const {
-    return table_.empty() ? -1 : table_[Probe(row)];
-  }
+  // The position of each of `rows`, or -1.
+  std::vector<int64_t> Find(const std::vector<int64_t>& rows) const;
 
   // The position of `row`, which is added if it is new. Needs room.
   int64_t Insert(int64_t row) {
-    int64_t& position = table_[Probe(row)];
-    if (position < 0) {
-      position = size();
+    const uint64_t hash = Hash(row);
+    uint64_t& entry = table_[Probe(row, hash)];
+    if (entry == 0) {
       rows_.push_back(row);
+      entry = hash << kPositionBits | rows_.size();
     }
-    return position;
+    return PositionOf(entry);
   }
 
-  void Prefetch(int64_t row) const {
-    if (!table_.empty()) __builtin_prefetch(&table_[Home(row)]);
+  // In a loop over `rows` that is at `i`, starts to load the entry of a later
+  // one. A large table is outside the cache, and each entry at a random place.
+  void PrefetchAhead(const std::vector<int64_t>& rows, size_t i) const {
+    if (i + 16 >= rows.size()) return;
+    __builtin_prefetch(&table_[Hash(rows[i + 16]) >> shift_]);
   }
 
   // Keeps the memory for the next window, unless most of it went unused.
@@ -46,24 +48,32 @@ class RowIndex {
               std::vector<int64_t>* positions) const;
 
  private:
-  size_t Home(int64_t row) const {
+  // An entry is 0, or a position + 1 in this many bits and, above them, bits of
+  // the hash. Those spare nearly every look at `rows_` that would not match.
+  static constexpr int kPositionBits = 48;
+
+  static int64_t PositionOf(uint64_t entry) {
+    return static_cast<int64_t>(entry % (uint64_t{1} << kPositionBits)) - 1;
+  }
+
+  static uint64_t Hash(int64_t row) {
     // Two rounds, so that rows with a common stride do not pile up.
-    uint64_t hash = static_cast<uint64_t>(row) * 0x9e3779b97f4a7c15u;
-    hash = (hash ^ (hash >> 32)) * 0xd6e8feb86659fd93u;
-    return hash >> shift_;
+    const uint64_t hash = static_cast<uint64_t>(row) * 0x9e3779b97f4a7c15u;
+    return (hash ^ (hash >> 32)) * 0xd6e8feb86659fd93u;
   }
 
   // Where `row` is in the table, or would go.
-  size_t Probe(int64_t row) const {
-    size_t at = Home(row);
-    while (table_[at] >= 0 && rows_[table_[at]] != row) {
-      at = (at + 1) & (table_.size() - 1);
+  size_t Probe(int64_t row, uint64_t hash) const {
+    for (size_t at = hash >> shift_;; at = (at + 1) & (table_.size() - 1)) {
+      const uint64_t entry = table_[at];
+      if (entry == 0) return at;
+      const bool alike = (entry ^ hash << kPositionBits) >> kPositionBits == 0;
+      if (alike && rows_[PositionOf(entry)] == row) return at;
     }
-    return at;
   }
 
   std::vector<int64_t> rows_;
-  std::vector<int64_t> table_;  // Positions or -1; a power of two in size.
+  std::vector<uint64_t> table_;  // A power of two in size.
   int shift_ = 0;
 };
 

@@ -102,13 +102,14 @@ Status Slot::PlanSparseAdd(Device& device, const Gradient& gradient,
                            AddPlan* plan) {
   plan->groups = RowGroups(gradient.indices);
   const std::vector<int64_t>& rows = plan->groups.rows;
-  plan->targets = rows;
-  if (kind_ == Kind::kDense) return {};
+  if (kind_ == Kind::kDense) {
+    plan->targets = rows;
+    return {};
+  }
+  plan->targets = index_.Find(rows);
   int64_t count = index_.size();
-  for (size_t i = 0; i < rows.size(); ++i) {
-    if (i + 8 < rows.size()) index_.Prefetch(rows[i + 8]);
-    const int64_t position = index_.Find(rows[i]);
-    plan->targets[i] = position >= 0 ? position : count++;
+  for (int64_t& target : plan->targets) {
+    if (target < 0) target = count++;
   }
   index_.Reserve(count);
   if (per_row_ && static_cast<int64_t>(row_weights_.capacity()) < count) {
@@ -165,6 +166,7 @@ void Slot::AddSparse(Backend& backend, const Gradient& gradient, double weight,
     }
     first_new = index_.size();
     for (size_t i = 0; i < groups.rows.size(); ++i) {
+      index_.PrefetchAhead(groups.rows, i);
       if (plan.targets[i] >= first_new) index_.Insert(groups.rows[i]);
     }
     sum_rows = index_.size();

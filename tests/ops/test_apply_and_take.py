@@ -137,6 +137,26 @@ def test_rows_cost_nothing_for_the_size_of_their_table(shape):
     assert rows.values.tolist() == [[3], [2], [5]]
 
 
+@pytest.mark.parametrize("count", [1, 3, 5000, 70_000])
+@pytest.mark.parametrize("spread", ["crowded", "even", "skewed", "strided"])
+def test_many_rows_come_out_sorted_with_their_own_sums(spread, count):
+    random = np.random.default_rng(0)
+    rows = {
+        "crowded": random.integers(0, count, 2 * count),
+        "even": random.integers(0, 2**63 - 1, 2 * count),
+        "skewed": (2 ** random.uniform(0, 62, 2 * count)).astype(np.int64),
+        "strided": random.integers(0, count, 2 * count) << 40,
+    }[spread]
+    values = random.integers(1, 100, len(rows)).astype(np.float32)
+    accumulator = Accumulator([[None]], reduction="SUM")
+    for part in np.array_split(np.arange(len(rows)), 3):
+        accumulator.apply([Rows(values[part], rows[part])])
+    (taken,) = unpack(accumulator.take())
+    distinct, places = np.unique(rows, return_inverse=True)
+    assert_array_equal(taken.indices, distinct)
+    assert_array_equal(taken.values, np.bincount(places, values))
+
+
 def test_an_unknown_shape_holds_for_one_window():
     accumulator = Accumulator([[None]])
     for size in [2, 5, 1]:

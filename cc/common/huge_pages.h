@@ -1,14 +1,15 @@
-// Asks the system for huge pages. Holds no state.
+// Asks the system for huge pages of host memory. Holds no state.
 
-#ifndef TF_ACCUM_CC_CPU_HUGE_PAGES_H_
-#define TF_ACCUM_CC_CPU_HUGE_PAGES_H_
+#ifndef TF_ACCUM_CC_COMMON_HUGE_PAGES_H_
+#define TF_ACCUM_CC_COMMON_HUGE_PAGES_H_
 
 #include <sys/mman.h>
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
-namespace tf_accum::cpu {
+namespace tf_accum {
 
 // With small pages, rows at random addresses cost a page walk each, and a new
 // buffer a fault every 4 KiB. It is only advice, so failure does not matter.
@@ -24,6 +25,16 @@ inline void AdviseHugePages(void* data, size_t bytes) {
 #endif
 }
 
-}  // namespace tf_accum::cpu
+// A vector that may be large, and is used at random places.
+template <typename T>
+std::vector<T> HugeVector(size_t size, T value) {
+  std::vector<T> result;
+  result.reserve(size);
+  AdviseHugePages(result.data(), size * sizeof(T));
+  result.assign(size, value);
+  return result;
+}
 
-#endif  // TF_ACCUM_CC_CPU_HUGE_PAGES_H_
+}  // namespace tf_accum
+
+#endif  // TF_ACCUM_CC_COMMON_HUGE_PAGES_H_
