@@ -4,7 +4,7 @@ import concurrent.futures
 import os
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -72,24 +72,26 @@ def table(files: Sequence[RecordFile]) -> tf.data.Dataset:
     )
 
 
-def read(files: tf.data.Dataset, *, at_once: int, examples: bool) -> tf.data.Dataset:
+def read(files: tf.data.Dataset, *, at_once: int, examples: bool, whole: bool) -> tf.data.Dataset:
     """Returns the records of `files`, taking chunks in turn from `at_once` of them.
 
-    With `examples`, a record that is not a `tf.train.Example` counts as damaged.
+    With `examples`, a record that is not a `tf.train.Example` counts as damaged. `whole` says that
+    no file has a `skip` or a `take`, which cost time for each record.
     """
-    chunks = files.interleave(
-        lambda path, compression, skip, take: _chunks(path, compression, skip, take, examples),
-        cycle_length=at_once,
-        num_parallel_calls=tf.data.AUTOTUNE,
-        deterministic=True,
-    )
-    return chunks.unbatch()
+
+    def one_file(path: tf.Tensor, compression: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> Any:
+        records = tf.data.TFRecordDataset(path, compression)
+        return _chunks(records if whole else records.skip(skip).take(take), path, skip, examples)
+
+    return files.interleave(
+        one_file, cycle_length=at_once, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True
+    ).unbatch()
 
 
 def _chunks(
-    path: tf.Tensor, compression: tf.Tensor, skip: tf.Tensor, take: tf.Tensor, examples: bool
+    records: tf.data.Dataset, path: tf.Tensor, skip: tf.Tensor, examples: bool
 ) -> tf.data.Dataset:
-    """Reads one file.
+    """Checks the records of one file.
 
     TensorFlow's error for a damaged record does not say which file it is in, and a dataset cannot
     catch an error. But it can drop one, and a dropped error leaves a gap in a numbering. So number
@@ -97,7 +99,6 @@ def _chunks(
     chunk at the end makes sure that something follows the gap.
     """
     empty = tf.data.Dataset.from_tensors(tf.constant([], tf.string))
-    records = tf.data.TFRecordDataset(path, compression).skip(skip).take(take)
     numbered = records.batch(_CHUNK).concatenate(empty).enumerate()
     if examples:
         numbered = numbered.map(lambda number, chunk: (number, chunk, _try_parsing(chunk)))

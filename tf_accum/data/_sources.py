@@ -115,6 +115,7 @@ def _from_files(
         files, shard = files[shard.index :: shard.count], Shard(0, 1)
     counts = [file.take for file in files]
     size = None if -1 in counts else shard.size(sum(counts))
+    whole = all((file.skip, file.take) == (0, -1) for file in files)
 
     def read(epoch: tf.Tensor) -> tf.data.Dataset:
         table = _records.table(files)
@@ -124,7 +125,8 @@ def _from_files(
             key = _seeds.key(shuffle_seed, _seeds.Use.FILE_ORDER)
             table = _seeds.shuffle(table, len(files), key, epoch)
             at_once = min(len(files), _FILES_AT_ONCE)
-        records = shard.of_records(_records.read(table, at_once=at_once, examples=examples))
+        records = _records.read(table, at_once=at_once, examples=examples, whole=whole)
+        records = shard.of_records(records)
         if size is None:
             return records
         return records.apply(tf.data.experimental.assert_cardinality(size))

@@ -99,15 +99,10 @@ def read_dataset(
     else:
         dataset = dataset.batch(batch_size, drop_remainder)
 
-    # tf.data cannot see a length through `flat_map`, and progress bars and Keras ask for it.
     if epochs is None:
         dataset = dataset.apply(
             tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
         )
-    elif records.size is not None:
-        full, rest = divmod(records.size * epochs, batch_size)
-        length = full + bool(rest and not drop_remainder)
-        dataset = dataset.apply(tf.data.experimental.assert_cardinality(length))
 
     if records.options is not None:
         dataset = dataset.with_options(records.options)
@@ -158,7 +153,12 @@ def _repeat(
             dataset = dataset.concatenate(_fail_if_empty(stored, nothing_to_repeat))
         return dataset
 
-    return tf.data.Dataset.range(tf.int64.max if epochs is None else epochs).flat_map(one_epoch)
+    dataset = tf.data.Dataset.range(tf.int64.max if epochs is None else epochs).flat_map(one_epoch)
+    if epochs is None or records.size is None:
+        return dataset
+    # tf.data cannot see a length through `flat_map`, and progress bars and Keras ask for it. It is
+    # counted in records, so that a run can resume with another `batch_size`.
+    return dataset.apply(tf.data.experimental.assert_cardinality(records.size * epochs))
 
 
 def _fail_if_empty(dataset: tf.data.Dataset, message: str) -> tf.data.Dataset:
