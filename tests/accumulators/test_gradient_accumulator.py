@@ -12,6 +12,7 @@ import tensorflow as tf
 
 import tf_accum
 from tests.support import dense, run_python, slices
+from tf_accum.internals.optimizers import ShardedVariable
 
 pytestmark = pytest.mark.usefixtures("on_each_device")
 Invalid = tf.errors.InvalidArgumentError
@@ -251,3 +252,9 @@ def test_a_variable_that_is_listed_twice_is_refused():
     tied = tf.Variable(0.0, name="tied")
     with pytest.raises(ValueError, match="tied is listed twice, at 0 and at 2"):
         tf_accum.GradientAccumulator([tied, tf.Variable(0.0), tied])
+
+
+def test_a_partitioned_variable_is_refused():
+    parts = ShardedVariable([tf.Variable([0.0]), tf.Variable([0.0])])
+    with pytest.raises(TypeError, match="without a variable_partitioner"):
+        tf_accum.GradientAccumulator([parts])

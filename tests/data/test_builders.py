@@ -1,15 +1,13 @@
 import gzip
-import pathlib
 import pickle
 import struct
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
+from tests.support import run_python
 from tf_accum.data import read_dataset
 from tf_accum.data.builders import IdxFolder, UciDigits
 
@@ -61,8 +59,7 @@ def folder(path, changes=()):
 
 def test_importing_the_package_imports_no_tfds():
     code = "import sys, tf_accum.data; sys.exit('tensorflow_datasets' in sys.modules)"
-    root = pathlib.Path(__file__).parents[2]
-    assert subprocess.run([sys.executable, "-c", code], cwd=root, check=False).returncode == 0
+    run_python("-c", code)
 
 
 def test_digits_are_split_without_loss(digits_dir):

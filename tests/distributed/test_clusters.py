@@ -1,8 +1,9 @@
 """Real processes on loopback. Those that inject faults run under `make faults`."""
 
+import contextlib
 import json
+import shutil
 import signal
-import subprocess
 import time
 
 import pytest
@@ -12,6 +13,7 @@ import tf_accum
 from tests.distributed import jobs
 from tests.support import ROOT, assert_same_weights
 from tf_accum.cli.local_cluster import LocalCluster
+from tf_accum.training.parameter_servers import check_options
 
 JOBS = "tests.distributed.jobs"
 WHOLE_WINDOWS = [range(0, 16), range(16, 32), range(32, 46)]
@@ -33,16 +35,23 @@ def run_workers(folder, name, *arguments):
         return [finished(worker, folder, f"worker-{i}") for i, worker in enumerate(workers)]
 
 
-def start_servers(cluster):
-    for role in ("worker", "ps"):
-        for index in range(len(cluster.addresses[role])):
-            cluster.start(role, index)
+@contextlib.contextmanager
+def coordinated(folder, name, *arguments, worker, ps, **options):
+    """Gives a running cluster of workers and parameter servers, and its chief."""
+    with LocalCluster(chief=1, worker=worker, ps=ps) as cluster:
+        for role, count in (("worker", worker), ("ps", ps)):
+            for index in range(count):
+                cluster.start(role, index)
+        yield cluster, cluster.start("chief", 0, JOBS, name, str(folder), *arguments, **options)
 
 
-def wait_for(path, process):
-    while not path.exists():
-        assert process.poll() is None
+@contextlib.contextmanager
+def paused(chief, folder, update):
+    while not (folder / f"paused-{update}").exists():
+        assert chief.poll() is None
         time.sleep(0.05)
+    yield
+    (folder / f"go-{update}").touch()
 
 
 def test_workers_whose_shards_end_at_different_times(tmp_path):
@@ -70,7 +79,7 @@ def test_a_killed_worker_and_a_restart_on_any_number_of_replicas(tmp_path):
         assert second.wait(240) == -signal.SIGKILL
         assert first.wait(240) != 0
     alone = tmp_path / "alone"
-    subprocess.run(["cp", "-r", tmp_path / "run", alone], check=True)
+    shutil.copytree(tmp_path / "run", alone)
     reference = jobs.large_batches(WHOLE_WINDOWS)
     for found in run_workers(tmp_path, "killed_worker", "0"):
         assert found["start"] == 2
@@ -88,9 +97,7 @@ def test_two_parameter_servers_go_on_from_a_half_filled_window(tmp_path):
     with pytest.raises(SystemExit):
         trainer.train()
     assert int(trainer.optimizer.num_accumulated()) > 0
-    with LocalCluster(chief=1, worker=2, ps=2) as cluster:
-        start_servers(cluster)
-        chief = cluster.start("chief", 0, JOBS, "coordinator", str(tmp_path))
+    with coordinated(tmp_path, "coordinator", worker=2, ps=2) as (_, chief):
         found = finished(chief, tmp_path, "chief-0")
     assert_same_weights(found["weights"], jobs.large_batches(WHOLE_WINDOWS))
     assert len(found["devices"]) == 2
@@ -100,9 +107,7 @@ def test_two_parameter_servers_go_on_from_a_half_filled_window(tmp_path):
 
 @pytest.mark.slow
 def test_a_gradient_counts_in_all_shards_or_in_none(tmp_path):
-    with LocalCluster(chief=1, worker=1, ps=2) as cluster:
-        start_servers(cluster)
-        chief = cluster.start("chief", 0, JOBS, "half_delivered", str(tmp_path))
+    with coordinated(tmp_path, "half_delivered", worker=1, ps=2) as (_, chief):
         found = finished(chief, tmp_path, "chief-0")
     assert found["verdicts"] == [0, 2] + [0] * 14
     assert_same_weights(found["weights"], jobs.large_batches(WHOLE_WINDOWS))
@@ -110,30 +115,23 @@ def test_a_gradient_counts_in_all_shards_or_in_none(tmp_path):
 
 @pytest.mark.slow
 def test_a_dead_worker_costs_nothing_and_one_that_returns_rejoins(tmp_path):
-    with LocalCluster(chief=1, worker=2, ps=2) as cluster:
-        start_servers(cluster)
-        chief = cluster.start("chief", 0, JOBS, "coordinator", str(tmp_path), "0", "1", "1,2")
-        wait_for(tmp_path / "paused-1", chief)
-        cluster.kill("worker", 1)
-        (tmp_path / "go-1").touch()
-        wait_for(tmp_path / "paused-2", chief)
-        # The last update can now be made only by the worker that comes back.
-        cluster.start("worker", 1)
-        cluster.kill("worker", 0)
-        cluster.start("worker", 0)
-        (tmp_path / "go-2").touch()
+    with coordinated(tmp_path, "coordinator", "0", "1", "1,2", worker=2, ps=2) as (cluster, chief):
+        with paused(chief, tmp_path, 1):
+            cluster.kill("worker", 1)
+        with paused(chief, tmp_path, 2):
+            # The last update can now be made only by a worker that comes back.
+            cluster.start("worker", 1)
+            cluster.kill("worker", 0)
+            cluster.start("worker", 0)
         found = finished(chief, tmp_path, "chief-0")
     assert_same_weights(found["weights"], jobs.large_batches(WHOLE_WINDOWS))
 
 
 @pytest.mark.slow
 def test_late_gradients_are_dropped_and_counted_while_a_worker_dies(tmp_path):
-    with LocalCluster(chief=1, worker=3, ps=1) as cluster:
-        start_servers(cluster)
-        chief = cluster.start("chief", 0, JOBS, "coordinator", str(tmp_path), "1", "4", "4")
-        wait_for(tmp_path / "paused-4", chief)
-        cluster.kill("worker", 0)
-        (tmp_path / "go-4").touch()
+    with coordinated(tmp_path, "coordinator", "1", "4", "4", worker=3, ps=1) as (cluster, chief):
+        with paused(chief, tmp_path, 4):
+            cluster.kill("worker", 0)
         logs = finished(chief, tmp_path, "chief-0")["logs"]
     assert logs["dropped"] > 0
     # Of 48 micro-batches, each is in an update or dropped. The last window may have only one, and
@@ -143,17 +141,18 @@ def test_late_gradients_are_dropped_and_counted_while_a_worker_dies(tmp_path):
 
 @pytest.mark.slow
 def test_a_lost_parameter_server_is_named_and_a_restart_resumes(tmp_path):
-    command = JOBS, "coordinator", str(tmp_path)
-    with LocalCluster(chief=1, worker=1, ps=2) as cluster, open(tmp_path / "errors", "w") as errors:
-        start_servers(cluster)
-        chief = cluster.start("chief", 0, *command, "0", "1", "2", stderr=errors)
-        wait_for(tmp_path / "paused-2", chief)
-        cluster.kill("ps", 1)
-        (tmp_path / "go-2").touch()
+    job = "coordinator", "0", "1", "2"
+    with (
+        open(tmp_path / "errors", "w") as errors,
+        coordinated(tmp_path, *job, worker=1, ps=2, stderr=errors) as (cluster, chief),
+    ):
+        with paused(chief, tmp_path, 2):
+            cluster.kill("ps", 1)
         assert chief.wait(240) != 0
         assert "A parameter server was lost" in (tmp_path / "errors").read_text()
         cluster.start("ps", 1)
-        found = finished(cluster.start("chief", 0, *command), tmp_path, "chief-0")
+        chief = cluster.start("chief", 0, JOBS, "coordinator", str(tmp_path))
+        found = finished(chief, tmp_path, "chief-0")
     assert found["start"] == 1
     assert_same_weights(found["weights"], jobs.large_batches(WHOLE_WINDOWS))
 
@@ -164,10 +163,22 @@ def test_a_process_without_the_library_is_named(tmp_path, lacking):
     with LocalCluster(chief=1, worker=1, ps=1) as cluster, open(tmp_path / "errors", "w") as errors:
         for role in ("worker", "ps"):
             cluster.start(role, 0, *([JOBS, "without_library"] if role == lacking else []))
-        assert cluster.start("chief", 0, JOBS, "coordinator", str(tmp_path), stderr=errors).wait(
-            240
-        )
+        chief = cluster.start("chief", 0, JOBS, "coordinator", str(tmp_path), stderr=errors)
+        assert chief.wait(240) != 0
     assert "Start each with tf_accum.serve()" in (tmp_path / "errors").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ((5, None, "auto"), "by steps, not weight"),
+        ((None, "FusedAdam", "auto"), "Leave out component"),
+        ((None, None, True), "Leave out jit_compile"),
+    ],
+)
+def test_options_that_parameter_servers_cannot_honour(options, message):
+    with pytest.raises(ValueError, match=message):
+        check_options(*options)
 
 
 def test_serve_needs_a_place_in_the_cluster(monkeypatch):

@@ -1,8 +1,1 @@
-import pytest
-import tensorflow as tf
-
-
-@pytest.fixture(autouse=True)
-def on_cpu():
-    with tf.device("CPU:0"):
-        yield
+from tests.ops.conftest import on_cpu  # noqa: F401

@@ -340,8 +340,25 @@ def test_compiling_again():
     model.optimizer.learning_rate = 0.1 / 16
     fit(model, data, 4)
     model.compile(optimizers.SGD(0.1), "mse")
-    fit(model, data, 8)
+    with pytest.warns(tf_accum.InexactWarning, match="compiled with another optimizer"):
+        fit(model, data, 8)
     assert_same_weights(model, stepped_through(data, [0, 16, 24, 32]))
+
+
+def test_a_subclass_with_a_fit_of_its_own():
+    class Scheduled(keras.Sequential):
+        def fit(self, x, y, batch_size, epochs, **_):
+            halve = keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2)
+            return super().fit(x, y, batch_size, epochs, 0, [halve], shuffle=False)
+
+    compare(lambda: Scheduled([mlp()]), regression(22))
+
+
+def test_a_users_callback_list_is_left_as_it_was():
+    model, callbacks = accumulating(mlp()), keras.callbacks.CallbackList()
+    model.history = None
+    fit(model, regression(8), 4, callbacks=callbacks)
+    assert (callbacks.callbacks, int(model.optimizer.iterations.numpy())) == ([], 1)
 
 
 def test_no_keras_class_changes():
@@ -384,6 +401,14 @@ def test_a_callback_may_change_the_steps():
     grow = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: tf_accum.accumulate(model, 4))
     fit(model, data, 4, epochs=2, callbacks=[grow])
     assert_same_weights(model, stepped_through(data, [0, 8, 16, 32]))
+
+
+def test_a_callback_may_begin_accumulating():
+    data, model = regression(24), mlp()
+    model.compile(optimizers.SGD(0.1), "mse")
+    begin = keras.callbacks.LambdaCallback(on_train_begin=lambda _: tf_accum.accumulate(model, 4))
+    fit(model, data, 4, epochs=2, callbacks=[begin])
+    assert_same_weights(model, stepped_through(data, [0, 16, 24, 40, 48]))
 
 
 def test_a_loss_without_gradients_is_refused():

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
-from tests.support import assert_same_weights, fit, mlp, regression
+from tests.support import assert_same_weights, fit, mlp, regression, sentences
 from tests.training.test_accumulate import two_heads
 from tf_accum.internals.models import activity_is_averaged
 
@@ -87,6 +87,34 @@ def test_outputs_whose_divisors_are_not_proportional():
     (message,) = told(two_heads(), loss, (X, {"a": Y, "b": Y[:, :1]}), sample_weight=weights)
     assert "not proportional" in message
     assert "'a" in message and "'b" in message
+
+
+@pytest.mark.parametrize(
+    ("reduction", "mask_zero", "exact"),
+    [("mean", False, False), ("mean", True, True), ("mean_with_sample_weight", False, True)],
+)
+def test_micro_batches_that_are_padded_to_different_lengths(reduction, mask_zero, exact):
+    tokens = tf.RaggedTensor.from_tensor(sentences()[0], padding=0)
+    examples = tf.data.Dataset.from_tensor_slices({"tokens": tokens})
+
+    def trained(batch_size, steps):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([layers.Embedding(20, 4, mask_zero=mask_zero), layers.Dense(20)])
+        model.compile("sgd", losses.SparseCategoricalCrossentropy(True, reduction=reduction))
+        parser = tf_accum.TokenSequenceParser()
+        data = tf_accum.read_dataset(
+            examples, batch_size=batch_size, is_training=False, parser=parser, pad=True
+        )
+        tf_accum.accumulate(model, steps).fit(data, shuffle=False, verbose=0)
+        return model
+
+    if exact:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", tf_accum.InexactWarning)
+            assert_same_weights(trained(8, 2), trained(16, 1), tolerance=1e-7)
+    else:
+        with pytest.warns(tf_accum.InexactWarning, match="divides by the padded length"):
+            trained(8, 2)
 
 
 def test_the_ways_out_are_silent_and_exact():

@@ -16,7 +16,7 @@ def test_sigkill_at_any_moment_gives_the_same_bits(tmp_path):
     run_python(*SCRIPT, whole, "never", 0)
     for moment, number in [("micro-batch", 8), ("between files", 2), ("before the index", 5)]:
         command = [sys.executable, *SCRIPT, str(killed), moment, str(number)]
-        done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+        done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=280)
         assert done.returncode == -signal.SIGKILL, done.stderr[-3000:]
         starts.append(done.stdout.strip())
     starts.append(run_python(*SCRIPT, killed, "never", 0).stdout.strip())

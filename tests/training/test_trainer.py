@@ -86,7 +86,8 @@ def test_sigterm_saves_in_mid_window_and_the_run_resumes(tmp_path, replicas):
     assert_same_weights(resumed.model, whole.model, 0 if len(calls) == 6 or replicas == 1 else 1e-6)
     assert len(list((tmp_path / "stopped").glob("*.index"))) == 4
     finished = start("stopped")
-    finished.train()
+    with pytest.warns(UserWarning, match="already come to its data's end"):
+        finished.train()
     assert_same_weights(finished.model, resumed.model, tolerance=0)
 
 
@@ -103,6 +104,78 @@ def test_extra_state_and_its_hooks(tmp_path):
     stamp = Stamp()
     make(tmp_path, extra_state={"stamp": stamp})
     assert int(stamp.saves) == 2
+
+
+def read(batch_size=4, **options):
+    examples = tf.data.Dataset.from_tensor_slices(regression(44))
+    return tf_accum.read_dataset(examples, batch_size=batch_size, is_training=True, **options)
+
+
+def test_a_run_resumes_with_smaller_micro_batches_or_more_epochs(tmp_path):
+    whole = make(dataset=read(epochs=3))
+    whole.train()
+    make(tmp_path, dataset=read(epochs=2)).train(updates=1)
+    resumed = tf_accum.Trainer(
+        mlp(),
+        "adam",
+        "mse",
+        read(2, epochs=3),
+        weight_per_update=16,
+        checkpoint_dir=tmp_path,
+        progress=False,
+    )
+    resumed.train()
+    assert_same_weights(resumed.model, whole.model)
+
+
+def test_other_data_is_named_and_the_way_out_works(tmp_path):
+    make(tmp_path / "a", dataset=read()).train()
+    with pytest.warns(UserWarning, match="even if the dataset is now longer"):
+        make(tmp_path / "a", dataset=read(epochs=2)).train()
+    make(tmp_path / "c", dataset=read(epochs=9)).train(updates=4)
+    with pytest.raises(ValueError, match="began on a dataset of another length"):
+        make(tmp_path / "c", dataset=read()).train()
+    with pytest.raises(ValueError, match="built differently"):
+        make(tmp_path / "a", dataset=batches())
+    old = make(tmp_path / "a", dataset=read())
+    new = tf_accum.Trainer(
+        old.model, old.optimizer, "mse", read(), 4, checkpoint_dir=tmp_path / "b", progress=False
+    )
+    new.train()
+    reference = mlp()
+    reference.compile("adam", "mse")
+    reference.fit(read(16), epochs=2, shuffle=False, verbose=0)
+    assert_same_weights(new.model, reference)
+
+
+class OwnSteps(keras.Sequential):
+    def compile(self, optimizer, loss):
+        super().compile(optimizer, loss)
+
+    def train_step(self, data):
+        return super().train_step(data) | {"rows": tf.shape(data[0])[0]}
+
+    def test_step(self, data):
+        return {"answer": 42}
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_subclass_with_its_own_compile_and_logs(replicas):
+    with (mirrored() if replicas > 1 else tf.distribute.get_strategy()).scope():
+        model = OwnSteps([mlp()])
+    (logs,) = make(model=model, eval_dataset=batches(), jit_compile=False).train(updates=1)
+    assert logs.pop("loss") > 0
+    assert logs == {"update": 1, "rows": 4 // replicas, "val_answer": 42}
+
+
+def test_loss_weights_and_weighted_metrics():
+    x, y = regression(16)
+    data = x, y, np.arange(16, dtype="float32")
+    options = {"loss_weights": [0.5], "weighted_metrics": ["mae"]}
+    trainer, reference = make(dataset=batches(data), **options), mlp()
+    reference.compile("adam", "mse", **options)
+    expected = reference.train_on_batch(*data, return_dict=True)
+    assert trainer.train() == [pytest.approx({"update": 1, **expected})]
 
 
 def test_a_folder_that_does_not_fit(tmp_path):
@@ -135,6 +208,7 @@ def test_what_cannot_be_resumed_is_named_at_the_start(tmp_path):
         ({"dataset": np.zeros(3)}, TypeError, "dataset must be a tf.data.Dataset"),
         ({"log_every": 0}, ValueError, "log_every"),
         ({"evaluate_every": 2}, ValueError, "eval_dataset"),
+        ({"folder": "unused", "extra_state": {"n": [3]}}, TypeError, "'n'. holds 3"),
         ({"backup_workers": 1}, ValueError, "ParameterServerStrategy"),
     ],
 )

@@ -165,6 +165,11 @@ def _spec(index: int, variable: Any) -> tf.TensorSpec:
     if not (hasattr(variable, "shape") and hasattr(variable, "dtype")):
         raise TypeError(f"variables[{index}] must be a variable, but is {variable!r}.")
     name = optimizers.name_of(variable)
+    if isinstance(optimizers.backend_variable(variable), optimizers.ShardedVariable):
+        raise TypeError(
+            f"Variable {index} ({name}) is partitioned, which tf_accum does not support. Make the "
+            "strategy without a variable_partitioner."
+        )
     dtype = tf.as_dtype(variable.dtype).base_dtype
     if dtype not in DTYPES:
         raise TypeError(

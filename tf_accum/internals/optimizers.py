@@ -12,8 +12,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.saving import keras_saveable
+from tensorflow.python.distribute import sharded_variable
 
 KerasSaveable = keras_saveable.KerasSaveable
+ShardedVariable = sharded_variable.ShardedVariable
 _STOCK_DECAY = keras.optimizers.Optimizer._apply_weight_decay
 
 

@@ -18,12 +18,14 @@ class Term(NamedTuple):
         divisor: What a mean divides by, or would: a float64 scalar.
         summed: Whether the term is a sum, and so not divided.
         doubt: Why `divisor` is a guess, if it is.
+        counts_padding: Whether `divisor` counts tokens to which sample weights may give 0.
     """
 
     name: str
     divisor: tf.Tensor
     summed: bool = False
     doubt: str | None = None
+    counts_padding: bool = False
 
 
 def is_summed(loss: Any) -> bool:
@@ -59,7 +61,9 @@ class WatchedLoss:
         if isinstance(loss, getattr(keras.losses, "Circle", ())):
             doubt = "compares the rows of a batch with one another. Use a loss of single rows"
         divisor = _divisor(seen[0], sample_weight, mask, loss.reduction)
-        self._terms.append(Term(self._name, divisor, is_summed(loss), doubt))
+        by_size = mask is None and loss.reduction != "mean_with_sample_weight"
+        counts_padding = by_size and sample_weight is not None and len(seen[0].shape) > 1
+        self._terms.append(Term(self._name, divisor, is_summed(loss), doubt, counts_padding))
         return result
 
     def _guess(self, result: Any, reduced: bool) -> Any:

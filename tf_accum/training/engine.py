@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 
@@ -27,6 +27,15 @@ from tf_accum.training.window_size import WindowSize
 NEGLIGIBLE_WEIGHT = 1e-15
 
 
+class Driver(Protocol):
+    """What `accumulate` tells the optimizer of the model that it trains."""
+
+    def weigh(self, weight: Any) -> tuple[Any, Any] | None:
+        """The weight and scale of the micro-batch in training, or None outside `train_step`."""
+
+    def variables(self) -> list[Any]: ...
+
+
 @dataclasses.dataclass
 class _Update:
     spec: ComponentSpec
@@ -46,6 +55,9 @@ class Engine:
     """Holds all that Keras and TensorFlow should not find when they search the optimizer.
 
     Attributes:
+        driver: Set by `accumulate`.
+        lacks: What a saved optimizer had that no file can hold: "driver", or a function for
+            "steps".
         deliver: Where micro-batches go instead, when the windows are on parameter servers.
     """
 
@@ -67,6 +79,8 @@ class Engine:
         self.windows = ReplicaWindows(self.strategy)
         self.hooks = Hooks()
         self.noise: NoiseScale | None = None
+        self.driver: Driver | None = None
+        self.lacks: str | None = None
         self.deliver: Callable[[MicroBatch], None] | None = None
         self._variables: arguments.Variables | None = None
         self._overwritten: list[int] = []
@@ -82,8 +96,8 @@ class Engine:
         if self._variables is None:
             if not self.optimizer.built:
                 raise ValueError(
-                    f"{self.name} does not know its variables yet. Pass them to `apply`, or call "
-                    "`build(variables)`."
+                    f"{self.name} does not know its variables yet. Train one step, pass them to "
+                    "`apply`, or call `build(variables)`."
                 )
             self._start(arguments.Variables(optimizers.built_variables(self.optimizer)))
         assert self._variables is not None

@@ -27,8 +27,8 @@ class Exactness:
     def __init__(self) -> None:
         self.splits = True
         self._told: set[str] = set()
-        # For each set of loss terms, the least and the greatest share of each one's divisor.
-        self._shares: dict[tuple[str, ...], tf.Variable] = {}
+        # For each warning that may be due, the least and the greatest share of each number.
+        self._shares: dict[str, tf.Variable] = {}
 
     def warn(self, message: str) -> None:
         if self.splits and message not in self._told:
@@ -46,32 +46,24 @@ class Exactness:
                 self.warn(problem.format(", ".join(map(repr, names[:3])) + more))
                 self._told.update([problem] * self.splits)
 
-    def watch_divisors(
-        self, names: Sequence[str], divisors: Sequence[tf.Tensor], device: str
-    ) -> None:
-        """Records how a micro-batch's terms were divided, for `check_divisors`."""
-        if len(names) < 2 or not self.splits:
+    def watch_proportions(self, message: str, numbers: Sequence[tf.Tensor], device: str) -> None:
+        """Has `check_proportions` warn unless every micro-batch's numbers are in one proportion."""
+        if not self.splits:
             return
-        key = tuple(names)
-        if key not in self._shares:
+        if message not in self._shares:
             with tf.init_scope(), tf.device(device):
-                start = [[np.inf] * len(names), [-np.inf] * len(names)]
-                self._shares[key] = graphs.local_variable(start, tf.float64)
-        extremes, total = self._shares[key], tf.add_n(list(divisors))
-        shares = tf.stack(divisors) / total
+                start = [[np.inf] * len(numbers), [-np.inf] * len(numbers)]
+                self._shares[message] = graphs.local_variable(start, tf.float64)
+        extremes, total = self._shares[message], tf.add_n(list(numbers))
+        shares = tf.stack(numbers) / total
         widened = [tf.minimum(extremes[0], shares), tf.maximum(extremes[1], shares)]
         extremes.assign(tf.where(total > 0, tf.stack(widened), extremes))
 
-    def check_divisors(self) -> None:
-        for names, extremes in self._shares.items():
+    def check_proportions(self) -> None:
+        for message, extremes in self._shares.items():
             least, most = extremes.numpy()
             if np.any(most > least * (1 + _TOLERANCE)):
-                self.warn(
-                    f"{' and '.join(names)} divide by numbers that are not proportional from one "
-                    "micro-batch to the next, and a micro-batch has only one weight: that of the "
-                    'first. Use reduction="sum" for every output with fixed loss_weights, or give '
-                    "all terms the same mask."
-                )
+                self.warn(message)
 
 
 def _problem_with(layer: keras.layers.Layer) -> str | None:

@@ -1,7 +1,6 @@
 """`accumulate`: micro-batches in Keras's `fit` and `train_on_batch`."""
 
 import functools
-import inspect
 from typing import Any
 
 import keras
@@ -11,7 +10,8 @@ from tf_accum.accumulators import arguments
 from tf_accum.components.step import loss_scaler
 from tf_accum.hooks.noise_scale import NoiseScale
 from tf_accum.internals import models
-from tf_accum.training.optimizer import AccumulatingOptimizer, check_backend
+from tf_accum.training.engine import Engine
+from tf_accum.training.optimizer import AccumulatingOptimizer, check_backend, engine_of
 from tf_accum.training.weighing import Weighing, override, reduction_of
 from tf_accum.training.window_size import Steps, WindowSize
 
@@ -37,8 +37,8 @@ def accumulate(
         steps: The micro-batches in a window, or a function from the number of updates to that.
         leftover: What becomes of a window that is not full when an epoch ends. "flush" applies
             it; "carry" goes on filling it in the next epoch, and applies it when `fit` ends.
-        weight_per_update: Update once the window has this many rows or unmasked tokens, or
-            `steps` micro-batches if sooner.
+        weight_per_update: Update once the window has this much weight, or `steps`
+            micro-batches if sooner. The unit is what the loss divides by: rows, or unmasked tokens.
         noise_scale: Log "gradient_norm", "noise_scale" and "suggested_steps".
         component: The name of a component to use in place of the registry's choice.
 
@@ -78,20 +78,19 @@ def prepare(
     """Gives a compiled model an accumulating optimizer, and a `train_step` that weighs."""
     size = WindowSize(steps, weight_per_update)
     optimizer = _accumulating(model.optimizer, size)
-    engine = optimizer._engine
+    engine = engine_of(optimizer)
     engine.reconfigure(reduction_of(model), arguments.component_name(component) or engine.component)
     engine.size = size
     engine.noise = (engine.noise or NoiseScale()) if noise_scale else None
     if _ATTRIBUTE not in vars(model):
         vars(model)[_ATTRIBUTE] = Fitting(model)
     fitting = vars(model)[_ATTRIBUTE]
-    optimizer._driver, optimizer._lacks = fitting.weighing, None
+    engine.driver, engine.lacks = fitting.weighing, None
     models.store_optimizer(model, optimizer)
-    if model.train_function is not None:  # A callback may be doing this, in the middle of `fit`.
-        model.make_train_function(force=True)
     exactness = fitting.weighing.exactness
     exactness.splits = steps != 1 or model.distribute_strategy.num_replicas_in_sync > 1
     exactness.check_layers(model)
+    models.retrace(model)
     return fitting
 
 
@@ -103,7 +102,7 @@ def _accumulating(optimizer: Any, size: WindowSize) -> AccumulatingOptimizer:
         return AccumulatingOptimizer(optimizer, size.steps or 1)
     # Under mixed_float16, `compile` has put the scaler outside, where it sees single micro-batches.
     ours = scaler.inner_optimizer
-    engine = ours._engine
+    engine = engine_of(ours)
     if loss_scaler(engine.optimizer) is None:
         ours.flush()  # What is in the window is not scaled.
         inside = keras.optimizers.LossScaleOptimizer(
@@ -116,13 +115,12 @@ def _accumulating(optimizer: Any, size: WindowSize) -> AccumulatingOptimizer:
 
 
 class Fitting:
-    """Overrides `fit` and its helpers on one model instance."""
+    """Overrides the helpers of `fit` on one model instance."""
 
     def __init__(self, model: keras.Model) -> None:
         self.weighing = Weighing(model)
         self.leftover = "flush"
         self._model = model
-        override(model, "fit", self._fit)
         override(model, "train_on_batch", self._train_on_batch)
         override(model, "make_train_function", self._make_train_function)
         override(
@@ -132,36 +130,26 @@ class Fitting:
     def check(self) -> None:
         """Reports what a graph could only record."""
         if optimizer := self.weighing.optimizer:
-            self.weighing.exactness.check_divisors()
+            self.weighing.exactness.check_proportions()
             optimizer.num_accumulated()  # It raises what XLA could not.
 
-    def _fit(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        optimizer = self.weighing.optimizer
-        if optimizer is None:
-            return original(*args, **kwargs)
-        ours = (_Reporter if optimizer._engine.noise else _Flusher)(self)
-        place = list(inspect.signature(keras.Model.fit).parameters).index("callbacks") - 1
-        given = args[place] if len(args) > place else kwargs.get("callbacks")
-        self._check_callbacks(getattr(given, "callbacks", given))
-        if isinstance(given, keras.callbacks.CallbackList):
-            given.callbacks.insert(0, ours)
-            try:
-                return original(*args, **kwargs)
-            finally:
-                given.callbacks.remove(ours)
-        callbacks = [ours, *(keras.tree.flatten(given) if given else [])]
-        if len(args) > place:
-            return original(*args[:place], callbacks, *args[place + 1 :], **kwargs)
-        return original(*args, **{**kwargs, "callbacks": callbacks})
-
-    def _check_callbacks(self, callbacks: Any) -> None:
-        for callback in keras.tree.flatten(callbacks):
+    def _join_fit(self, engine: Engine) -> None:
+        """Puts our callback first among those of the `fit` that is running, if one is."""
+        callbacks = models.callbacks_of_running_fit(self._model)
+        if callbacks is None:
+            return
+        others = [each for each in callbacks.callbacks if not isinstance(each, _Flusher)]
+        for callback in others:
             is_backup = isinstance(callback, keras.callbacks.BackupAndRestore)
             if is_backup and callback.save_freq not in ("epoch", False):
                 self.weighing.exactness.warn(
                     "BackupAndRestore begins an interrupted epoch again, so a window saved within "
                     'it has micro-batches twice. Use save_freq="epoch", or tf_accum.Trainer.'
                 )
+        if engine.noise:
+            models.call_in_step(callbacks)
+        # A new list, because Keras may be in the middle of the old one.
+        callbacks.callbacks = [_Flusher(self, callbacks), *others]
 
     def _train_on_batch(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         logs = original(*args, **kwargs)
@@ -170,13 +158,22 @@ class Fitting:
 
     def _make_train_function(self, original: Any, force: bool = False) -> Any:
         model, optimizer = self._model, self.weighing.optimizer
-        if optimizer is None or (model.train_function is not None and not force):
+        if optimizer is None:
+            self.weighing.exactness.warn(
+                f"model {model.name!r} has been compiled with another optimizer, and now updates "
+                "after every micro-batch. Call tf_accum.accumulate again, with steps=1 if that is "
+                "what you want."
+            )
+            return original(force)
+        engine = engine_of(optimizer)
+        self._join_fit(engine)
+        if model.train_function is not None and not force:
             return original(force)
         # The model may have been compiled again, with this optimizer and another loss.
-        optimizer._engine.reconfigure(reduction_of(model), optimizer._engine.component)
+        engine.reconfigure(reduction_of(model), engine.component)
         models.store_optimizer(model, optimizer)
         original(force=True)
-        traced, hooks = model.train_function, optimizer._engine.hooks
+        traced, hooks = model.train_function, engine.hooks
         version = hooks.version
 
         def train_function(iterator: Any) -> Any:
@@ -192,9 +189,14 @@ class Fitting:
 class _Flusher(keras.callbacks.Callback):
     """The first callback, so that validation and all the others see the epoch's last update."""
 
-    def __init__(self, fitting: Fitting) -> None:
+    def __init__(self, fitting: Fitting, callbacks: keras.callbacks.CallbackList) -> None:
         super().__init__()
-        self._fitting = fitting
+        self._fitting, self._callbacks = fitting, callbacks
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        optimizer = self._fitting.weighing.optimizer
+        if optimizer is not None and engine_of(optimizer).noise and logs is not None:
+            logs.update(optimizer.statistics())
 
     def on_test_begin(self, logs: Any = None) -> None:
         optimizer = self._fitting.weighing.optimizer
@@ -204,16 +206,8 @@ class _Flusher(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._fitting.check()
         self.on_test_begin()
-
-
-class _Reporter(_Flusher):
-    """Apart from `_Flusher`, because a batch callback makes Keras wait for every step."""
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        optimizer = self._fitting.weighing.optimizer
-        if optimizer is not None and logs is not None:
-            logs.update(optimizer.statistics())
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        super().on_epoch_end(epoch, logs)
         self.on_train_batch_end(0, logs)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        """The list may be the user's own."""
+        self._callbacks.callbacks = [each for each in self._callbacks.callbacks if each is not self]

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -21,15 +21,6 @@ from tf_accum.training.engine import Engine
 from tf_accum.training.exactness import InexactWarning
 from tf_accum.training.keras_window import KerasWindow
 from tf_accum.training.window_size import Steps, WindowSize
-
-
-class Driver(Protocol):
-    """What `accumulate` tells the optimizer of the model that it trains."""
-
-    def weigh(self, weight: Any) -> tuple[Any, Any] | None:
-        """The weight and scale of the micro-batch in training, or None outside `train_step`."""
-
-    def variables(self) -> list[Any]: ...
 
 
 @keras.saving.register_keras_serializable(package="tf_accum")
@@ -87,8 +78,6 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
             window=KerasWindow(engine.windows),
             _engine=engine,
             _saver=saving.WindowSaver(engine.windows),
-            _driver=None,
-            _lacks=None,
             _told=set(),
         )
 
@@ -115,7 +104,8 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         grads = self._in_order(grads, trainable_variables if variables is None else variables)
         if weight is not None:
             weight = arguments.real("weight", weight)
-        weighed = self._driver.weigh(weight) if self._driver else None
+        driver = self._engine.driver
+        weighed = driver.weigh(weight) if driver else None
         if any(grad is None for grad in grads):
             self._check_missing(grads, in_train_step=weighed is not None)
         self._engine.apply(grads, *(weighed or self._undriven(weight)), trace)
@@ -178,11 +168,12 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
 
     def _undriven(self, weight: Any) -> tuple[Any, float]:
         """The weight and scale, where no `accumulate` is there to find them."""
-        if self._lacks == "steps" or (self._lacks == "driver" and weight is None):
+        lacks = self._engine.lacks
+        if lacks == "steps" or (lacks == "driver" and weight is None):
             raise RuntimeError(
-                "This optimizer was saved from a model that tf_accum.accumulate had prepared, or "
-                "with a function for steps. Call `tf_accum.accumulate(model, steps)` on the loaded "
-                "model before you train it; its window is kept. Nothing was accumulated."
+                "This optimizer was saved or copied from a model that tf_accum.accumulate had "
+                "prepared, or with a function for steps. Call `tf_accum.accumulate(model, steps)` "
+                "on the new model before you train it; its window is kept. Nothing was accumulated."
             )
         if weight is not None:
             return weight, 1.0
@@ -280,7 +271,8 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         self._engine.optimizer.save_own_variables(store)
 
     def load_own_variables(self, store: Any) -> None:
-        if self.built or self._driver is None:
+        driver = self._engine.driver
+        if self.built or driver is None:
             self._engine.optimizer.load_own_variables(store)
             return
         # Keras passes over an optimizer that is not built, which suits pretrained weights. But a
@@ -289,7 +281,7 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
 
         def load(resumes: bool) -> None:
             if resumes:
-                self.build(self._driver.variables())
+                self.build(driver.variables())
             self._engine.optimizer.load_own_variables(values)
 
         self.window.before_next_load = load
@@ -297,7 +289,7 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
     def get_config(self) -> dict[str, Any]:
         engine = self._engine
         size = engine.size
-        lacks = "steps" if callable(size.steps) else "driver" if self._driver else self._lacks
+        lacks = "steps" if callable(size.steps) else "driver" if engine.driver else engine.lacks
         return {
             "format_version": stored.FORMAT_VERSION,
             "name": self.name,
@@ -322,7 +314,7 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         lacks = config.pop("lacks", None)
         wrapped = keras.optimizers.deserialize(config.pop("optimizer"), custom_objects)
         optimizer = cls(wrapped, **config)
-        optimizer._lacks = lacks
+        optimizer._engine.lacks = lacks
         return optimizer
 
     # A checkpoint has the wrapped optimizer's own layout and a "window", so that either kind of
@@ -334,7 +326,7 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         if save_type != "savedmodel":
             return children | {"window": self._saver}
         # A Keras model exports its forward pass only, which must not need the op library.
-        if self._driver is None and len(engine.windows.all) == 1 and engine.windows.all[0].traced:
+        if engine.driver is None and len(engine.windows.all) == 1 and engine.windows.all[0].traced:
             children |= saving.saved_model_children(engine.windows.all[0])
         return children
 
@@ -344,6 +336,11 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
     @property
     def _deferred_dependencies(self) -> Any:
         return self._engine.optimizer._deferred_dependencies
+
+
+def engine_of(optimizer: AccumulatingOptimizer) -> Engine:
+    """For the rest of this package. A property would make it part of the public interface."""
+    return optimizer._engine
 
 
 def check_backend() -> None:

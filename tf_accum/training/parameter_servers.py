@@ -35,6 +35,21 @@ _STRAGGLING = 1.5
 _PATIENCE_SECONDS = 60.0
 
 
+def check_options(weight_per_update: Any, component: Any, jit_compile: Any) -> None:
+    """Refuses the Trainer's options that parameter servers cannot honour."""
+    if weight_per_update is not None:
+        raise ValueError("Under ParameterServerStrategy, size the window by steps, not weight.")
+    for name, given in (
+        ("component", component not in (None, "NativeAccumulator", "GenericUpdate")),
+        ("jit_compile", jit_compile not in (False, "auto")),
+    ):
+        if given:
+            raise ValueError(
+                "Parameter servers always hold native windows, outside XLA, and use the "
+                f"optimizer's own update. Leave out {name}."
+            )
+
+
 @dataclasses.dataclass(eq=False)
 class _Job:
     batch: Any
@@ -49,9 +64,7 @@ class ParameterServerRunner(Runner):
         self, model: keras.Model, feed: Feed, weighing: Weighing, backup_workers: int
     ) -> None:
         super().__init__(model, feed)
-        self._engine, self._weighing = model.optimizer._engine, weighing
-        if self._engine.size.weight != math.inf:
-            raise ValueError("Under ParameterServerStrategy, size the window by steps, not weight.")
+        self._weighing = weighing
         self._backups = backup_workers
         devices = [tf.DeviceSpec.from_string(d.name) for d in tf.config.list_logical_devices()]
         self._workers = len({device.task for device in devices if device.job == "worker"})
@@ -88,9 +101,6 @@ class ParameterServerRunner(Runner):
         self._engine.announce(UPDATE, result.outcome)
         self.stop_agreed = self.stopping
         return max(len(batches), 1)
-
-    def finish(self) -> None:
-        self.settle()
 
     def settle(self) -> None:
         """Waits for late workers, but not for ever: one may have hung."""
@@ -144,7 +154,7 @@ class ParameterServerRunner(Runner):
             news = self._receive(self._usual_seconds(1.0) / 4 if backups else _PATIENCE_SECONDS)
             if news is not None:
                 last_news = time.monotonic()
-                job, (verdict, measurement) = news
+                job, (verdict, measurement, self.logs) = news
                 if verdict != LATE:
                     delivered.append(job.batch)
                     measured += [tf.constant(measurement)] if verdict == ADMITTED else []
@@ -197,14 +207,14 @@ class ParameterServerRunner(Runner):
                 self._shards.deliver(micro_batch, step, identity, capacity)
             )
             try:
-                self._strategy.run(self._model.train_step, args=(batch,))
+                logs = self._run("train_step", batch)
             finally:
                 self._engine.deliver = self._weighing.regulariser_share = None
             if len(outcomes) != 1:
                 raise ValueError(
                     "Under ParameterServerStrategy, train_step must apply exactly once."
                 )
-            return outcomes[0]
+            return *outcomes[0], logs
 
         traced = tf.function(work, autograph=False)
         with self._strategy.scope():

@@ -1,22 +1,29 @@
 """The checkpoints of one Trainer. docs/checkpoints.md describes the files."""
 
+import contextlib
 import os
 import re
+import reprlib
 import tempfile
 import warnings
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_accum.checkpoint import Checkpoint
-from tf_accum.internals import graphs, models
+from tf_accum.internals import checkpoints, graphs, models
 from tf_accum.registry import VariableStore
 from tf_accum.training.feed import Feed, process_of
+from tf_accum.training.optimizer import engine_of
 
 FORMAT_VERSION = 1
+_NEW_DATA = (
+    "To go on with other data, make a Trainer with the old dataset, and give its model and "
+    "optimizer to another, with a new checkpoint_dir."
+)
 
 
 class RunFolder:
@@ -42,6 +49,8 @@ class RunFolder:
             )
         if tf.io.gfile.exists(self._path) and not tf.io.gfile.isdir(self._path):
             raise ValueError(f"checkpoint_dir is {self._path!r}, which is a file.")
+        _check_trackable(extra)
+        self._resumed = False
         self._model, self._feed, self._barrier = model, feed, barrier
         self._process, _ = process_of(model.distribute_strategy)
         shapes = [(tuple(v.shape), v.dtype) for v in (*model.variables, *model.optimizer.variables)]
@@ -89,7 +98,7 @@ class RunFolder:
         self._checkpoint.restore(latest).expect_partial()
         self._checkpoint.layout.assign(self._layout)
         if pipelines == self._feed.pipelines:
-            self._input.read(f"{latest}.input-{self._feed.pipeline}").expect_partial()
+            self._read_input(f"{latest}.input-{self._feed.pipeline}")
         else:
             warnings.warn(
                 f"{latest} holds the places of {pipelines} input pipelines, and there are now "
@@ -100,10 +109,39 @@ class RunFolder:
         used, dropped = self._progress.numpy().tolist()
         return used, dropped
 
+    def _read_input(self, prefix: str) -> None:
+        try:
+            self._input.read(prefix).expect_partial()
+        except tf.errors.OpError as error:
+            raise ValueError(
+                f"The dataset's place cannot be restored from {prefix}: that is damaged, or the "
+                f"dataset is built differently now. {_NEW_DATA} TensorFlow says: {error.message}"
+            ) from error
+        self._resumed = True
+
+    def warn_of_no_data(self) -> None:
+        warnings.warn(
+            f"The run in {self._path} had already come to its data's end, and stays there even if "
+            f"the dataset is now longer. {_NEW_DATA}",
+            stacklevel=3,
+        )
+
+    @contextlib.contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.FailedPreconditionError as error:
+            if not (self._resumed and "was expected to contain" in error.message):
+                raise
+            raise ValueError(
+                f"The run in {self._path} began on a dataset of another length. {_NEW_DATA} "
+                f"TensorFlow says: {error.message}"
+            ) from error
+
     def save(self, used: int, dropped: int) -> None:
         """Every process must call this at the same point."""
         self._progress.assign([used, dropped])
-        windows = self._model.optimizer._engine.windows
+        windows = engine_of(self._model.optimizer).windows
         if self._model.distribute_strategy.num_replicas_in_sync > 1:
             # A restore puts all sums on one replica. Doing so now has both runs round alike.
             windows.load(windows.export())
@@ -138,3 +176,14 @@ class RunFolder:
             found = re.fullmatch(r"(ckpt-(\d+))\.input-\d+\.(index|data-\d+-of-\d+)", name)
             if found and found[1] not in kept and int(found[2]) < newest:
                 tf.io.gfile.remove(os.path.join(self._path, name))
+
+
+def _check_trackable(extra: Mapping[str, Any]) -> None:
+    """A checkpoint would pass over anything else in silence."""
+    for name, value in extra.items():
+        for part in tf.nest.flatten(value):
+            if not isinstance(part, checkpoints.Trackable):
+                raise TypeError(
+                    f"extra_state[{name!r}] holds {reprlib.repr(part)}, which no checkpoint can "
+                    "store. Put it in a tf.Variable."
+                )

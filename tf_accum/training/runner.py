@@ -1,15 +1,14 @@
 """Runs a model's steps on one device, or on replicas in sync."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_accum.components.replicated import per_replica, sum_over_replicas
-from tf_accum.internals import optimizers
 from tf_accum.training.feed import Feed
+from tf_accum.training.optimizer import engine_of
 from tf_accum.training.replica_windows import spans_processes
 
 # Ops that keep their random state in the kernel, where no checkpoint reaches it.
@@ -26,19 +25,26 @@ _UNSAVED_RANDOM_OPS = {
 
 
 class Runner:
-    """Attributes:
-    stopping: Set it to ask for a stop. `step` tells the other processes.
-    dropped: The number of gradients that came too late.
+    """Traces a model's steps, and keeps the processes that run them in step.
+
+    Attributes:
+        stopping: Set it to ask for a stop. `step` tells the other processes.
+        stop_agreed: Whether any process had asked, as of the last step.
+        dropped: The number of gradients that came too late.
+        logs: What a model's own `train_step` or `test_step` last returned, on the first replica.
     """
 
     def __init__(self, model: keras.Model, feed: Feed) -> None:
         self.stopping = False
         self.stop_agreed = False
         self.dropped = 0
+        self.logs: Any = {}
         self._model, self._feed = model, feed
         self._strategy = model.distribute_strategy
-        self._hooks = model.optimizer._engine.hooks
-        self._traced: tuple[int, Any] | None = None
+        self._engine = engine_of(model.optimizer)
+        self._traced: tuple[Any, Any] | None = None
+        # It is never called. But whatever makes a trace of `train_step` stale makes it anew.
+        model.make_train_function()
         self._tested: tuple[Feed, Any] | None = None
         self._count_votes = tf.function(self._sum_votes, autograph=False)
 
@@ -47,12 +53,8 @@ class Runner:
         batches = self._next(self._feed)
         if batches is None:
             return 0
-        self._train_function()(batches)
+        self.logs = self._train_function()(batches)
         return 1
-
-    def finish(self) -> None:
-        """Applies what is left."""
-        self._model.optimizer.flush()
 
     def settle(self) -> None:
         """Waits for work that is still running elsewhere."""
@@ -62,9 +64,9 @@ class Runner:
 
     def test(self, feed: Feed) -> None:
         if self._tested is None or self._tested[0] is not feed:
-            self._tested = feed, self._trace(self._model.test_step, feed)
+            self._tested = feed, self._trace("test_step", feed)
         while (batches := self._next(feed)) is not None:
-            self._tested[1](batches)
+            self.logs = self._tested[1](batches)
 
     def unsaved_random_ops(self) -> set[str]:
         graph = self._train_function().graph
@@ -85,21 +87,31 @@ class Runner:
         return batches or (feed.nothing(feed.local_replicas) if has_data else None)
 
     def _train_function(self) -> Any:
-        if self._traced is None or self._traced[0] != self._hooks.version:
-            with self._hooks.retraceable():
-                self._traced = self._hooks.version, self._trace_training()
+        hooks = self._engine.hooks
+        version = hooks.version, self._model.train_function
+        if self._traced is None or self._traced[0] != version:
+            with hooks.retraceable():
+                self._traced = version, self._trace_training()
         return self._traced[1]
 
     def _trace_training(self) -> Any:
-        return self._trace(self._model.train_step, self._feed)
+        return self._trace("train_step", self._feed)
 
-    def _trace(self, step: Callable[[Any], Any], feed: Feed) -> Any:
+    def _trace(self, step: str, feed: Feed) -> Any:
         """One graph serves every batch, so a resumed run rounds as the first one did."""
         strategy = self._strategy
 
-        def run(batches: list[Any]) -> None:
-            alone = len(batches) == 1 or optimizers.is_default(strategy)
-            strategy.run(step, args=(batches[0] if alone else per_replica(strategy, batches),))
+        def run(batches: list[Any]) -> Any:
+            batch = batches[0] if len(batches) == 1 else per_replica(strategy, batches)
+            return self._run(step, batch)
 
         traced = tf.function(run, autograph=False, jit_compile=self._model.jit_compile)
         return traced.get_concrete_function([feed.spec] * feed.local_replicas)
+
+    def _run(self, step: str, batch: Any) -> Any:
+        """Runs the model's method of that name. Keras's own gives only what the metrics hold."""
+        logs = self._strategy.run(getattr(self._model, step), args=(batch,))
+        is_own = getattr(type(self._model), step) is not getattr(keras.Model, step)
+        if not (is_own and isinstance(logs, dict)):
+            return {}
+        return self._strategy.experimental_local_results(logs)[0]

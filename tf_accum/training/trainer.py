@@ -14,11 +14,12 @@ import numpy as np
 import tensorflow as tf
 import tqdm
 
+from tf_accum.accumulators import arguments
 from tf_accum.internals import models, optimizers
 from tf_accum.training import fit
 from tf_accum.training.feed import Feed, Source, process_of
-from tf_accum.training.optimizer import AccumulatingOptimizer, check_backend
-from tf_accum.training.parameter_servers import ParameterServerRunner
+from tf_accum.training.optimizer import AccumulatingOptimizer, check_backend, engine_of
+from tf_accum.training.parameter_servers import ParameterServerRunner, check_options
 from tf_accum.training.run_folder import RunFolder
 from tf_accum.training.runner import Runner
 from tf_accum.training.window_size import Steps
@@ -38,8 +39,10 @@ class Trainer:
             `tf.data.Dataset`'s are split among the replicas. A function from a
             `tf.distribute.InputContext` gives each worker its own, each for one replica.
         steps: The micro-batches in a window, or a function from the number of updates to that.
-        weight_per_update: Update once the window has this many rows or unmasked tokens.
+        weight_per_update: Update once the window has this much weight, as for `accumulate`.
         metrics: As for `model.compile`.
+        weighted_metrics: Likewise.
+        loss_weights: Likewise.
         eval_dataset: What `evaluate` uses, in either form that `dataset` may have.
         evaluate_every: Evaluate after this many updates, as well as at the end.
         log_every: Record the metrics after this many updates, and reset them.
@@ -70,6 +73,8 @@ class Trainer:
         *,
         weight_per_update: float | None = None,
         metrics: Any = None,
+        weighted_metrics: Any = None,
+        loss_weights: Any = None,
         eval_dataset: Source | None = None,
         evaluate_every: int | None = None,
         log_every: int = 10,
@@ -94,7 +99,10 @@ class Trainer:
                 raise ValueError("evaluate_every needs an eval_dataset.")
         strategy = model.distribute_strategy
         on_servers = isinstance(strategy, tf.distribute.ParameterServerStrategy)
-        if backup_workers and not on_servers:
+        if on_servers:
+            check_options(weight_per_update, arguments.component_name(component), jit_compile)
+            jit_compile = False
+        elif backup_workers:
             raise ValueError("backup_workers needs a model made under ParameterServerStrategy.")
         self.model = model
         self._log_every, self._evaluate_every = log_every, evaluate_every
@@ -105,9 +113,14 @@ class Trainer:
             None if eval_dataset is None else Feed("eval_dataset", eval_dataset, strategy)
         )
 
+        # A subclass's own `compile` may take few arguments, so it gets only those that were given.
+        options = dict(
+            metrics=metrics, weighted_metrics=weighted_metrics, loss_weights=loss_weights
+        )
         with strategy.scope():
-            jit_compile = False if on_servers and jit_compile == "auto" else jit_compile
-            model.compile(optimizer, loss, metrics=metrics, jit_compile=jit_compile)
+            model.compile(optimizer, loss, **{k: v for k, v in options.items() if v is not None})
+            if jit_compile != "auto":
+                model.jit_compile = jit_compile
             self._fitting = fit.prepare(model, steps, weight_per_update, noise_scale, component)
             if not model.built or not optimizers.is_default(strategy):
                 models.build_symbolically(model, self._feed.spec)
@@ -122,7 +135,7 @@ class Trainer:
         else:
             self._runner = Runner(model, self._feed)
 
-        self._used = 0
+        self._used = self._resumed_after = 0
         self._folder: RunFolder | None = None
         if checkpoint_dir is not None:
             self._folder = RunFolder(
@@ -134,6 +147,7 @@ class Trainer:
                 barrier=lambda: self._runner.any_process(False),
             )
             self._used, self._runner.dropped = self._folder.restore() or (0, 0)
+            self._resumed_after = self._used
 
     @property
     def optimizer(self) -> AccumulatingOptimizer:
@@ -163,13 +177,15 @@ class Trainer:
             unit="micro-batch" if updates is None else "update",
             disable=not self._shows_progress,
         )
-        with bar, runner.explaining_errors(), self._catching_sigterm():
+        resuming = self._folder.explaining_errors() if self._folder else contextlib.nullcontext()
+        with bar, resuming, runner.explaining_errors(), self._catching_sigterm():
             self._begin()
             done, unlogged = self.updates, False
             while updates is None or done < updates:
                 used, before = runner.step(), done
                 if not used:
-                    runner.finish()
+                    if self._folder and self._used == self._resumed_after > 0:
+                        self._folder.warn_of_no_data()
                     self.optimizer.finalize_variable_values(self.model.trainable_weights)
                     break
                 self._used, done, unlogged = self._used + used, self.updates, True
@@ -229,7 +245,7 @@ class Trainer:
         logs: dict[str, float] = {"update": self.updates}
         if trained:
             logs |= self._take_metrics()
-        if self.optimizer._engine.noise:
+        if engine_of(self.optimizer).noise:
             logs |= self.optimizer.statistics()
         if isinstance(self._runner, ParameterServerRunner):
             logs["dropped"] = self._runner.dropped
@@ -241,6 +257,9 @@ class Trainer:
         with self.model.distribute_strategy.scope():
             results = self.model.get_metrics_result()
             self.model.reset_metrics()
+        # As in `fit`, a step that returns other names than the metrics' speaks for itself.
+        if self._runner.logs and self._runner.logs.keys() != results.keys():
+            results = self._runner.logs
         return {name: np.asarray(value).tolist() for name, value in results.items()}
 
     @contextlib.contextmanager

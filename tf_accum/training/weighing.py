@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from tf_accum.internals import models
 from tf_accum.training.divisors import Term, WatchedLoss, is_summed
-from tf_accum.training.engine import NEGLIGIBLE_WEIGHT
+from tf_accum.training.engine import NEGLIGIBLE_WEIGHT, Engine
 from tf_accum.training.exactness import Exactness
-from tf_accum.training.optimizer import AccumulatingOptimizer
+from tf_accum.training.optimizer import AccumulatingOptimizer, engine_of
 
 _activity_is_averaged = functools.cache(models.activity_is_averaged)
 
@@ -57,8 +57,12 @@ class Weighing:
     @property
     def optimizer(self) -> AccumulatingOptimizer | None:
         optimizer = self._model.optimizer
-        drives = isinstance(optimizer, AccumulatingOptimizer) and optimizer._driver is self
+        drives = isinstance(optimizer, AccumulatingOptimizer) and self._engine.driver is self
         return optimizer if drives else None
+
+    @property
+    def _engine(self) -> Engine:
+        return engine_of(self._model.optimizer)
 
     @property
     def _seen(self) -> _Seen | None:
@@ -66,7 +70,7 @@ class Weighing:
 
     @property
     def _summing(self) -> bool:
-        return self._model.optimizer._engine.reduction == "SUM"
+        return self._engine.reduction == "SUM"
 
     def variables(self) -> list[Any]:
         return self._model.trainable_weights
@@ -146,7 +150,7 @@ class Weighing:
                 "train_step computes its loss without compute_loss, which hides the weight, so "
                 "micro-batches count by their rows. Pass weight= to the optimizer."
             )
-        self._check(terms)
+        self._check(terms, seen.rows)
         alike = [term for term in terms if term.summed == self._summing] or terms
         weight = tf.maximum(alike[0].divisor if alike else seen.rows, NEGLIGIBLE_WEIGHT)
         if self._summing:
@@ -154,7 +158,7 @@ class Weighing:
         # The gradient of a mean over no rows may be NaN.
         return tf.where(seen.rows > 0, weight, 0), float(_replicas())
 
-    def _check(self, terms: list[Term]) -> None:
+    def _check(self, terms: list[Term], rows: tf.Tensor) -> None:
         for term in terms:
             if term.doubt:
                 self.exactness.warn(f"{term.name} {term.doubt}.")
@@ -166,9 +170,24 @@ class Weighing:
                 "one weight. Give them the same reduction."
             )
         elif len(means) > 1:
-            device = self._model.optimizer._engine.variables.device()
-            names, divisors = [t.name for t in means], [t.divisor for t in means]
-            self.exactness.watch_divisors(names, divisors, device)
+            self._watch(
+                f"{' and '.join(term.name for term in means)} divide by numbers that are not "
+                "proportional from one micro-batch to the next, and a micro-batch has only one "
+                'weight: that of the first. Use reduction="sum" for every output with fixed '
+                "loss_weights, or give all terms the same mask.",
+                [term.divisor for term in means],
+            )
+        for term in means:
+            if term.counts_padding:
+                self._watch(
+                    f"{term.name} divides by the padded length, which differs between "
+                    "micro-batches and would be the longest in a large batch. Give the loss "
+                    'reduction="mean_with_sample_weight", or mask the padding.',
+                    [term.divisor, rows],
+                )
+
+    def _watch(self, message: str, numbers: list[tf.Tensor]) -> None:
+        self.exactness.watch_proportions(message, numbers, self._engine.variables.device())
 
 
 def override(target: Any, name: str, method: Any) -> None:
