@@ -133,6 +133,23 @@ def test_a_confident_classifier_keeps_its_logits(head, loss, how, run, lossless,
     assert_same(run(classify)(make(save_as_int8())), expected, tolerance=0.03)
 
 
+@pytest.mark.parametrize(
+    "head", [tf.nn.softmax, tf.sigmoid, lambda x: tf.nn.softmax(x[..., None], 1)]
+)
+def test_probabilities_that_leave_a_block_are_not_rounded(head, run, assert_same):
+    def log_likelihood_gradient(block):
+        logits = tf.constant(4 * FEATURES)
+        with tf.GradientTape() as tape:
+            tape.watch(logits)
+            loss = tf.reduce_sum(tf.math.log(block(logits))[:, 0])
+        return tape.gradient(loss, logits)
+
+    def block(logits):
+        return tf.cast(head(logits), tf.float64)
+
+    assert_same(run(log_likelihood_gradient)(save_as_int8()(block)), log_likelihood_gradient(block))
+
+
 def test_a_whole_model_as_one_block(run, lossless, assert_same):
     assert_same(run(step)(lossless(stateful_model()), FEATURES), step(stateful_model(), FEATURES))
 

@@ -44,7 +44,10 @@ class Backward:
         external = {internal.op: tensor for tensor, internal in graph.captures}
         used = [tensor.op for tensor in graph.inputs[len(outputs) :] if tensor.op in kept]
         fragile = fragile_inputs(kept, set(used))
-        needed, exact = [external[op] for op in used], [op in fragile for op in used]
+        # A loss may divide by a probability that leaves the block, where no analysis can see it.
+        leaving = recording.probabilities_in(outputs)
+        needed = [external[op] for op in used]
+        exact = [op in fragile or tapes.tensor_id(external[op]) in leaving for op in used]
         return cls(graph, kept, len(outputs)), needed, exact
 
     def __call__(

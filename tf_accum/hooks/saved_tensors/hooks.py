@@ -127,7 +127,8 @@ def saved_tensors_hooks(
             activation's dtype and shape.
         lossy: Set it if `unpack` gives back only an approximation. Activations in which a small
             error would ruin the gradient then bypass the hooks: the inputs and result of a
-            maximum, divisors, and broadcast factors such as a normalisation's statistics.
+            maximum, divisors, broadcast factors such as a normalisation's statistics, and a softmax
+            or sigmoid that the block returns.
 
     Returns:
         A decorator for a layer or a function.

@@ -18,6 +18,8 @@ from tf_accum.internals.tapes import is_watched, tensor_id
 
 SHAPE_OPS = frozenset({"Rank", "Shape", "ShapeN", "Size"})
 _VIEW_OPS = frozenset({"EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze"})
+_VALUE_KEEPING_OPS = _VIEW_OPS | {"Cast", "Transpose"}
+_PROBABILITY_OPS = frozenset({"Sigmoid", "Softmax"})
 
 
 def _carries_gradient(tensor: tf.Tensor) -> bool:
@@ -46,6 +48,7 @@ class Recording(abc.ABC):
         self.paused = False
         self._made: set[int] = set()
         self._origins: dict[int, int] = {}
+        self._probabilities: dict[int, int] = {}
         self._from_data = {tensor_id(tensor) for tensor in arguments}
 
     @abc.abstractmethod
@@ -86,6 +89,11 @@ class Recording(abc.ABC):
         """Returns the id of the tensor that this one is a reshaped view of, or else its own."""
         return self._origins.get(tensor_id(tensor), tensor_id(tensor))
 
+    def probabilities_in(self, tensors: Sequence[tf.Tensor]) -> set[int]:
+        """Returns the ids of the softmaxes and sigmoids that these are, cast or reshaped."""
+        known = self._probabilities
+        return {known[key] for key in map(tensor_id, tensors) if key in known}
+
     def _is_from_data(self, tensor: tf.Tensor) -> bool:
         return tensor_id(tensor) in self._from_data
 
@@ -105,6 +113,10 @@ class Recording(abc.ABC):
             self._from_data.update(made)
         if _is_view(op_type, inputs) and isinstance(inputs[0], tf.Tensor):
             self._origins[made[0]] = self.origin(inputs[0])
+        if op_type in _PROBABILITY_OPS:
+            self._probabilities[made[0]] = made[0]
+        elif op_type in _VALUE_KEEPING_OPS and used and used[0] in self._probabilities:
+            self._probabilities[made[0]] = self._probabilities[used[0]]
 
 
 class GraphRecording(Recording):
