@@ -343,6 +343,9 @@ def test_compiling_again():
     with pytest.warns(tf_accum.InexactWarning, match="compiled with another optimizer"):
         fit(model, data, 8)
     assert_same_weights(model, stepped_through(data, [0, 16, 24, 32]))
+    tf_accum.accumulate(model, 2).compile("sgd", "mse")
+    with pytest.warns(tf_accum.InexactWarning, match="compiled with another optimizer"):
+        model.make_train_function()
 
 
 def test_a_subclass_with_a_fit_of_its_own():
@@ -359,6 +362,19 @@ def test_a_users_callback_list_is_left_as_it_was():
     model.history = None
     fit(model, regression(8), 4, callbacks=callbacks)
     assert (callbacks.callbacks, int(model.optimizer.iterations.numpy())) == ([], 1)
+
+
+def test_the_callbacks_of_an_interrupted_fit_update_nothing_in_evaluate():
+    def interrupt(batch, logs):
+        raise KeyboardInterrupt
+
+    model, data = accumulating(mlp()), regression(8)
+    stop = keras.callbacks.LambdaCallback(on_train_batch_end=interrupt)
+    callbacks = keras.callbacks.CallbackList([stop])
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, data, 4, callbacks=callbacks)
+    model.evaluate(*data, callbacks=callbacks)
+    assert int(model.optimizer.num_accumulated()) == 1
 
 
 def test_no_keras_class_changes():

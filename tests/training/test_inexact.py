@@ -117,6 +117,17 @@ def test_micro_batches_that_are_padded_to_different_lengths(reduction, mask_zero
             trained(8, 2)
 
 
+@pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
+def test_the_padded_length_may_change_between_fits():
+    model = keras.Sequential([keras.Input([None, 1]), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    tf_accum.accumulate(model, 2)
+    for length in (3, 5):
+        x = np.ones([6, length, 1])
+        fit(model, (x, x), 2, sample_weight=x[..., 0])
+    assert int(model.optimizer.iterations.numpy()) == 4
+
+
 def test_the_ways_out_are_silent_and_exact():
     def frozen(kind):
         return kind([mlp(), layers.BatchNormalization(trainable=False)])

@@ -136,7 +136,7 @@ def test_other_data_is_named_and_the_way_out_works(tmp_path):
     with pytest.raises(ValueError, match="began on a dataset of another length"):
         make(tmp_path / "c", dataset=read()).train()
     with pytest.raises(ValueError, match="built differently"):
-        make(tmp_path / "a", dataset=batches())
+        make(tmp_path / "c", dataset=batches())
     old = make(tmp_path / "a", dataset=read())
     new = tf_accum.Trainer(
         old.model, old.optimizer, "mse", read(), 4, checkpoint_dir=tmp_path / "b", progress=False
@@ -153,19 +153,21 @@ class OwnSteps(keras.Sequential):
         super().compile(optimizer, loss)
 
     def train_step(self, data):
-        return super().train_step(data) | {"rows": tf.shape(data[0])[0]}
+        super().train_step(data)
+        nested = {metric.name: metric.result() for metric in self.metrics}
+        return {"all": nested, "rows": tf.shape(data[0])[0], "note": tf.constant("text")}
 
     def test_step(self, data):
-        return {"answer": 42}
+        return {"loss": 42}
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
-def test_a_subclass_with_its_own_compile_and_logs(replicas):
+@pytest.mark.parametrize(("replicas", "jit_compile"), [(1, True), (2, False)])
+def test_a_subclass_with_its_own_compile_and_logs(replicas, jit_compile):
     with (mirrored() if replicas > 1 else tf.distribute.get_strategy()).scope():
         model = OwnSteps([mlp()])
-    (logs,) = make(model=model, eval_dataset=batches(), jit_compile=False).train(updates=1)
-    assert logs.pop("loss") > 0
-    assert logs == {"update": 1, "rows": 4 // replicas, "val_answer": 42}
+    (logs,) = make(model=model, eval_dataset=batches(), jit_compile=jit_compile).train(updates=1)
+    (plain,) = make().train(updates=1)
+    assert logs == pytest.approx(plain | {"rows": 4 // replicas, "val_loss": 42})
 
 
 def test_loss_weights_and_weighted_metrics():

@@ -62,7 +62,7 @@ class WatchedLoss:
             doubt = "compares the rows of a batch with one another. Use a loss of single rows"
         divisor = _divisor(seen[0], sample_weight, mask, loss.reduction)
         by_size = mask is None and loss.reduction != "mean_with_sample_weight"
-        counts_padding = by_size and sample_weight is not None and len(seen[0].shape) > 1
+        counts_padding = by_size and len(getattr(sample_weight, "shape", ())) > 1
         self._terms.append(Term(self._name, divisor, is_summed(loss), doubt, counts_padding))
         return result
 

@@ -35,6 +35,9 @@ class Exactness:
             self._told.add(message)
             warnings.warn(f"Not exactly the large batch: {message}", InexactWarning, stacklevel=3)
 
+    def forget(self, message: str) -> None:
+        self._told.discard(message)
+
     def check_layers(self, model: keras.Model) -> None:
         found: dict[str, list[str]] = {}
         for layer in models.layers_of(model):
@@ -52,18 +55,25 @@ class Exactness:
             return
         if message not in self._shares:
             with tf.init_scope(), tf.device(device):
-                start = [[np.inf] * len(numbers), [-np.inf] * len(numbers)]
+                start = _no_extremes(len(numbers))
                 self._shares[message] = graphs.local_variable(start, tf.float64)
         extremes, total = self._shares[message], tf.add_n(list(numbers))
         shares = tf.stack(numbers) / total
         widened = [tf.minimum(extremes[0], shares), tf.maximum(extremes[1], shares)]
         extremes.assign(tf.where(total > 0, tf.stack(widened), extremes))
 
-    def check_proportions(self) -> None:
+    def check_proportions(self, *, window_is_empty: bool) -> None:
+        """Only the micro-batches of one window need agree, so an empty one starts afresh."""
         for message, extremes in self._shares.items():
             least, most = extremes.numpy()
             if np.any(most > least * (1 + _TOLERANCE)):
                 self.warn(message)
+            if window_is_empty:
+                extremes.assign(_no_extremes(len(least)))
+
+
+def _no_extremes(count: int) -> np.ndarray:
+    return np.array([[np.inf] * count, [-np.inf] * count])
 
 
 def _problem_with(layer: keras.layers.Layer) -> str | None:

@@ -16,6 +16,10 @@ from tf_accum.training.weighing import Weighing, override, reduction_of
 from tf_accum.training.window_size import Steps, WindowSize
 
 _ATTRIBUTE = "_tf_accum_fitting"
+_COMPILED_AGAIN = (
+    "the model has been compiled with another optimizer, and now updates after every micro-batch. "
+    "Call tf_accum.accumulate again, with steps=1 if that is what you want."
+)
 
 
 def accumulate(
@@ -89,6 +93,7 @@ def prepare(
     models.store_optimizer(model, optimizer)
     exactness = fitting.weighing.exactness
     exactness.splits = steps != 1 or model.distribute_strategy.num_replicas_in_sync > 1
+    exactness.forget(_COMPILED_AGAIN)
     exactness.check_layers(model)
     models.retrace(model)
     return fitting
@@ -120,7 +125,7 @@ class Fitting:
     def __init__(self, model: keras.Model) -> None:
         self.weighing = Weighing(model)
         self.leftover = "flush"
-        self._model = model
+        self.model = model
         override(model, "train_on_batch", self._train_on_batch)
         override(model, "make_train_function", self._make_train_function)
         override(
@@ -130,12 +135,12 @@ class Fitting:
     def check(self) -> None:
         """Reports what a graph could only record."""
         if optimizer := self.weighing.optimizer:
-            self.weighing.exactness.check_proportions()
-            optimizer.num_accumulated()  # It raises what XLA could not.
+            held = optimizer.num_accumulated()  # It raises what XLA could not.
+            self.weighing.exactness.check_proportions(window_is_empty=int(held) == 0)
 
     def _join_fit(self, engine: Engine) -> None:
         """Puts our callback first among those of the `fit` that is running, if one is."""
-        callbacks = models.callbacks_of_running_fit(self._model)
+        callbacks = models.callbacks_of_running_fit(self.model)
         if callbacks is None:
             return
         others = [each for each in callbacks.callbacks if not isinstance(each, _Flusher)]
@@ -157,13 +162,9 @@ class Fitting:
         return logs
 
     def _make_train_function(self, original: Any, force: bool = False) -> Any:
-        model, optimizer = self._model, self.weighing.optimizer
+        model, optimizer = self.model, self.weighing.optimizer
         if optimizer is None:
-            self.weighing.exactness.warn(
-                f"model {model.name!r} has been compiled with another optimizer, and now updates "
-                "after every micro-batch. Call tf_accum.accumulate again, with steps=1 if that is "
-                "what you want."
-            )
+            self.weighing.exactness.warn(_COMPILED_AGAIN)
             return original(force)
         engine = engine_of(optimizer)
         self._join_fit(engine)
@@ -200,12 +201,14 @@ class _Flusher(keras.callbacks.Callback):
 
     def on_test_begin(self, logs: Any = None) -> None:
         optimizer = self._fitting.weighing.optimizer
-        if optimizer is not None and self._fitting.leftover == "flush":
+        # An interrupted `fit` leaves this in a list that the user may go on to give to `evaluate`.
+        in_fit = models.callbacks_of_running_fit(self._fitting.model) is self._callbacks
+        if in_fit and optimizer is not None and self._fitting.leftover == "flush":
             optimizer.flush()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._fitting.check()
         self.on_test_begin()
+        self._fitting.check()
         self.on_train_batch_end(0, logs)
 
     def on_train_end(self, logs: Any = None) -> None:

@@ -1,6 +1,7 @@
 """Runs a model's steps on one device, or on replicas in sync."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -38,7 +39,7 @@ class Runner:
         self.stopping = False
         self.stop_agreed = False
         self.dropped = 0
-        self.logs: Any = {}
+        self.logs: dict[str, Any] = {}
         self._model, self._feed = model, feed
         self._strategy = model.distribute_strategy
         self._engine = engine_of(model.optimizer)
@@ -112,6 +113,17 @@ class Runner:
         """Runs the model's method of that name. Keras's own gives only what the metrics hold."""
         logs = self._strategy.run(getattr(self._model, step), args=(batch,))
         is_own = getattr(type(self._model), step) is not getattr(keras.Model, step)
-        if not (is_own and isinstance(logs, dict)):
+        if not is_own:
             return {}
-        return self._strategy.experimental_local_results(logs)[0]
+        return _numbers(self._strategy.experimental_local_results(logs)[0])
+
+
+def _numbers(logs: Any) -> dict[str, Any]:
+    """Flattens nested dicts, as `fit` does, and leaves out text, which XLA cannot return."""
+    numbers: dict[str, Any] = {}
+    for name, value in logs.items() if isinstance(logs, Mapping) else ():
+        if isinstance(value, Mapping):
+            numbers |= _numbers(value)
+        elif not isinstance(value, str | bytes) and getattr(value, "dtype", None) is not tf.string:
+            numbers[name] = value
+    return numbers

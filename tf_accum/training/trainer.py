@@ -256,10 +256,13 @@ class Trainer:
     def _take_metrics(self) -> dict[str, float]:
         with self.model.distribute_strategy.scope():
             results = self.model.get_metrics_result()
+            if own := self._runner.logs:
+                # The metrics cover all micro-batches and replicas, but a step may ignore some.
+                for metric in self.model.metrics:
+                    if isinstance(metric, keras.metrics.Mean) and metric.count.numpy() == 0:
+                        results.pop(metric.name, None)
+                results = own | results
             self.model.reset_metrics()
-        # As in `fit`, a step that returns other names than the metrics' speaks for itself.
-        if self._runner.logs and self._runner.logs.keys() != results.keys():
-            results = self._runner.logs
         return {name: np.asarray(value).tolist() for name, value in results.items()}
 
     @contextlib.contextmanager
