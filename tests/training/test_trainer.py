@@ -176,7 +176,8 @@ def test_loss_weights_and_weighted_metrics():
     options = {"loss_weights": [0.5], "weighted_metrics": ["mae"]}
     trainer, reference = make(dataset=batches(data), **options), mlp()
     reference.compile("adam", "mse", **options)
-    expected = reference.train_on_batch(*data, return_dict=True)
+    logs = reference.train_on_batch(*data, return_dict=True)
+    expected = {name: float(value) for name, value in logs.items()}  # Keras 3.12 gives arrays.
     assert trainer.train() == [pytest.approx({"update": 1, **expected})]
 
 
