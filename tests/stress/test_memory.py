@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 from tests.ops.harness import Accumulator, Rows
+from tests.support import run_python
 
 LIBC = ctypes.CDLL(None)
 pytestmark = pytest.mark.skipif(not hasattr(LIBC, "mallinfo2"), reason="Needs glibc 2.33.")
@@ -98,11 +99,17 @@ def test_many_accumulators_made_and_dropped(count):
     assert growth(use, count) < SLACK
 
 
-def test_a_window_holds_one_copy_however_long_it_is():
+def hold_a_long_window():
     size = 1_000_000
     batch = [tf.ones([size], tf.float16), Rows(tf.ones([1000, 100], tf.float16), np.arange(1000))]
     accumulator = Accumulator([[size], [2**40, 100]], tf.float16)
     before = bytes_in_use()
     for _ in range(50):
         accumulator.apply(batch)
-    assert bytes_in_use() - before < 4 * (size + 1000 * 100) + SLACK
+    assert abs(bytes_in_use() - before - 4 * (size + 1000 * 100)) < SLACK
+
+
+def test_a_window_holds_one_copy_however_long_it_is():
+    # oneDNN, the default on some CPUs, puts large tensors in a pool that the count cannot see into.
+    code = f"import {__name__} as module; module.hold_a_long_window()"
+    run_python("-c", code, TF_ENABLE_ONEDNN_OPTS="0")
