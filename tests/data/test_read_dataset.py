@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.support import run_python
 from tf_accum.data import ExampleDecoder, Parser, read_dataset
 
 DECODER = ExampleDecoder({"id": tf.io.FixedLenFeature([], tf.int64)})
@@ -229,6 +230,30 @@ def test_file_that_disappears(write_records):
         list(dataset)
 
 
+def read_a_file_that_opens_only_once(path):
+    """As if it disappeared just after the check that it is there."""
+    stock = tf.data.TFRecordDataset
+    tf.data.TFRecordDataset = lambda name, compression: stock(name + "-gone", compression)
+    for is_training in (True, False):
+        iterator = iter(read(path, is_training=is_training, epochs=None))
+        for _ in range(3):
+            with pytest.raises(tf.errors.InvalidArgumentError, match=r"cannot be read.*/fleeting"):
+                next(iterator)
+        del iterator  # This waits for the threads that read ahead.
+
+
+def test_file_that_disappears_while_it_is_opened(write_records):
+    code = f"import sys, {__name__} as module; module.read_a_file_that_opens_only_once(sys.argv[1])"
+    run_python("-c", code, write_records("fleeting", range(3)), timeout=120)
+
+
+@pytest.mark.parametrize("good", [0, 991, 992, 1024, 3000])
+def test_damage_is_located_in_a_long_file(good, write_records):
+    path = write_records("long", [*range(good), b"\xff", *range(50)])
+    with pytest.raises(tf.errors.InvalidArgumentError, match=rf"record\] \[{good // 32 * 32}\]"):
+        list(read(path, is_training=False, batch_size=500))
+
+
 def test_no_records_end_a_finite_read_and_fail_an_endless_one(write_records):
     path = write_records("empty", [])
     assert column(read(path, epochs=2)) == []
@@ -267,3 +292,17 @@ def test_bad_argument(arguments, error, message):
 def test_bad_source(source):
     with pytest.raises(TypeError, match="`source` must be"):
         read(source)
+
+
+def test_long_files_are_read_whole_and_resume(write_records, tmp_path):
+    write_records("long-a", range(2100))
+    write_records("long-b", range(2100, 3200), "GZIP")
+    dataset = read(tmp_path / "long-*", batch_size=330, shuffle_buffer=8)
+    expected = column(dataset)
+    assert sorted(expected) == list(range(3200))
+    iterator, resumed = iter(dataset), iter(dataset)
+    for done in range(330, 3200, 330):
+        next(iterator)
+        path = tf.train.Checkpoint(iterator=iterator).write(str(tmp_path / "saved"))
+        tf.train.Checkpoint(iterator=resumed).read(path)
+        assert column(resumed) == expected[done:]

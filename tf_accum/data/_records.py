@@ -11,6 +11,9 @@ import tensorflow as tf
 # Records move in chunks of this many, so that the check for damage runs once a chunk.
 _CHUNK = 32
 
+# One chunk in this many is empty, and needs no file.
+_PULSE = 32
+
 
 class RecordFile(NamedTuple):
     """Some records of one file: all but the first `skip`, and at most `take` unless it is -1."""
@@ -96,24 +99,31 @@ def _chunks(
     TensorFlow's error for a damaged record does not say which file it is in, and a dataset cannot
     catch an error. But it can drop one, and a dropped error leaves a gap in a numbering. So number
     the chunks before and after dropping errors, and raise our own where the two disagree. An empty
-    chunk at the end makes sure that something follows the gap.
+    chunk at the end makes sure that something follows the gap. So do empty chunks along the way:
+    a file that cannot be opened fails for ever, and dropping errors cannot be cancelled.
     """
     empty = tf.data.Dataset.from_tensors(tf.constant([], tf.string))
-    numbered = records.batch(_CHUNK).concatenate(empty).enumerate()
+    turns = tf.data.Dataset.from_tensor_slices(tf.one_hot(_PULSE - 1, _PULSE, dtype=tf.int64))
+    numbered = tf.data.Dataset.choose_from_datasets(
+        [records.batch(_CHUNK).concatenate(empty), empty.repeat()], turns.repeat()
+    ).enumerate()
     if examples:
         numbered = numbered.map(lambda number, chunk: (number, chunk, _try_parsing(chunk)))
-    problem = "Corrupt or truncated record" + (", or not a tf.train.Example," if examples else "")
+    problem = "Corrupt or truncated record, or one that cannot be read"
+    if examples:
+        problem += " or is not a tf.train.Example"
 
     def check(expected: tf.Tensor, numbered_chunk: tuple[tf.Tensor, ...]) -> tf.Tensor:
         number, chunk = numbered_chunk[:2]
-        message = [f"{problem} in file", path, "at or soon after record", skip + expected * _CHUNK]
+        record = skip + (expected - expected // _PULSE) * _CHUNK
+        message = [f"{problem}, in file", path, "at or soon after record", record]
         with tf.control_dependencies(
             [tf.raw_ops.Assert(condition=number == expected, data=message)]
         ):
             return tf.identity(chunk)
 
     checked = numbered.ignore_errors(log_warning=True).enumerate().map(check)
-    # `ignore_errors` would retry for ever a file that cannot be opened, so open it once outside.
+    # A file that is missing or forbidden gets TensorFlow's own error, which does name it.
     opened = tf.data.FixedLengthRecordDataset(path, 1, buffer_size=1).take(1)
     return opened.flat_map(lambda _: checked)
 
