@@ -16,7 +16,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum.hooks.saved_tensors import save_as_bfloat16, save_as_int8, save_on_disk, save_on_host
+from tf_accum.saved_tensors import save_as_bfloat16, save_as_int8, save_on_disk, save_on_host
 
 LAYERS, ROWS, WIDTH = 32, 8192, 256
 MIB = 2**20

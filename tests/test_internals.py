@@ -1,4 +1,4 @@
-"""Private TensorFlow and Keras names stay in `tf_accum.internals`, and are where it expects them.
+"""Private names stay in `internals/` and `frameworks/`, and are where those expect them.
 
 The sources are read, not imported, so that a name which has moved fails one test that says so.
 """
@@ -15,7 +15,8 @@ import pytest
 import tensorflow as tf
 
 PACKAGE = Path(__file__).parents[1] / "tf_accum"
-INTERNALS = PACKAGE / "internals"
+INTERNALS, ADAPTERS = PACKAGE / "internals", PACKAGE / "frameworks"
+MODULES = [*INTERNALS.glob("[!_]*.py"), *ADAPTERS.rglob("[!_]*.py")]
 PRIVATE = re.compile(
     r"(tensorflow\.(python|compiler|(compat\.v\d\.)?__internal__)|(tensorflow\.)?keras\.src)\b"
 )
@@ -50,7 +51,7 @@ def private_names(source, *, optional=True):
 def moved(name, module):
     return (
         f"{name} is not in TensorFlow {tf.__version__} with Keras {keras.__version__}. "
-        f"Find what replaces it, and update tf_accum/internals/{module}."
+        f"Find what replaces it, and update {module}."
     )
 
 
@@ -87,19 +88,46 @@ def test_the_lookup_tells_a_missing_name():
     assert not exists("keras.src.no_such_module.name")
 
 
-def test_only_internals_uses_private_names():
-    found = {
-        str(path.relative_to(PACKAGE.parent)): names
-        for folder in (PACKAGE, PACKAGE.parent / "examples")
-        for path in folder.rglob("*.py")
-        if INTERNALS not in path.parents and (names := private_names(path.read_text()))
-    }
-    assert not found, f"Move these uses of private names into tf_accum/internals: {found}"
+def sources():
+    return [path for top in (PACKAGE, PACKAGE.parent / "examples") for path in top.rglob("*.py")]
 
 
-@pytest.mark.parametrize("module", sorted(path.name for path in INTERNALS.glob("[!_]*.py")))
-def test_imported_names_have_not_moved(module):
-    names = private_names((INTERNALS / module).read_text(), optional=False)
+def test_private_names_stay_in_their_folders():
+    found = [
+        f"{path.relative_to(PACKAGE.parent)}: {name}"
+        for path in sources()
+        for name in private_names(path.read_text())
+        if (ADAPTERS if "keras.src" in name else INTERNALS) not in path.parents
+    ]
+    assert not found, f"Keras's belong in frameworks/, and TensorFlow's in internals/: {found}"
+
+
+def test_only_the_adapter_touches_what_keras_objects_keep_private():
+    model = trained_model(None)
+    owners = [model, model.optimizer, model.optimizer.inner_optimizer, model.weights[0]]
+    private = {name for owner in owners for name in dir(owner) if re.match("_[a-z]", name)}
+    private -= set(dir(tf.Module())) | set(dir(tf.Variable(0)))
+    found = [
+        f"{path.relative_to(PACKAGE.parent)}: {ast.unparse(node)}"
+        for path in sources()
+        if ADAPTERS not in path.parents and INTERNALS not in path.parents
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute)
+        and node.attr in private
+        and ast.unparse(node.value) not in ("self", "raw_ops")
+    ]
+    assert "_compile_loss" in private
+    assert not found
+
+
+def test_no_stack_thread_or_collection_is_consulted():
+    banned = r"_getframe|currentframe|inspect\.stack|extract_stack|threading\.local|gc\.collect"
+    assert not [path.name for path in sources() if re.search(banned, path.read_text())]
+
+
+@pytest.mark.parametrize("path", MODULES, ids=lambda path: path.name)
+def test_imported_names_have_not_moved(path):
+    names, module = private_names(path.read_text(), optional=False), path.name
     missing = [name for name in names if not exists(name)]
     assert not missing, moved(", ".join(missing), module)
 
@@ -156,7 +184,8 @@ ATTRIBUTES = [
         checkpoint_after_async_save,
         "_async_checkpointer _async_checkpointer_impl _checkpoint_options _kwargs _root _write "
         "_saver._graph_view.breadth_first_traversal _deferred_dependencies _trackable_children "
-        "_serialize_to_tensors _restore_from_tensors _copy_trackable_to_cpu",
+        "_serialize_to_tensors _restore_from_tensors _copy_trackable_to_cpu _track_trackable "
+        "_handle_deferred_dependencies",
     ),
     (
         "checkpoints.py",
@@ -171,7 +200,6 @@ ATTRIBUTES = [
     ("models.py", masked_tensor, "_keras_mask"),
     ("models.py", lambda _: keras.activations.softmax(tf.ones([1, 2])), "_keras_logits"),
     ("models.py", lambda _: keras.layers.Dense(1), "_flatten_layers _losses"),
-    ("models.py", lambda _: keras.callbacks.CallbackList(), "_async_train"),
     ("graphs.py", cluster_class, "stop"),
     ("graphs.py", graph, "outer_graph building_function"),
     ("graphs.py", lambda _: graph(_).outputs[0], "op._is_stateful"),
@@ -179,7 +207,7 @@ ATTRIBUTES = [
         "models.py",
         trained_model,
         "_aggregate_additional_loss _compile_config.config _compile_loss._flat_losses "
-        "_symbolic_build _maybe_symbolic_build",
+        "_symbolic_build _maybe_symbolic_build _get_metrics_result_or_logs",
     ),
     (
         "optimizers.py",

@@ -15,15 +15,8 @@ from tf_accum.data import (
     TokenSequenceParser,
     read_dataset,
 )
+from tf_accum.distribute.server import serve
 from tf_accum.hooks.clipping import adaptive_clip_hook, clip_by_norm_hook
-from tf_accum.hooks.saved_tensors import (
-    SavedTensorsHooks,
-    save_as_bfloat16,
-    save_as_int8,
-    save_on_disk,
-    save_on_host,
-    saved_tensors_hooks,
-)
 from tf_accum.native import library_path, raw_ops
 from tf_accum.registry import (
     Component,
@@ -34,7 +27,16 @@ from tf_accum.registry import (
     default_registry,
     register,
 )
-from tf_accum.training import AccumulatingOptimizer, InexactWarning, Trainer, accumulate, serve
+from tf_accum.saved_tensors import (
+    SavedTensorsHooks,
+    save_as_bfloat16,
+    save_as_int8,
+    save_on_disk,
+    save_on_host,
+    saved_tensors_hooks,
+)
+from tf_accum.trainer import Trainer
+from tf_accum.training import AccumulatingOptimizer, InexactWarning, accumulate
 
 __version__ = "0.1.0"
 

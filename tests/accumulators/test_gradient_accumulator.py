@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import tf_accum
 from tests.support import dense, run_python, slices
-from tf_accum.internals.optimizers import ShardedVariable
+from tf_accum.internals.graphs import ShardedVariable
 
 pytestmark = pytest.mark.usefixtures("on_each_device")
 Invalid = tf.errors.InvalidArgumentError

@@ -9,9 +9,9 @@ import tensorflow as tf
 import tf_accum
 from tests.support import dense, run_python, slices
 from tf_accum import native
-from tf_accum.components import gpu_check
-from tf_accum.components.native_window import NativeWindow
 from tf_accum.components.window import MicroBatch
+from tf_accum.windows import gpu_check
+from tf_accum.windows.native import NativeWindow
 
 SPEC = tf_accum.ComponentSpec("w", "Accumulate", tensors=(tf.TensorSpec([2]),))
 select = tf_accum.default_registry.select

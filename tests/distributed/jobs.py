@@ -13,7 +13,6 @@ import tensorflow as tf
 
 import tf_accum
 from tests.support import sentences, tagger, weights_of
-from tf_accum.training import shards
 
 LOSS = "sparse_categorical_crossentropy"
 DATA = sentences(46)
@@ -129,13 +128,14 @@ def half_delivered(folder):
     """Plays a worker that is admitted, reaches only one server, and is then retried."""
     trainer = trainer_in(coordinator_strategy(), batches(), 4)
     runner, verdicts = trainer._runner, []
-    parts = runner._shards
-    device, window = next(iter(parts._windows.items()))
-    junk = [tf.ones(spec.shape) for spec in parts._own(parts._variables.specs, device)]
+    servers = runner._servers
+    (window,) = servers.windows
+    device, shard = next(iter(window.window().shards.items()))
+    junk = [tf.ones(spec.shape) for spec in window.window().part(window.spec.tensors, device)]
     tf_accum.raw_ops.AccumulatorAdmit(
-        handle=parts._gate.handle, local_step=0, gradient_id=1, capacity=4
+        handle=servers.gate.handle, local_step=0, gradient_id=1, capacity=4
     )
-    window.add(shards.MicroBatch(junk, local_step=0))
+    shard.add(tf_accum.components.MicroBatch(junk, local_step=0))
     receive = runner._receive
 
     def recording(timeout):

@@ -13,7 +13,7 @@ import tf_accum
 from tests.distributed import jobs
 from tests.support import ROOT, assert_same_weights
 from tf_accum.cli.local_cluster import LocalCluster
-from tf_accum.training.parameter_servers import check_options
+from tf_accum.trainer.coordinator import check_options
 
 JOBS = "tests.distributed.jobs"
 WHOLE_WINDOWS = [range(0, 16), range(16, 32), range(32, 46)]

@@ -1,3 +1,5 @@
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -90,6 +92,20 @@ def test_a_change_after_a_users_trace_raises_until_the_function_is_gone():
             change()
     del step
     handle.remove()
+    accumulator.apply_grads([tf.ones([2])])
+    assert accumulator.take_grads()[0].numpy().tolist() == [0, 0]
+
+
+def test_a_change_does_not_depend_on_the_collector():
+    variable, accumulator = make()
+    gc.disable()
+    try:
+        tf.function(lambda: accumulator.apply_grads([tf.ones([2])]))()
+        with pytest.raises(Exception, match="division by zero"):
+            tf.function(lambda: [accumulator.apply_grads([tf.ones([2])]), 1 / 0])()
+        accumulator.register_hook(variable, tf.negative)
+    finally:
+        gc.enable()
     accumulator.apply_grads([tf.ones([2])])
     assert accumulator.take_grads()[0].numpy().tolist() == [0, 0]
 

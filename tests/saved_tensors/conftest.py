@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tf_accum.hooks.saved_tensors import saved_tensors_hooks
+from tf_accum.saved_tensors import saved_tensors_hooks
 
 MODES = {
     "eager": lambda function: function,

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras import layers
 
 import tf_accum
-from tf_accum.hooks.saved_tensors import save_as_int8, save_on_disk, saved_tensors_hooks
+from tf_accum.saved_tensors import save_as_int8, save_on_disk, saved_tensors_hooks
 
 RNG = np.random.default_rng(0)
 TOKENS = RNG.integers(0, 4, (10, 5))

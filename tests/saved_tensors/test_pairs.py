@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tf_accum.hooks.saved_tensors import save_as_bfloat16, save_as_int8, save_on_disk, save_on_host
+from tf_accum.saved_tensors import save_as_bfloat16, save_as_int8, save_on_disk, save_on_host
 
 RNG = np.random.default_rng(0)
 X = tf.constant(RNG.normal(size=(32, 64)), tf.float32)
@@ -163,7 +163,7 @@ def test_the_folder_goes_with_the_hooks(tmp_path):
 def test_the_folder_goes_at_exit(tmp_path):
     script = (
         "import sys, tensorflow as tf\n"
-        "from tf_accum.hooks.saved_tensors import save_on_disk\n"
+        "from tf_accum.saved_tensors import save_on_disk\n"
         "kept = save_on_disk(sys.argv[1]).pack(tf.ones(3))\n"
         "raise SystemExit(7)"
     )

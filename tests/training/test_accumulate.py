@@ -19,7 +19,7 @@ from tests.support import (
     tagger,
     weights_of,
 )
-from tf_accum.internals.models import activity_is_averaged
+from tf_accum.frameworks.keras3.models import activity_is_averaged
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 layers, losses, optimizers = keras.layers, keras.losses, keras.optimizers
@@ -458,3 +458,24 @@ def test_an_unused_variable_is_named_and_left_alone(make):
     with pytest.warns(UserWarning, match=r"Gradients do not exist.*unused"):
         fit(model, regression(24), 4)
     assert_same_weights(model, reference)
+
+
+def test_a_step_of_its_own_sees_the_weights_after_the_update():
+    class Clipping(CustomStep):
+        def train_step(self, data):
+            logs = super().train_step(data)
+            for weight in self.trainable_weights:
+                weight.assign(tf.clip_by_value(weight, -0.3, 0.3))
+            return logs
+
+    for mode in MODES:
+        compare(lambda: Clipping([keras.Input([3]), mlp()]), regression(12), steps=1, mode=mode)
+
+
+def test_an_evaluation_in_mid_epoch_leaves_the_window():
+    data, model = regression(24), accumulating(mlp())
+    look = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: model.evaluate(*data, verbose=0)
+    )
+    fit(model, data, 4, callbacks=[look])
+    assert_same_weights(model, stepped_through(data, [0, 16, 24]))

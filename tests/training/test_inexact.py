@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_accum
 from tests.support import assert_same_weights, fit, mlp, regression, sentences
 from tests.training.test_accumulate import two_heads
-from tf_accum.internals.models import activity_is_averaged
+from tf_accum.frameworks.keras3.models import activity_is_averaged
 
 layers, losses = keras.layers, keras.losses
 X, Y = regression(13)

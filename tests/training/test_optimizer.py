@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support import dense, fit, mlp, regression, slices
+from tests.support import assert_same_weights, dense, fit, mirrored, mlp, regression, slices
 from tf_accum import AccumulatingOptimizer, InexactWarning
 
 optimizers = keras.optimizers
@@ -145,6 +145,31 @@ def test_fit_without_accumulate_is_not_silent():
     with pytest.warns(InexactWarning, match="tf_accum.accumulate"):
         fit(model, regression(12), 4)
     assert int(model.optimizer.iterations.numpy()) == 2
+
+
+@pytest.mark.parametrize("run_eagerly", [False, True])
+def test_fit_without_accumulate_adds_up_the_replicas(run_eagerly):
+    with mirrored().scope():
+        model = mlp()
+        model.compile(AccumulatingOptimizer("sgd", 2), "mse", run_eagerly=run_eagerly)
+    reference = mlp()
+    reference.compile("sgd", "mse")
+    with pytest.warns(InexactWarning, match="tf_accum.accumulate"):
+        fit(model, regression(16), 4)
+    fit(reference, regression(16), 8)
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
+def test_a_traced_loop_that_calls_as_keras_does_is_not_taken_for_fit():
+    variable, optimizer = tf.Variable(0.0), AccumulatingOptimizer(optimizers.SGD(1.0), 1)
+
+    @tf.function
+    def step():
+        optimizer.apply_gradients(zip([optimizer.scale_loss(2.0)], [variable], strict=True))
+
+    step()
+    assert float(variable) == -2
 
 
 def test_a_loss_scaler_outside_is_not_silent():

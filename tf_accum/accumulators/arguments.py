@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_accum.components.stored import DTYPES
-from tf_accum.components.window import NEVER_STALE, Gradient, label
-from tf_accum.internals import optimizers
+from tf_accum.frameworks.keras3 import optimizers
+from tf_accum.internals import graphs
+from tf_accum.windows.stored import DTYPES
+from tf_accum.windows.window import NEVER_STALE, Gradient, label
 
 _READY = (tf.Tensor, tf.IndexedSlices, type(None))
 
@@ -165,7 +166,7 @@ def _spec(index: int, variable: Any) -> tf.TensorSpec:
     if not (hasattr(variable, "shape") and hasattr(variable, "dtype")):
         raise TypeError(f"variables[{index}] must be a variable, but is {variable!r}.")
     name = optimizers.name_of(variable)
-    if isinstance(optimizers.backend_variable(variable), optimizers.ShardedVariable):
+    if isinstance(optimizers.backend_variable(variable), graphs.ShardedVariable):
         raise TypeError(
             f"Variable {index} ({name}) is partitioned, which tf_accum does not support. Make the "
             "strategy without a variable_partitioner."

@@ -4,9 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum.accumulators import arguments, saving
-from tf_accum.components.lazy_window import LazyWindow
+from tf_accum.accumulators import arguments
 from tf_accum.internals import checkpoints
+from tf_accum.windows import saving
+from tf_accum.windows.lazy import LazyWindow
 
 # Autograph has nothing to convert here, and would only make tracing slow.
 unconverted = tf.autograph.experimental.do_not_convert

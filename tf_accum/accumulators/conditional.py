@@ -6,10 +6,10 @@ import tensorflow as tf
 
 from tf_accum.accumulators import arguments
 from tf_accum.accumulators.base import Accumulator, operation, unconverted
-from tf_accum.components.lazy_window import LazyWindow
-from tf_accum.components.native_window import NativeWindow
-from tf_accum.components.window import Kind, MicroBatch
 from tf_accum.registry import ComponentSpec, default_registry
+from tf_accum.windows.lazy import LazyWindow
+from tf_accum.windows.native import NativeWindow
+from tf_accum.windows.window import Kind, MicroBatch
 
 
 class SparseGradient(NamedTuple):

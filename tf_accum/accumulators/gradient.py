@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from tf_accum.accumulators import arguments
 from tf_accum.accumulators.base import Accumulator, operation, unconverted
-from tf_accum.components.lazy_window import LazyWindow
-from tf_accum.components.window import Gradient, Kind, MicroBatch
 from tf_accum.hooks.gradient_hooks import MICRO_BATCH, UPDATE, HasHooks, Hooks
-from tf_accum.registry import ComponentSpec, Registry, default_registry
+from tf_accum.registry import ComponentSpec, Registry, declared, default_registry
+from tf_accum.windows.lazy import LazyWindow
+from tf_accum.windows.window import Gradient, Kind, MicroBatch
 
 
 class GradientAccumulator(Accumulator, HasHooks):
@@ -46,7 +46,9 @@ class GradientAccumulator(Accumulator, HasHooks):
             device=self._variables.device(),
             options={"reduction": arguments.reduction(reduction)},
         )
-        super().__init__(LazyWindow(spec, registry, arguments.component_name(component)))
+        state = declared.DeclaredState()
+        super().__init__(LazyWindow(spec, registry, arguments.component_name(component), state))
+        self._track_trackable(state, declared.NAME)
 
     @unconverted
     def apply_grads(

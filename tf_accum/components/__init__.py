@@ -1,15 +1,31 @@
-"""The built-in implementations of the Accumulate and Update stages. Importing registers them."""
+"""The built-in components, and the types that one of your own needs. Importing registers them."""
 
-from tf_accum.components.accumulate import NativeAccumulator, PortableAccumulator
-from tf_accum.components.fused import FusedAdam, FusedSgd
-from tf_accum.components.generic import GenericUpdate
-from tf_accum.components.replicated import ReplicatedUpdate
+from tf_accum.components import step, window
+from tf_accum.plans.whole_batch import WholeBatch
+from tf_accum.updates.fused import FusedAdam, FusedSgd
+from tf_accum.updates.generic import GenericUpdate
+from tf_accum.updates.replicated import ReplicatedUpdate
+from tf_accum.updates.step import Outcome, Result, Step
+from tf_accum.windows.accumulate import NativeAccumulator, PortableAccumulator
+from tf_accum.windows.window import Added, Counters, Kind, MicroBatch, Taken, Window
 
 __all__ = [
+    "Added",
+    "Counters",
     "FusedAdam",
     "FusedSgd",
     "GenericUpdate",
+    "Kind",
+    "MicroBatch",
     "NativeAccumulator",
+    "Outcome",
     "PortableAccumulator",
     "ReplicatedUpdate",
+    "Result",
+    "Step",
+    "Taken",
+    "WholeBatch",
+    "Window",
+    "step",
+    "window",
 ]

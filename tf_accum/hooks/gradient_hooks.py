@@ -1,7 +1,6 @@
 """Hooks on incoming gradients, and callbacks after each micro-batch and update."""
 
 import contextlib
-import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum import gradients
-from tf_accum.internals import graphs, optimizers
+from tf_accum.frameworks.keras3 import optimizers
+from tf_accum.internals import graphs
 
 MICRO_BATCH, UPDATE = "micro-batch", "update"
 
@@ -53,13 +53,12 @@ class Hooks:
 
     def _change(self) -> None:
         current = graphs.outermost_function_graph()
-        if any(graph is not current for graph in self._graphs):
-            gc.collect()  # A dropped function lingers in a reference cycle.
-        if names := [getattr(g, "name", "a tf.Graph") for g in self._graphs if g is not current]:
+        others = [g for g in self._graphs if g is not current and graphs.can_run(g)]
+        if names := [getattr(graph, "name", "a tf.Graph") for graph in others]:
             raise RuntimeError(
                 f"The hooks cannot change, because {names[0]!r} has already been traced with them "
-                "as they are. Change them before the first call, or delete that tf.function and "
-                "make a new one. The hooks are unchanged."
+                "as they are. Change them before the first call, or delete that tf.function, with "
+                "any reference cycle that holds it, and make a new one. The hooks are unchanged."
             )
         self.version += 1
 

@@ -9,10 +9,12 @@ are unbiased whatever the weights. The noise scale is the ratio of their moving 
 """
 
 import math
+from typing import Any
 
 import tensorflow as tf
 
 from tf_accum.internals import graphs
+from tf_accum.windows.window import NEGLIGIBLE_WEIGHT, MicroBatch
 
 _SMOOTHING = 0.99
 
@@ -73,3 +75,10 @@ class NoiseScale:
             report["noise_scale"] = max(noise, 0.0) / signal
             report["suggested_steps"] = max(1, math.ceil(report["noise_scale"] / weight))
         return report
+
+
+def measurement(batch: MicroBatch, squared_norm: tf.Tensor, loss_scale: Any) -> tf.Tensor:
+    """Whether a micro-batch is a sample of the noise, and its weight times its squared norm."""
+    weight = tf.convert_to_tensor(batch.weight, tf.float64)
+    square = weight * squared_norm * (batch.scale / loss_scale) ** 2
+    return tf.where(weight > NEGLIGIBLE_WEIGHT, tf.stack([tf.ones_like(square), square]), 0)

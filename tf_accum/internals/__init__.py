@@ -1,1 +1,1 @@
-"""Every private TensorFlow or Keras name that the package needs. No other code may use one."""
+"""TensorFlow's private names. `tests/test_internals.py` fails if one moves."""

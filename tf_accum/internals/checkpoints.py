@@ -29,6 +29,12 @@ def stores_values(trackable: Any) -> bool:
     return bool(saveable_object_util.saveable_objects_from_trackable(trackable))
 
 
+def add_child(parent: Any, name: str, child: Any) -> None:
+    """Has checkpoints of `parent` hold `child`, and gives it any restore that waits for it."""
+    parent._track_trackable(child, name, overwrite=True)
+    parent._handle_deferred_dependencies(name, child)
+
+
 def names_awaiting_restore(trackable: Any) -> list[str]:
     """Returns the attributes that a checkpoint has values for, but that do not exist yet."""
     return [name for name, values in trackable._deferred_dependencies.items() if values]

@@ -1,15 +1,19 @@
 """The private TensorFlow names behind tracing, XLA, cancellation, variables and clusters."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.distribute import sharded_variable
 from tensorflow.python.eager import cancellation, context
+from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.ops import resource_variable_ops
 
 CancellationManager = cancellation.CancellationManager
 eager_mode = context.eager_mode
+ShardedVariable = sharded_variable.ShardedVariable
 
 
 def under_xla() -> bool:
@@ -38,6 +42,21 @@ def outermost_function_graph() -> tf.Graph | None:
     while getattr(getattr(graph, "outer_graph", None), "building_function", False):
         graph = graph.outer_graph
     return graph
+
+
+def can_run(graph: tf.Graph) -> bool:
+    """Whether the function that was traced into a graph still exists.
+
+    The graph outlives it, in a reference cycle, and has no link back. Asking who holds the graph
+    frees nothing, and the answer does not depend on when the collector last ran.
+    """
+    if not graph.building_function:
+        return True
+    return any(isinstance(each, atomic_function.AtomicFunction) for each in gc.get_referrers(graph))
+
+
+def is_default(strategy: tf.distribute.Strategy) -> bool:
+    return type(strategy).__name__.startswith("_DefaultDistributionStrategy")
 
 
 def has_side_effects(operations: list[tf.Operation]) -> bool:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_optimization_barrier
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.impl.api import autograph_artifact
-from tensorflow.python.eager import record
+from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import func_graph, op_callbacks, ops
 from tensorflow.python.ops import gradients_util
@@ -77,13 +77,18 @@ def release_from_tapes(identifier: int) -> None:
 
 
 @contextlib.contextmanager
-def observe_ops(callback: Callable[..., None]) -> Iterator[None]:
+def observe_ops(callback: Callable[..., Any]) -> Iterator[None]:
     """Calls `callback(op_type, inputs, attrs, outputs, ...)` after each op on this thread."""
     op_callbacks.add_op_callback(callback)
     try:
         yield
     finally:
         op_callbacks.remove_op_callback(callback)
+
+
+def op_observers() -> Sequence[Callable[..., Any]]:
+    """The callbacks of the enclosing `observe_ops`."""
+    return context.context().op_callbacks
 
 
 def hide_from_autograph(function: F) -> F:

@@ -12,10 +12,15 @@ class Workspace:
 
     def __init__(self) -> None:
         self._named: dict[str, Any] = {}
+        self._inherited: frozenset[str] = frozenset()
         self._scratch: dict[type, Any] = {}
 
     def declare(self, name: str, value: T) -> T:
-        """Adds state, or raises `tf.errors.AlreadyExistsError`."""
+        """Adds state, or raises `tf.errors.AlreadyExistsError`.
+
+        Variables and other trackables, also in a nest, are stored with the optimizer or
+        accumulator that chose the component.
+        """
         if name in self._named:
             raise tf.errors.AlreadyExistsError(None, None, f"State {name!r} is already declared.")
         self._named[name] = value
@@ -28,6 +33,10 @@ class Workspace:
             raise tf.errors.NotFoundError(None, None, message)
         return self._named[name]
 
+    def declared(self) -> dict[str, Any]:
+        """Returns the state that was declared here, and not before a `branch`."""
+        return {name: value for name, value in self._named.items() if name not in self._inherited}
+
     def scratch(self, kind: type[T]) -> T:
         """Returns the one `kind()` of this workspace. It is never stored in a checkpoint."""
         if kind not in self._scratch:
@@ -38,4 +47,5 @@ class Workspace:
         """Returns a workspace with the same contents, whose new declarations stay its own."""
         other = Workspace()
         other._named, other._scratch = dict(self._named), self._scratch
+        other._inherited = frozenset(self._named)
         return other

@@ -1,9 +1,7 @@
-"""Accumulation for Keras optimizers, for `fit`, and in a training loop of its own."""
+"""The training step, and the two ways into it: `accumulate` and `AccumulatingOptimizer`."""
 
-from tf_accum.training.exactness import InexactWarning
+from tf_accum.sources.exactness import InexactWarning
 from tf_accum.training.fit import accumulate
 from tf_accum.training.optimizer import AccumulatingOptimizer
-from tf_accum.training.server import serve
-from tf_accum.training.trainer import Trainer
 
-__all__ = ["AccumulatingOptimizer", "InexactWarning", "Trainer", "accumulate", "serve"]
+__all__ = ["AccumulatingOptimizer", "InexactWarning", "accumulate"]

@@ -1,17 +1,18 @@
-"""The window in `.keras` and `.weights.h5` files."""
+"""The window, and the state of components, in `.keras` and `.weights.h5` files."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tf_accum.components import stored
-from tf_accum.internals import optimizers
-from tf_accum.training.replica_windows import ReplicaWindows
+from tf_accum.distribute.replica_windows import ReplicaWindows
+from tf_accum.frameworks.keras3 import optimizers
+from tf_accum.registry.declared import DeclaredState
+from tf_accum.windows import stored
 
 
-class KerasWindow(optimizers.KerasSaveable):
-    """Keras finds it among the optimizer's attributes, and stores it after the optimizer's own.
+class KerasWindow(optimizers.Saveable):
+    """The window's fields.
 
     Attributes:
         before_next_load: Is told whether the file's window holds anything.
@@ -20,9 +21,6 @@ class KerasWindow(optimizers.KerasSaveable):
     def __init__(self, windows: ReplicaWindows) -> None:
         self._windows = windows
         self.before_next_load: Callable[[bool], None] | None = None
-
-    def _obj_type(self) -> str:
-        return "Operation"
 
     def save_own_variables(self, store: Any) -> None:
         for name, value in self._windows.export().items():
@@ -37,3 +35,15 @@ class KerasWindow(optimizers.KerasSaveable):
             prepare(holds)
         # An empty window fits any variables, as it must when layers have been frozen since.
         self._windows.load(fields if holds else stored.encode(stored.Contents([]), []))
+
+
+class KerasComponentState(optimizers.Saveable):
+    def __init__(self, declared: DeclaredState) -> None:
+        self._declared = declared
+
+    def save_own_variables(self, store: Any) -> None:
+        for name, value in self._declared.export().items():
+            store[name] = value
+
+    def load_own_variables(self, store: Any) -> None:
+        self._declared.load({name: np.asarray(store[name]) for name in list(store.keys())})

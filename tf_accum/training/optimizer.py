@@ -1,26 +1,24 @@
 """A Keras optimizer that updates once a window."""
 
 import math
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_accum.accumulators import arguments, saving
+from tf_accum.accumulators import arguments
 from tf_accum.accumulators.base import unconverted
-from tf_accum.components import stored
-from tf_accum.components.step import loss_scaler, unwrapped
-from tf_accum.components.window import Gradient
+from tf_accum.frameworks.keras3.optimizers import loss_scaler, unwrapped
 from tf_accum.hooks.gradient_hooks import HasHooks, Hooks
-from tf_accum.hooks.noise_scale import NoiseScale
-from tf_accum.internals import checkpoints, models
-from tf_accum.registry import Registry, default_registry
-from tf_accum.training.engine import Engine
-from tf_accum.training.exactness import InexactWarning
-from tf_accum.training.keras_window import KerasWindow
+from tf_accum.internals import checkpoints
+from tf_accum.registry import Registry, declared, default_registry
+from tf_accum.training.accumulation import Accumulation, Settings
+from tf_accum.training.caller import Caller
+from tf_accum.training.keras_window import KerasComponentState, KerasWindow
 from tf_accum.training.window_size import Steps, WindowSize
+from tf_accum.windows import saving, stored
+from tf_accum.windows.window import Gradient, MicroBatch
 
 
 @keras.saving.register_keras_serializable(package="tf_accum")
@@ -63,22 +61,21 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         name: str = "accumulating_optimizer",
     ) -> None:
         check_backend()
-        size = WindowSize(steps, weight_per_update)
-        engine = Engine(
-            name,
-            _checked(optimizer),
-            size,
+        settings = Settings(
+            WindowSize(steps, weight_per_update),
             arguments.reduction(reduction),
             arguments.component_name(component),
             registry,
+            noise_scale,
         )
-        engine.noise = NoiseScale() if noise_scale else None
+        accumulation = Accumulation(name, _checked(optimizer), settings)
         self.__dict__.update(
             name=name,
-            window=KerasWindow(engine.windows),
-            _engine=engine,
-            _saver=saving.WindowSaver(engine.windows),
-            _told=set(),
+            window=KerasWindow(accumulation.placement.stored),
+            component_state=KerasComponentState(accumulation.declared),
+            _accumulation=accumulation,
+            _saver=saving.WindowSaver(accumulation.placement.stored),
+            _caller=Caller(),
         )
 
     @unconverted
@@ -101,18 +98,27 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
             trace: A dict for the components to fill with what they did.
             trainable_variables: Keras's name for `variables`.
         """
-        grads = self._in_order(grads, trainable_variables if variables is None else variables)
+        by_keyword = trainable_variables is not None
+        variables = trainable_variables if variables is None else variables
+        accumulation = self._accumulation
+        form = self._caller.take_form(by_keyword=by_keyword)
+        grads = self._in_order(grads, variables)
         if weight is not None:
             weight = arguments.real("weight", weight)
-        driver = self._engine.driver
-        weighed = driver.weigh(weight) if driver else None
+        receiver = accumulation.receiver
         if any(grad is None for grad in grads):
-            self._check_missing(grads, in_train_step=weighed is not None)
-        self._engine.apply(grads, *(weighed or self._undriven(weight)), trace)
+            self._check_missing(grads, in_train_step=receiver is not None)
+        if receiver is not None:
+            receiver.receive(grads, weight, trace)
+        else:
+            scaled = loss_scaler(accumulation.optimizer) is not None
+            weighed = self._caller.weigh(weight, form, has_scaler=scaled)
+            accumulation.add_micro_batch(MicroBatch(grads, *weighed), trace)
 
     @unconverted
     def apply_gradients(self, pairs: Iterable[tuple[Any, Any]], *, weight: Any = None) -> Any:
         """`apply` for (gradient, variable) pairs. Returns `iterations`."""
+        self._caller.note_pairs(pairs)
         pairs = list(pairs)
         self.apply([grad for grad, _ in pairs], [variable for _, variable in pairs], weight=weight)
         return self.iterations
@@ -120,42 +126,42 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
     @unconverted
     def flush(self) -> None:
         """Updates with what is in the window, divided by its own weight. Empty, it does nothing."""
-        self._engine.flush()
+        self._accumulation.flush()
 
     @unconverted
     def num_accumulated(self) -> tf.Tensor:
         """The number of micro-batches that wait for the next update."""
-        return self._engine.windows.counters().count
+        return self._accumulation.placement.stored.counters().count
 
     def statistics(self) -> dict[str, float]:
         """Returns those of "gradient_norm", "noise_scale" and "suggested_steps" that are known."""
-        if self._engine.noise is None:
+        if self._accumulation.noise is None:
             raise ValueError("Nothing is measured unless you pass noise_scale=True.")
-        return self._engine.noise.report()
+        return self._accumulation.noise.report()
 
     @property
     def steps(self) -> Steps:
-        return self._engine.size.steps
+        return self._accumulation.settings.size.steps
 
     @property
     def components(self) -> tuple[str, str]:
         """The names of the components that accumulate and update."""
-        return self._engine.components()
+        return self._accumulation.components()
 
     def explain(self) -> str:
         """Says which components are in use, and why each of the others is not."""
-        return self._engine.explain()
+        return self._accumulation.explain()
 
     def _in_order(self, grads: Iterable[Any], variables: Iterable[Any] | None) -> list[Gradient]:
-        engine = self._engine
+        accumulation = self._accumulation
         if variables is None:
-            return engine.variables.gradients(grads)
+            return accumulation.variables.gradients(grads)
         variables = arguments.listed("variables", variables)
-        return engine.build(variables).arrange(grads, variables)
+        return accumulation.build(variables).arrange(grads, variables)
 
     def _check_missing(self, grads: list[Gradient], in_train_step: bool) -> None:
         """Keras would complain of these; but here another micro-batch may have what one lacks."""
-        windows, specs = self._engine.windows.all, self._engine.variables.specs
+        windows, specs = self._accumulation.placement.windows, self._accumulation.variables.specs
         never = [
             specs[i].name
             for i, grad in enumerate(grads)
@@ -164,64 +170,22 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         if len(never) == len(grads) and in_train_step:
             raise ValueError("No gradients provided for any variable. Is the loss differentiable?")
         if len(never) == len(grads) or (never and in_train_step):
-            self._tell(f"Gradients do not exist for variables {never}.", UserWarning)
-
-    def _undriven(self, weight: Any) -> tuple[Any, float]:
-        """The weight and scale, where no `accumulate` is there to find them."""
-        lacks = self._engine.lacks
-        if lacks == "steps" or (lacks == "driver" and weight is None):
-            raise RuntimeError(
-                "This optimizer was saved or copied from a model that tf_accum.accumulate had "
-                "prepared, or with a function for steps. Call `tf_accum.accumulate(model, steps)` "
-                "on the new model before you train it; its window is kept. Nothing was accumulated."
-            )
-        if weight is not None:
-            return weight, 1.0
-        replicas = tf.distribute.get_strategy().num_replicas_in_sync
-        in_fit, in_scaler = models.called_by_keras()
-        if in_scaler and loss_scaler(self._engine.optimizer):
-            raise RuntimeError(
-                "There are LossScaleOptimizers both inside and outside this optimizer, and both "
-                "would unscale. Compile with auto_scale_loss=False, or call tf_accum.accumulate "
-                "after compile. Nothing was accumulated."
-            )
-        if in_scaler:
-            self._tell(
-                "A LossScaleOptimizer around an AccumulatingOptimizer drops single micro-batches "
-                "where it should skip the update. Put it inside, or use tf_accum.accumulate."
-            )
-        elif in_fit:
-            self._tell(
-                "Keras's train_step tells an optimizer no weight, so uneven batches, masks and "
-                "epoch ends are inexact. Use tf_accum.accumulate(model, steps)."
-            )
-        elif replicas > 1:
-            self._tell(
-                "Without weight=, every replica counts the same and their gradients are averaged. "
-                "Give each the gradient of its own mean loss, and its rows or tokens as weight."
-            )
-        # Keras has divided each replica's loss by the number of replicas.
-        return 1.0, float(replicas) if in_fit else 1.0
-
-    def _tell(self, message: str, category: type[Warning] = InexactWarning) -> None:
-        if message not in self._told:
-            self._told.add(message)
-            warnings.warn(message, category, stacklevel=4)
+            self._caller.tell(f"Gradients do not exist for variables {never}.", UserWarning)
 
     def _hooks(self) -> Hooks:
-        return self._engine.hooks
+        return self._accumulation.hooks
 
     def _check_hooked(self, variable: Any) -> None:
         if self.built:
-            self._engine.variables.index(variable)
+            self._accumulation.variables.index(variable)
 
     # The rest of a Keras optimizer's interface is the wrapped optimizer's.
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith(("__", "_self_")) or "_engine" not in vars(self):
+        if name.startswith(("__", "_self_")) or "_accumulation" not in vars(self):
             raise AttributeError(name)
         if name == "inner_optimizer":
-            return unwrapped(self._engine.optimizer)
+            return unwrapped(self._accumulation.optimizer)
         return getattr(self._owner_of(name), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -230,31 +194,33 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         elif name in ("steps", "components"):
             raise AttributeError(f"{name} is fixed. Call tf_accum.accumulate, or wrap anew.")
         else:
+            self._caller.note_setting(name, value)
             setattr(self._owner_of(name), name, value)
 
     def _owner_of(self, name: str) -> Any:
-        outer = self._engine.optimizer
+        outer = self._accumulation.optimizer
         inner = unwrapped(outer)
         return inner if name != "built" and hasattr(inner, name) else outer
 
     @property
     def iterations(self) -> Any:
-        return self._engine.optimizer.iterations
+        return self._accumulation.optimizer.iterations
 
     @property
     def learning_rate(self) -> Any:
-        return self._engine.optimizer.learning_rate
+        return self._accumulation.optimizer.learning_rate
 
     @property
     def variables(self) -> list[Any]:
-        return self._engine.optimizer.variables
+        return self._accumulation.optimizer.variables
 
     def build(self, variables: Iterable[Any]) -> None:
         if variables := arguments.listed("variables", variables):
-            self._engine.build(variables)
+            self._accumulation.build(variables)
 
     def scale_loss(self, loss: Any) -> Any:
-        return self._engine.optimizer.scale_loss(loss)
+        self._caller.note_scaling()
+        return self._accumulation.optimizer.scale_loss(loss)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
@@ -262,18 +228,18 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
     def finalize_variable_values(self, var_list: list[Any]) -> None:
         """Applies what is left in the window, then lets the wrapped optimizer finish."""
         self.flush()
-        self._engine.optimizer.finalize_variable_values(var_list)
+        self._accumulation.optimizer.finalize_variable_values(var_list)
 
     def set_weights(self, weights: list[Any]) -> None:
-        self._engine.optimizer.set_weights(weights)
+        self._accumulation.optimizer.set_weights(weights)
 
     def save_own_variables(self, store: Any) -> None:
-        self._engine.optimizer.save_own_variables(store)
+        self._accumulation.optimizer.save_own_variables(store)
 
     def load_own_variables(self, store: Any) -> None:
-        driver = self._engine.driver
-        if self.built or driver is None:
-            self._engine.optimizer.load_own_variables(store)
+        model = self._caller.model
+        if self.built or model is None:
+            self._accumulation.optimizer.load_own_variables(store)
             return
         # Keras passes over an optimizer that is not built, which suits pretrained weights. But a
         # half-filled window, which is read next, means that a run is to be resumed.
@@ -281,24 +247,23 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
 
         def load(resumes: bool) -> None:
             if resumes:
-                self.build(driver.variables())
-            self._engine.optimizer.load_own_variables(values)
+                self.build(model.trainable_weights)
+            self._accumulation.optimizer.load_own_variables(values)
 
         self.window.before_next_load = load
 
     def get_config(self) -> dict[str, Any]:
-        engine = self._engine
-        size = engine.size
-        lacks = "steps" if callable(size.steps) else "driver" if engine.driver else engine.lacks
+        accumulation = self._accumulation
+        size = accumulation.settings.size
         return {
             "format_version": stored.FORMAT_VERSION,
             "name": self.name,
-            "optimizer": keras.optimizers.serialize(engine.optimizer),
+            "optimizer": keras.optimizers.serialize(accumulation.optimizer),
             "steps": 1 if callable(size.steps) else size.steps,
             "weight_per_update": None if size.weight == math.inf else size.weight,
-            "reduction": engine.reduction.lower(),
-            "noise_scale": engine.noise is not None,
-            "lacks": lacks,
+            "reduction": accumulation.settings.reduction.lower(),
+            "noise_scale": accumulation.noise is not None,
+            "lacks": "steps" if callable(size.steps) else self._caller.unsaved(),
         }
 
     @classmethod
@@ -314,33 +279,43 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         lacks = config.pop("lacks", None)
         wrapped = keras.optimizers.deserialize(config.pop("optimizer"), custom_objects)
         optimizer = cls(wrapped, **config)
-        optimizer._engine.lacks = lacks
+        optimizer._caller.lost = lacks
         return optimizer
 
     # A checkpoint has the wrapped optimizer's own layout and a "window", so that either kind of
     # optimizer restores from the other's.
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        engine = self._engine
-        children = dict(engine.optimizer._trackable_children(save_type, **kwargs))
+        accumulation = self._accumulation
+        children = dict(accumulation.optimizer._trackable_children(save_type, **kwargs))
         if save_type != "savedmodel":
-            return children | {"window": self._saver}
+            return children | self._own_children()
         # A Keras model exports its forward pass only, which must not need the op library.
-        if engine.driver is None and len(engine.windows.all) == 1 and engine.windows.all[0].traced:
-            children |= saving.saved_model_children(engine.windows.all[0])
+        windows = accumulation.placement.stored.all
+        if self._caller.model is None and len(windows) == 1 and windows[0].traced:
+            children |= saving.saved_model_children(windows[0])
         return children
 
+    def _own_children(self) -> dict[str, Any]:
+        return {"window": self._saver, declared.NAME: self._accumulation.declared}
+
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
-        return self._saver if name == "window" else self._engine.optimizer._lookup_dependency(name)
+        own = self._own_children()
+        return own[name] if name in own else self._accumulation.optimizer._lookup_dependency(name)
 
     @property
     def _deferred_dependencies(self) -> Any:
-        return self._engine.optimizer._deferred_dependencies
+        return self._accumulation.optimizer._deferred_dependencies
 
 
-def engine_of(optimizer: AccumulatingOptimizer) -> Engine:
+def accumulation_of(optimizer: AccumulatingOptimizer) -> Accumulation:
     """For the rest of this package. A property would make it part of the public interface."""
-    return optimizer._engine
+    return optimizer._accumulation
+
+
+def caller_of(optimizer: AccumulatingOptimizer) -> Caller:
+    """Likewise."""
+    return optimizer._caller
 
 
 def check_backend() -> None:

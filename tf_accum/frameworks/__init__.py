@@ -1,0 +1,1 @@
+"""Adapters. Only they know a framework's private names."""

@@ -1,0 +1,1 @@
+"""The adapter for Keras 3. `tests/test_internals.py` fails if one of its names moves."""

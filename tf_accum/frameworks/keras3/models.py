@@ -1,0 +1,133 @@
+"""Keras's models, layers and losses."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import masking, symbolic_scope
+from keras.src.losses import loss as reductions
+from keras.src.random import seed_generator
+
+from tf_accum.internals import graphs
+from tf_accum.overrides import overriding
+
+in_shape_inference = symbolic_scope.in_symbolic_scope
+mask_of = masking.get_keras_mask
+apply_mask = reductions.apply_mask
+to_same_rank = reductions.squeeze_or_expand_to_same_rank
+global_seed_generator = seed_generator.global_seed_generator
+
+# The method through which `compute_loss` passes each regulariser and `add_loss` term.
+EXTRA_LOSS_METHOD = "_aggregate_additional_loss"
+# The method with which `fit` and `evaluate` build a model under a strategy.
+BUILD_METHOD = "_maybe_symbolic_build"
+# The method to which `fit` gives an epoch's last logs, before validation and callbacks. `evaluate`
+# gives it its own.
+LAST_LOGS_METHOD = "_get_metrics_result_or_logs"
+
+
+def layers_of(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
+    """The layer or model, and all layers in it."""
+    return layer._flatten_layers()
+
+
+def added_losses(layer: keras.layers.Layer) -> list[Any]:
+    """The very list that the layer's `add_loss` appends to."""
+    return layer._losses
+
+
+def logits_of(tensor: tf.Tensor) -> Any:
+    """The input of the softmax or sigmoid that made `tensor`, or None. A cross-entropy uses it."""
+    return getattr(tensor, "_keras_logits", None)
+
+
+def copy_notes(source: tf.Tensor, target: tf.Tensor, replace: Callable[[Any], Any]) -> None:
+    """Gives `target` the mask that Keras attached to `source`, and `replace` of its logits."""
+    if (mask := getattr(source, "_keras_mask", None)) is not None:
+        target._keras_mask = mask
+    if (logits := logits_of(source)) is not None:
+        target._keras_logits = replace(logits)
+
+
+def retrace(model: keras.Model) -> None:
+    """Has the next training step traced anew, even in the middle of `fit`."""
+    if model.train_function is not None:
+        model.make_train_function(force=True)
+
+
+def compiled_loss(model: keras.Model) -> Any:
+    return model._compile_loss
+
+
+@contextlib.contextmanager
+def calling_losses_through(compiled: Any, wrap: Callable[[Any, str], Any]) -> Iterator[None]:
+    """Has a compiled loss call `wrap(loss, output_name)` in place of each output's loss."""
+    originals: list[Any] = []
+    build = compiled.build
+
+    def swap() -> None:
+        originals[:] = compiled._flat_losses
+        compiled._flat_losses[:] = [
+            entry._replace(loss=wrap(entry.loss, entry.name)) for entry in originals
+        ]
+
+    def build_and_swap(*args: Any) -> None:
+        build(*args)
+        swap()
+
+    if compiled.built:
+        swap()
+    try:
+        with overriding(compiled, build=build_and_swap):
+            yield
+    finally:
+        if originals:
+            compiled._flat_losses[:] = originals
+
+
+def store_optimizer(model: keras.Model, optimizer: Any) -> None:
+    """Makes `optimizer` the model's, also in the files that it saves."""
+    model.optimizer = optimizer
+    if hasattr(model, "_compile_config"):
+        # It already holds any LossScaleOptimizer, which loading must not add again.
+        model._compile_config.config.update(optimizer=optimizer, auto_scale_loss=False)
+
+
+def build_symbolically(model: keras.Model, batch_spec: Any) -> None:
+    model._symbolic_build(data_batch=batch_spec)
+
+
+def build_from_first_replica(model: keras.Model, original: Any, **source: Any) -> None:
+    """Stands in for `BUILD_METHOD`, which averages replicas' batches and so needs equal shares."""
+    strategy, epoch = model.distribute_strategy, source.get("iterator")
+    if epoch is None or strategy.num_replicas_in_sync == 1:
+        original(**source)
+        return
+    for *_, batches in epoch:
+        original(data_batch=strategy.experimental_local_results(next(batches))[0])
+        return
+
+
+def is_traced_by_fit() -> bool:
+    """Whether the graph being traced is a step function that Keras made."""
+    name = getattr(graphs.outermost_function_graph(), "name", "")
+    return name in ("one_step_on_data", "multi_step_on_iterator")
+
+
+def has_own(model: keras.Model, method: str) -> bool:
+    """Whether the model has a method of that name in place of Keras's."""
+    found = inspect.unwrap(getattr(model, method))
+    return getattr(found, "__func__", found) is not inspect.unwrap(getattr(keras.Model, method))
+
+
+@functools.cache
+def activity_is_averaged() -> bool:
+    """Whether this Keras divides an activity regulariser by the number of rows."""
+    with tf.init_scope():
+        layer = keras.layers.ActivityRegularization(l1=1.0, name="probe", dtype="float32")
+        layer(tf.ones([2, 1]))
+        return float(layer.losses[0]) == 1.0

@@ -1,0 +1,134 @@
+"""Keras's optimizers and variables."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.saving import keras_saveable
+
+from tf_accum.overrides import overriding
+
+_STOCK_DECAY = keras.optimizers.Optimizer._apply_weight_decay
+
+
+class Saveable(keras_saveable.KerasSaveable):
+    """Keras's files store one that is an optimizer's attribute, after the optimizer's own state."""
+
+    def _obj_type(self) -> str:
+        return "Operation"
+
+
+def backend_variable(variable: Any) -> Any:
+    """The `tf.Variable` inside a Keras variable. `value` would give a cast of it in some scopes."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def name_of(variable: Any) -> str:
+    """What messages call a variable of either kind."""
+    name = getattr(variable, "path", None) or getattr(variable, "name", None) or "unnamed"
+    return name.removesuffix(":0")
+
+
+def loss_scaler(optimizer: Any) -> Any:
+    """`optimizer` if it is a LossScaleOptimizer, or None."""
+    return optimizer if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) else None
+
+
+def scaled_as(scaler: Any, optimizer: Any) -> Any:
+    """`optimizer`, in a new LossScaleOptimizer with the settings of `scaler`."""
+    return keras.optimizers.LossScaleOptimizer(
+        optimizer, scaler.initial_scale, scaler.dynamic_growth_steps
+    )
+
+
+def unwrapped(optimizer: Any) -> Any:
+    return optimizer.inner_optimizer if loss_scaler(optimizer) else optimizer
+
+
+def loss_scale(optimizer: Any) -> Any:
+    """What the optimizer multiplies the loss by now: a Python float or a float64 scalar."""
+    scale = optimizer.scale_loss(1.0)
+    return tf.cast(scale, tf.float64) if tf.is_tensor(scale) else float(scale)
+
+
+def is_overwritten(variable: Any) -> bool:
+    """Whether the variable's gradient is its next value, as with the scales of float8 layers."""
+    return bool(getattr(variable, "overwrite_with_gradient", False))
+
+
+def built_variables(optimizer: Any) -> list[Any]:
+    return list(optimizer._trainable_variables)
+
+
+def strategy_of(optimizer: Any) -> tf.distribute.Strategy:
+    return optimizer._distribution_strategy
+
+
+def has_schedule(optimizer: Any) -> bool:
+    return not isinstance(optimizer._learning_rate, keras.Variable)
+
+
+def decays(optimizer: Any, variable: Any) -> bool:
+    return optimizer.weight_decay is not None and bool(optimizer._use_weight_decay(variable))
+
+
+def adam_slots(optimizer: Any) -> list[Any]:
+    return [*optimizer._momentums, *optimizer._velocities]
+
+
+def apply_finite(scaler: Any, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+    """What a LossScaleOptimizer does with gradients that it has found finite."""
+    scaler._stateful_handle_finite_grads(grads, variables)
+
+
+def skip_non_finite(scaler: Any) -> None:
+    scaler._stateful_handle_non_finite_grads()
+
+
+def without_all_reduce(optimizer: Any) -> contextlib.AbstractContextManager[None]:
+    """For gradients that are already summed over replicas."""
+    return overriding(optimizer, _all_reduce_sum_gradients=list)
+
+
+def only_where(
+    optimizer: Any, conditions: Sequence[tuple[Any, Any]]
+) -> contextlib.AbstractContextManager[None]:
+    """Has `optimizer` step and decay each listed variable only if its condition is true."""
+    flags: Mapping[Any, Any] = {optimizer._var_key(v): flag for v, flag in conditions}
+    step, decay = optimizer.update_step, optimizer._apply_weight_decay
+
+    def guarded(variable: Any, action: Callable[[], Any]) -> None:
+        def run() -> None:
+            action()
+
+        flag = flags.get(optimizer._var_key(variable))
+        if flag is None:
+            run()
+        else:
+            tf.cond(flag, run, lambda: None)
+
+    def update_step(gradient: Any, variable: Any, learning_rate: Any) -> None:
+        guarded(variable, lambda: step(gradient, variable, learning_rate))
+
+    def decay_each(strategy: tf.distribute.Strategy, variables: Sequence[Any]) -> None:
+        run = strategy.extended.call_for_each_replica
+        for variable in variables:
+            guarded(variable, functools.partial(run, functools.partial(decay, [variable])))
+
+    def apply_weight_decay(variables: Sequence[Any]) -> None:
+        # Decay merges the replicas, which it cannot do from inside a replica's own branch.
+        is_own = type(optimizer)._apply_weight_decay is not _STOCK_DECAY
+        if is_own or optimizer.weight_decay is not None:
+            tf.distribute.get_replica_context().merge_call(lambda s: decay_each(s, variables))
+
+    return overriding(optimizer, update_step=update_step, _apply_weight_decay=apply_weight_decay)
+
+
+def constraining_only_if(variable: Any, flag: Any) -> contextlib.AbstractContextManager[None]:
+    constraint = variable.constraint
+    if constraint is None:
+        return contextlib.nullcontext()
+    return overriding(variable, _constraint=lambda value: tf.where(flag, constraint(value), value))

@@ -1,0 +1,36 @@
+"""Counts, numbers and sums the replicas of a distribution strategy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+
+def count() -> int:
+    """The replicas in sync under the current strategy."""
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def local_index() -> int:
+    """The running replica's place among those of this process."""
+    if count() == 1 or (context := tf.distribute.get_replica_context()) is None:
+        return 0
+    number = int(tf.get_static_value(context.replica_id_in_sync_group))
+    return number % len(context.strategy.extended.worker_devices)
+
+
+def per_replica(strategy: tf.distribute.Strategy, values: Sequence[Any]) -> Any:
+    """Makes a distributed value from one value for each replica of this process."""
+    remaining = iter(values)
+    return strategy.experimental_distribute_values_from_function(lambda _: next(remaining))
+
+
+def sum_over_replicas(strategy: tf.distribute.Strategy, values: Sequence[tf.Tensor]) -> tf.Tensor:
+    return strategy.reduce("SUM", per_replica(strategy, values), axis=None)
+
+
+def spans_processes(strategy: tf.distribute.Strategy | None) -> bool:
+    """Whether some replicas in sync are in other processes."""
+    if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        return False
+    return strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)

@@ -1,0 +1,101 @@
+"""Says so, once, where micro-batches cannot give the large batch's weights."""
+
+import warnings
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_accum.frameworks.keras3 import models, optimizers
+from tf_accum.internals import graphs
+
+_TOLERANCE = 1e-5
+
+
+class InexactWarning(UserWarning):
+    """Accumulation may not give the large batch's weights. The message says why, and what to do."""
+
+
+class Exactness:
+    """The warnings about one model.
+
+    Attributes:
+        splits: Whether a batch is split at all. If not, nothing can be inexact.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self.splits = True
+        self._told: set[str] = set()
+        # For each warning that may be due, the least and the greatest share of each number.
+        self._shares: dict[str, tf.Variable] = {}
+
+    def warn(self, message: str) -> None:
+        if self.splits and message not in self._told:
+            self._told.add(message)
+            warnings.warn(f"Not exactly the large batch: {message}", InexactWarning, stacklevel=3)
+
+    def forget(self, message: str) -> None:
+        self._told.discard(message)
+
+    def check_layers(self) -> None:
+        found: dict[str, list[str]] = {}
+        for layer in models.layers_of(self._model):
+            if problem := _problem_with(layer):
+                found.setdefault(problem, []).append(layer.name)
+        for problem, names in found.items():
+            if problem not in self._told:
+                more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+                self.warn(problem.format(", ".join(map(repr, names[:3])) + more))
+                self._told.update([problem] * self.splits)
+
+    def watch_proportions(self, message: str, numbers: Sequence[tf.Tensor]) -> None:
+        """Has `check_proportions` warn unless every micro-batch's numbers are in one proportion."""
+        if not self.splits:
+            return
+        if message not in self._shares:
+            device = optimizers.backend_variable(self._model.weights[0]).device
+            with tf.init_scope(), tf.device(device):
+                start = _no_extremes(len(numbers))
+                self._shares[message] = graphs.local_variable(start, tf.float64)
+        extremes, total = self._shares[message], tf.add_n(list(numbers))
+        shares = tf.stack(numbers) / total
+        widened = [tf.minimum(extremes[0], shares), tf.maximum(extremes[1], shares)]
+        extremes.assign(tf.where(total > 0, tf.stack(widened), extremes))
+
+    def check_proportions(self, *, window_is_empty: bool) -> None:
+        """Only the micro-batches of one window need agree, so an empty one starts afresh."""
+        for message, extremes in self._shares.items():
+            least, most = extremes.numpy()
+            if np.any(most > least * (1 + _TOLERANCE)):
+                self.warn(message)
+            if window_is_empty:
+                extremes.assign(_no_extremes(len(least)))
+
+
+def _no_extremes(count: int) -> np.ndarray:
+    return np.array([[np.inf] * count, [-np.inf] * count])
+
+
+def _problem_with(layer: keras.layers.Layer) -> str | None:
+    if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
+        return (
+            "BatchNormalization layer {} normalises each micro-batch by itself. Use "
+            "GroupNormalization or LayerNormalization, or freeze it with trainable=False."
+        )
+    if isinstance(layer, keras.layers.SpectralNormalization):
+        return (
+            "SpectralNormalization layer {} rescales its kernel in every micro-batch. Raise its "
+            "power_iterations until that has converged, or use a kernel constraint."
+        )
+    if isinstance(layer, keras.layers.RNN) and layer.stateful:
+        return (
+            "stateful layer {} carries its state from each micro-batch to the next. Pass the "
+            "state in and out yourself, with stateful=False."
+        )
+    if not isinstance(layer, keras.Model) and any(
+        map(optimizers.is_overwritten, layer.trainable_weights)
+    ):
+        return "layer {} takes new float8 scales from every micro-batch. Train it in 16 bits."
+    return None

@@ -1,0 +1,112 @@
+"""Gives each replica of this process its micro-batches, from an iterator that can be saved."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from tf_accum.replicas import spans_processes
+
+Source: TypeAlias = tf.data.Dataset | Callable[[tf.distribute.InputContext], tf.data.Dataset]
+
+
+def process_of(strategy: tf.distribute.Strategy) -> tuple[int, int]:
+    """This process's index among those that have replicas in sync, and their number."""
+    if not spans_processes(strategy):
+        return 0, 1
+    resolver = strategy.cluster_resolver
+    chiefs = len(resolver.cluster_spec().as_dict().get("chief", []))
+    index = 0 if resolver.task_type == "chief" else chiefs + resolver.task_id
+    return index, strategy.num_replicas_in_sync // len(strategy.extended.worker_devices)
+
+
+class Feed:
+    """A dataset's batches are split among all replicas; a function's are each for one replica.
+
+    Attributes:
+        pipeline: Which of the `pipelines` different datasets this process reads.
+        spec: That of one replica's micro-batch.
+    """
+
+    def __init__(self, name: str, source: Source, strategy: tf.distribute.Strategy) -> None:
+        self._replicas = strategy.num_replicas_in_sync
+        process, processes = process_of(strategy)
+        self.local_replicas = self._replicas // processes
+        self._first_replica = process * self.local_replicas
+        self._splits = not callable(source)
+        self.pipeline, self.pipelines = (0, 1) if self._splits else (process, processes)
+        if callable(source):
+            source = source(tf.distribute.InputContext(processes, process, self._replicas))
+        if not isinstance(source, tf.data.Dataset):
+            raise TypeError(
+                f"{name} must be a tf.data.Dataset, or a function from an InputContext "
+                f"to one, but gives a {type(source).__name__}."
+            )
+        self._dataset, self.spec = source, source.element_spec
+        if self._replicas > 1:
+            self.spec = tf.nest.map_structure(_any_rows, self.spec)
+        self._last: Any = None
+        self.restart()
+
+    def restart(self) -> None:
+        self.iterator = iter(self._dataset)
+
+    def length(self) -> int | None:
+        """The number of times that `next` gives data, if that is known."""
+        batches = int(self._dataset.cardinality())
+        return None if batches < 0 else -(-batches // (1 if self._splits else self.local_replicas))
+
+    def next(self) -> list[Any] | None:
+        """One micro-batch for each replica, of which some may be empty; or None at the end."""
+        wanted = 1 if self._splits else self.local_replicas
+        batches = [batch for _, batch in zip(range(wanted), self.iterator, strict=False)]
+        if not batches:
+            return None
+        self._last = batches[0]
+        if not self._splits or self._replicas == 1:
+            return batches + self.nothing(wanted - len(batches))
+        own = range(self._first_replica, self._first_replica + self.local_replicas)
+        return [self._share(batches[0], replica, replica + 1) for replica in own]
+
+    def nothing(self, count: int) -> list[Any]:
+        """Micro-batches of no rows, for replicas that must keep step with others."""
+        if count and self._last is None:
+            self._last = tf.nest.map_structure(_empty, self.spec)
+        return [self._share(self._last, 0, 0) for _ in range(count)]
+
+    def _share(self, batch: Any, start: int, stop: int) -> Any:
+        def share(part: Any) -> Any:
+            if part is None:
+                return None
+            rows = part.shape[0]
+            begin, end = (-(-rows * edge // self._replicas) for edge in (start, stop))
+            if isinstance(part, tf.SparseTensor):
+                rest = part.shape.as_list()[1:]
+                return tf.sparse.slice(part, [begin] + [0] * len(rest), [end - begin, *rest])
+            return part[begin:end]
+
+        return tf.nest.map_structure(share, batch)
+
+
+def _any_rows(spec: Any) -> Any:
+    if not hasattr(spec, "shape") or spec.shape.rank is None:
+        return spec
+    if spec.shape.rank == 0:
+        raise ValueError(
+            f"Replicas share out rows, but the dataset's elements hold a scalar {spec}."
+        )
+    shape = [None, *spec.shape[1:]]
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+    return type(spec)(shape, spec.dtype)
+
+
+def _empty(spec: Any) -> Any:
+    if not hasattr(spec, "shape"):
+        return None
+    dense = tf.zeros([0, *(1 if size is None else size for size in spec.shape[1:])], spec.dtype)
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensor.from_tensor(
+            dense, ragged_rank=spec.ragged_rank, row_splits_dtype=spec.row_splits_dtype
+        )
+    return tf.sparse.from_dense(dense) if isinstance(spec, tf.SparseTensorSpec) else dense

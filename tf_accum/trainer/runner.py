@@ -1,0 +1,128 @@
+"""Runs a model's steps on one device, or on replicas in sync."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_accum.frameworks.keras3 import models
+from tf_accum.replicas import per_replica, spans_processes, sum_over_replicas
+from tf_accum.trainer.feed import Feed
+from tf_accum.training.optimizer import accumulation_of
+
+# Ops that keep their random state in the kernel, where no checkpoint reaches it.
+_UNSAVED_RANDOM_OPS = {
+    "Multinomial",
+    "RandomGamma",
+    "RandomPoissonV2",
+    "RandomShuffle",
+    "RandomStandardNormal",
+    "RandomUniform",
+    "RandomUniformInt",
+    "TruncatedNormal",
+}
+
+
+class Runner:
+    """Traces a model's steps, and keeps the processes that run them in step.
+
+    Attributes:
+        stopping: Set it to ask for a stop. `step` tells the other processes.
+        stop_agreed: Whether any process had asked, as of the last step.
+        dropped: The number of gradients that came too late.
+        logs: What a model's own `train_step` or `test_step` last returned, on the first replica.
+    """
+
+    def __init__(self, model: keras.Model, feed: Feed) -> None:
+        self.stopping = False
+        self.stop_agreed = False
+        self.dropped = 0
+        self.logs: dict[str, Any] = {}
+        self._model, self._feed = model, feed
+        self._strategy = model.distribute_strategy
+        self._accumulation = accumulation_of(model.optimizer)
+        self._traced: tuple[Any, Any] | None = None
+        # It is never called. But whatever makes a trace of `train_step` stale makes it anew.
+        model.make_train_function()
+        self._tested: tuple[Feed, Any] | None = None
+        self._count_votes = tf.function(self._sum_votes, autograph=False)
+
+    def step(self) -> int:
+        """Trains on the next micro-batch. Returns the number used, which is 0 at the data's end."""
+        batches = self._next(self._feed)
+        if batches is None:
+            return 0
+        self.logs = self._train_function()(batches)
+        return 1
+
+    def settle(self) -> None:
+        """Waits for work that is still running elsewhere."""
+
+    def explaining_errors(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def test(self, feed: Feed) -> None:
+        if self._tested is None or self._tested[0] is not feed:
+            self._tested = feed, self._trace("test_step", feed)
+        while (batches := self._next(feed)) is not None:
+            self.logs = self._tested[1](batches)
+
+    def unsaved_random_ops(self) -> set[str]:
+        graph = self._train_function().graph
+        return {op.type for op in graph.get_operations()} & _UNSAVED_RANDOM_OPS
+
+    def any_process(self, *votes: bool) -> list[bool]:
+        """Whether each is true in some process. All must call this at the same point."""
+        if not spans_processes(self._strategy):
+            return list(votes)
+        return (self._count_votes(tf.constant(votes, tf.float32)).numpy() > 0).tolist()
+
+    def _sum_votes(self, votes: tf.Tensor) -> tf.Tensor:
+        return sum_over_replicas(self._strategy, [votes] * self._feed.local_replicas)
+
+    def _next(self, feed: Feed) -> list[Any] | None:
+        batches = feed.next()
+        has_data, self.stop_agreed = self.any_process(batches is not None, self.stopping)
+        return batches or (feed.nothing(feed.local_replicas) if has_data else None)
+
+    def _train_function(self) -> Any:
+        hooks = self._accumulation.hooks
+        version = hooks.version, self._model.train_function
+        if self._traced is None or self._traced[0] != version:
+            with hooks.retraceable():
+                self._traced = version, self._trace_training()
+        return self._traced[1]
+
+    def _trace_training(self) -> Any:
+        return self._trace("train_step", self._feed)
+
+    def _trace(self, step: str, feed: Feed) -> Any:
+        """One graph serves every batch, so a resumed run rounds as the first one did."""
+        strategy = self._strategy
+
+        def run(batches: list[Any]) -> Any:
+            batch = batches[0] if len(batches) == 1 else per_replica(strategy, batches)
+            return self._run(step, batch)
+
+        traced = tf.function(run, autograph=False, jit_compile=self._model.jit_compile)
+        return traced.get_concrete_function([feed.spec] * feed.local_replicas)
+
+    def _run(self, step: str, batch: Any) -> Any:
+        """Runs the model's method of that name. Keras's own gives only what the metrics hold."""
+        logs = self._strategy.run(getattr(self._model, step), args=(batch,))
+        if not models.has_own(self._model, step):
+            return {}
+        return _numbers(self._strategy.experimental_local_results(logs)[0])
+
+
+def _numbers(logs: Any) -> dict[str, Any]:
+    """Flattens nested dicts, as `fit` does, and leaves out text, which XLA cannot return."""
+    numbers: dict[str, Any] = {}
+    for name, value in logs.items() if isinstance(logs, Mapping) else ():
+        if isinstance(value, Mapping):
+            numbers |= _numbers(value)
+        elif not isinstance(value, str | bytes) and getattr(value, "dtype", None) is not tf.string:
+            numbers[name] = value
+    return numbers

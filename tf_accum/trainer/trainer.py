@@ -1,0 +1,297 @@
+"""A training loop that can be killed at any moment and resumed exactly."""
+
+import contextlib
+import numbers
+import os
+import signal
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+import tqdm
+
+from tf_accum.accumulators import arguments
+from tf_accum.frameworks.keras3 import models
+from tf_accum.internals import graphs
+from tf_accum.registry import Registry
+from tf_accum.trainer.coordinator import ParameterServerRunner, check_options
+from tf_accum.trainer.feed import Feed, Source, process_of
+from tf_accum.trainer.run_folder import RunFolder
+from tf_accum.trainer.runner import Runner
+from tf_accum.training import fit
+from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, check_backend
+from tf_accum.training.window_size import Steps, WindowSize
+
+
+class Trainer:
+    """Trains a model in micro-batches, under the distribution strategy that it was made in.
+
+    It compiles the model and runs its `train_step`, weighed as by `accumulate`. Given a
+    `checkpoint_dir`, it resumes from the latest checkpoint there when it is made.
+
+    Args:
+        model: A Keras model.
+        optimizer: A Keras optimizer, or its name.
+        loss: As for `model.compile`.
+        dataset: Micro-batches for the whole run, with all its epochs, as `fit` takes them. A
+            `tf.data.Dataset`'s are split among the replicas. A function from a
+            `tf.distribute.InputContext` gives each worker its own, each for one replica.
+        steps: The micro-batches in a window, or a function from the number of updates to that.
+        weight_per_update: Update once the window has this much weight, as for `accumulate`.
+        metrics: As for `model.compile`.
+        weighted_metrics: Likewise.
+        loss_weights: Likewise.
+        eval_dataset: What `evaluate` uses, in either form that `dataset` may have.
+        evaluate_every: Evaluate after this many updates, as well as at the end.
+        log_every: Record the metrics after this many updates, and reset them.
+        checkpoint_dir: Where to save. All workers must see the same folder.
+        checkpoint_every: Save after this many micro-batches, as well as at the start, at the end
+            and on SIGTERM.
+        keep: The number of checkpoints to keep.
+        extra_state: More to put in each checkpoint, by name: variables, hooks or any trackable.
+        backup_workers: Under ParameterServerStrategy, how many gradients beyond `steps` may be
+            begun for one update. The late ones are dropped.
+        noise_scale: Log "gradient_norm", "noise_scale" and "suggested_steps".
+        component: The name of a component to use in place of the registry's choice.
+        registry: Where to choose from.
+        jit_compile: As for `model.compile`.
+        progress: Whether to show a progress bar.
+
+    Example:
+        >>> trainer = tf_accum.Trainer(model, "adamw", "mse", dataset, 8, checkpoint_dir="run")
+        >>> logs = trainer.train()
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        optimizer: Any,
+        loss: Any,
+        dataset: Source,
+        steps: Steps = None,
+        *,
+        weight_per_update: float | None = None,
+        metrics: Any = None,
+        weighted_metrics: Any = None,
+        loss_weights: Any = None,
+        eval_dataset: Source | None = None,
+        evaluate_every: int | None = None,
+        log_every: int = 10,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int = 1000,
+        keep: int = 3,
+        extra_state: Mapping[str, Any] | None = None,
+        backup_workers: int = 0,
+        noise_scale: bool = False,
+        component: str | type | None = None,
+        registry: Registry | None = None,
+        jit_compile: bool | str = "auto",
+        progress: bool = True,
+    ) -> None:
+        check_backend()
+        if not isinstance(model, keras.Model):
+            raise TypeError(f"model must be a Keras 3 model, but is a {type(model).__name__}.")
+        _check_counts(1, log_every=log_every, checkpoint_every=checkpoint_every, keep=keep)
+        _check_counts(0, backup_workers=backup_workers)
+        if evaluate_every is not None:
+            _check_counts(1, evaluate_every=evaluate_every)
+            if eval_dataset is None:
+                raise ValueError("evaluate_every needs an eval_dataset.")
+        strategy = model.distribute_strategy
+        on_servers = isinstance(strategy, tf.distribute.ParameterServerStrategy)
+        if on_servers:
+            check_options(weight_per_update, arguments.component_name(component), jit_compile)
+            jit_compile = False
+        elif backup_workers:
+            raise ValueError("backup_workers needs a model made under ParameterServerStrategy.")
+        self.model = model
+        self._log_every, self._evaluate_every = log_every, evaluate_every
+        self._checkpoint_every = checkpoint_every
+        self._shows_progress = progress and process_of(strategy)[0] == 0
+        self._feed = Feed("dataset", dataset, strategy)
+        self._eval_feed = (
+            None if eval_dataset is None else Feed("eval_dataset", eval_dataset, strategy)
+        )
+
+        # A subclass's own `compile` may take few arguments, so it gets only those that were given.
+        options = dict(
+            metrics=metrics, weighted_metrics=weighted_metrics, loss_weights=loss_weights
+        )
+        with strategy.scope():
+            model.compile(optimizer, loss, **{k: v for k, v in options.items() if v is not None})
+            if jit_compile != "auto":
+                model.jit_compile = jit_compile
+            size = WindowSize(steps, weight_per_update)
+            self._step = fit.prepare(model, size, noise_scale, component, registry)
+            if not model.built or not graphs.is_default(strategy):
+                models.build_symbolically(model, self._feed.spec)
+            if not model.trainable_weights:
+                raise ValueError(f"Model {model.name!r} has no trainable weights.")
+            self.optimizer.build(model.trainable_weights)
+        if on_servers:
+            self._runner: Runner = ParameterServerRunner(model, self._feed, backup_workers)
+        else:
+            self._runner = Runner(model, self._feed)
+
+        self._used = self._resumed_after = 0
+        self._folder: RunFolder | None = None
+        if checkpoint_dir is not None:
+            self._folder = RunFolder(
+                checkpoint_dir,
+                model,
+                self._feed,
+                extra_state or {},
+                keep,
+                barrier=lambda: self._runner.any_process(False),
+            )
+            self._used, self._runner.dropped = self._folder.restore() or (0, 0)
+            self._resumed_after = self._used
+
+    @property
+    def optimizer(self) -> AccumulatingOptimizer:
+        """Where hooks are registered."""
+        return self.model.optimizer
+
+    @property
+    def updates(self) -> int:
+        """The number of updates made, in this run and those that it resumes."""
+        return int(self.optimizer.iterations.numpy())
+
+    def train(self, updates: int | None = None) -> list[dict[str, float]]:
+        """Trains until the data ends, or until there have been `updates` updates in all.
+
+        At the data's end it applies what is left in the window, and any moving average. On
+        SIGTERM it saves, then raises `SystemExit`.
+
+        Returns:
+            The logs of this call, each with "update", the metrics, and any "val_" metrics.
+        """
+        if updates is not None:
+            _check_counts(0, updates=updates)
+        runner, history = self._runner, []
+        bar = tqdm.tqdm(
+            total=self._feed.length() if updates is None else updates,
+            initial=self._used if updates is None else self.updates,
+            unit="micro-batch" if updates is None else "update",
+            disable=not self._shows_progress,
+        )
+        resuming = self._folder.explaining_errors() if self._folder else contextlib.nullcontext()
+        with bar, resuming, runner.explaining_errors(), self._catching_sigterm():
+            self._begin()
+            done, unlogged = self.updates, False
+            while updates is None or done < updates:
+                used, before = runner.step(), done
+                if not used:
+                    if self._folder and self._used == self._resumed_after > 0:
+                        self._folder.warn_of_no_data()
+                    self.optimizer.finalize_variable_values(self.model.trainable_weights)
+                    break
+                self._used, done, unlogged = self._used + used, self.updates, True
+                bar.update(used if updates is None else done - before)
+                evaluates = _crossed(before, done, self._evaluate_every)
+                if evaluates or _crossed(before, done, self._log_every):
+                    history.append(self._log(trained=True, evaluates=evaluates))
+                    bar.set_postfix({k: v for k, v in history[-1].items() if k != "update"})
+                    unlogged = False
+                if runner.stop_agreed:
+                    break
+                if _crossed(self._used - used, self._used, self._checkpoint_every):
+                    self._save()
+            runner.settle()
+            self._save()
+            self._exit_if_asked()
+            last = history.pop() if history and history[-1]["update"] == self.updates else {}
+            evaluates = self._eval_feed is not None
+            history.append(last | self._log(trained=unlogged, evaluates=evaluates))
+            self._exit_if_asked()
+        return history
+
+    def evaluate(self) -> dict[str, float]:
+        """Returns the loss and the metrics over `eval_dataset`."""
+        if self._eval_feed is None:
+            raise ValueError("There is nothing to evaluate: give the Trainer an eval_dataset.")
+        self._runner.settle()
+        self.model.reset_metrics()
+        self._eval_feed.restart()
+        self._runner.test(self._eval_feed)
+        return self._take_metrics()
+
+    def _begin(self) -> None:
+        self.model.reset_metrics()
+        if self._folder is None:
+            return
+        if ops := self._runner.unsaved_random_ops():
+            warnings.warn(
+                f"The model uses {', '.join(sorted(ops))}, whose state no checkpoint holds, so a "
+                "resumed run will differ. Draw from a keras.random.SeedGenerator instead.",
+                stacklevel=3,
+            )
+        if self._used == 0:
+            # A run that is killed before its first periodic save then keeps its initial weights.
+            self._save()
+
+    def _exit_if_asked(self) -> None:
+        if self._runner.any_process(self._runner.stopping)[0]:
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def _save(self) -> None:
+        if self._folder is not None:
+            self._folder.save(self._used, self._runner.dropped)
+
+    def _log(self, *, trained: bool, evaluates: bool) -> dict[str, float]:
+        self._step.check()
+        logs: dict[str, float] = {"update": self.updates}
+        if trained:
+            logs |= self._take_metrics()
+        if accumulation_of(self.optimizer).noise:
+            logs |= self.optimizer.statistics()
+        if isinstance(self._runner, ParameterServerRunner):
+            logs["dropped"] = self._runner.dropped
+        if evaluates:
+            logs |= {f"val_{name}": value for name, value in self.evaluate().items()}
+        return logs
+
+    def _take_metrics(self) -> dict[str, float]:
+        with self.model.distribute_strategy.scope():
+            results = self.model.get_metrics_result()
+            if own := self._runner.logs:
+                # The metrics cover all micro-batches and replicas, but a step may ignore some.
+                for metric in self.model.metrics:
+                    if isinstance(metric, keras.metrics.Mean) and metric.count.numpy() == 0:
+                        results.pop(metric.name, None)
+                results = own | results
+            self.model.reset_metrics()
+        return {name: np.asarray(value).tolist() for name, value in results.items()}
+
+    @contextlib.contextmanager
+    def _catching_sigterm(self) -> Iterator[None]:
+        runner = self._runner
+        runner.stopping = runner.stop_agreed = False
+        if self._folder is None or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def ask_to_stop(*_: Any) -> None:
+            runner.stopping = True
+
+        previous = signal.signal(signal.SIGTERM, ask_to_stop)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
+
+
+def _crossed(before: int, after: int, period: int | None) -> bool:
+    return period is not None and after // period > before // period
+
+
+def _check_counts(least: int, **counts: Any) -> None:
+    for name, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < least:
+            raise ValueError(
+                f"{name} must be a whole number of at least {least}, but is {count!r}."
+            )

@@ -1,0 +1,1 @@
+"""The components of the Update stage, which move the weights when a window is full."""

@@ -1,0 +1,98 @@
+"""The update that works with every Keras optimizer."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_accum.internals import graphs
+from tf_accum.registry import ComponentSpec, VariableStore, Workspace, register
+from tf_accum.registry.builtin import Builtin
+from tf_accum.updates import keras_update
+from tf_accum.updates.step import Outcome, Result, Step
+from tf_accum.windows.accumulate import PortableAccumulator
+
+
+class Update(Builtin):
+    """Keeps the optimizer and its variables, and fills the trace."""
+
+    stage = "Update"
+
+    def initialize(
+        self, spec: ComponentSpec, variables: VariableStore, workspace: Workspace
+    ) -> None:
+        self.optimizer = spec.options["optimizer"]
+        self._servers = spec.options.get("servers")
+        self.variables = [variables.lookup(name) for name in variables.names()]
+
+    def evaluate(
+        self, state: Workspace, inputs: Step, trace: dict[str, Any] | None = None
+    ) -> Result:
+        result = self.run(state, inputs, trace)
+        if trace is not None:
+            trace[type(self).__name__] = result._asdict()
+        return result
+
+    def run(self, state: Workspace, step: Step, trace: dict[str, Any] | None) -> Result:
+        """Adds to each window, then has `close` make the update if one is due."""
+        if step.batches:
+            pairs = zip(step.windows, step.batches, strict=True)
+            states: list[Any] = [window.add(batch, trace) for window, batch in pairs]
+        else:
+            states = [window.counters() for window in step.windows]
+        count, weight = states[0].count, self.weight_so_far(step, states)
+        outcome, weight, norm = tf.cond(
+            step.is_full(count, weight),
+            lambda: self.close(state, step),
+            lambda: _open(weight),
+        )
+        norms = [added.squared_norm for added in states] if step.batches else []
+        return Result(outcome, count, weight, norms, norm)
+
+    def weight_so_far(self, step: Step, states: list[Any]) -> tf.Tensor:
+        return states[0].total_weight
+
+    def close(self, state: Workspace, step: Step) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Takes the window and updates. Returns the outcome, the weight and the squared norm."""
+        (window,) = step.windows
+        taken = window.take(keras_update.forms(window.seen), None, 0.0)
+        doubts = state.scratch(keras_update.Doubts)
+        doubts.find(step.batches, taken.held_kinds, len(self.variables))
+        outcome, norm = keras_update.apply(
+            self.optimizer,
+            self.variables,
+            taken.grads,
+            doubts,
+            measure=step.measure,
+            strategy=self._servers,
+        )
+        return outcome, taken.total_weight, norm
+
+
+@register
+class GenericUpdate(Update):
+    """Takes the window and calls the optimizer's own `apply`."""
+
+    def objection(self, spec: ComponentSpec) -> str | None:
+        return "it serves one replica" if spec.options.get("strategy") else None
+
+    def run(self, state: Workspace, step: Step, trace: dict[str, Any] | None) -> Result:
+        (window,) = step.windows
+        is_portable = type(window.component) is PortableAccumulator
+        if not (graphs.under_xla() and is_portable and step.batches) or trace is not None:
+            return super().run(state, step, trace)
+        # XLA fuses the last add with the update only if they are in one branch.
+        (batch,), held = step.batches, window.counters()
+        full = step.is_full(held.count + 1, held.total_weight + batch.weight)
+
+        def add(closes: bool) -> Result:
+            added = window.add(batch)
+            outcome, weight, norm = self.close(state, step) if closes else _open(added.total_weight)
+            return Result(outcome, added.count, weight, [added.squared_norm], norm)
+
+        accepted = state.lookup("window").would_accept(batch)
+        return tf.cond(full & accepted, lambda: add(closes=True), lambda: add(closes=False))
+
+
+def _open(weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """What stands for the result of `close` while the window stays open."""
+    return tf.constant(int(Outcome.ADDED), tf.int64), weight, tf.zeros_like(weight)

@@ -1,0 +1,1 @@
+"""Windows, and the components of the Accumulate stage, which hold them."""
