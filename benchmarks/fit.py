@@ -85,13 +85,16 @@ def contender(workload_name: str, name: str) -> tuple[Callable[[], Any], int]:
     )
     if name in (OURS, OURS_XLA):
         tf_accum.accumulate(model, STEPS)
+    data = dataset(inputs, random, micro_batch * (STEPS if name == LARGE else 1))
+    return lambda: model.fit(data, shuffle=False, verbose=0), len(inputs)
+
+
+def dataset(inputs: np.ndarray, random: np.random.Generator, rows: int) -> tf.data.Dataset:
     data = tf.data.Dataset.from_tensor_slices((inputs, random.integers(0, 10, len(inputs))))
-    data = data.batch(micro_batch * (STEPS if name == LARGE else 1), drop_remainder=True).cache()
     # An epoch's end waits for the autotuner to wake, which rounds its time up to 1.3 s, 2.6 s...
     options = tf.data.Options()
     options.autotune.enabled = False
-    data = data.with_options(options)
-    return lambda: model.fit(data, shuffle=False, verbose=0), len(inputs)
+    return data.batch(rows, drop_remainder=True).cache().with_options(options)
 
 
 def compare(workload: str, rounds: int) -> list[str]:
@@ -107,10 +110,14 @@ def compare(workload: str, rounds: int) -> list[str]:
 
 
 def peak_mib(workload: str, name: str) -> float:
+    return peak_mib_of(lambda: contender(workload, name)[0])
+
+
+def peak_mib_of(make: Callable[[], Callable[[], Any]]) -> float:
     """Above what the process holds with TensorFlow started: model, data, graphs and training."""
     tf.zeros([1]).numpy()
     before = measure.resident_mib()
-    run, _ = contender(workload, name)
+    run = make()
     run()
     return measure.peak_mib_during(run) - before
 

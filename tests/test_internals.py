@@ -200,6 +200,8 @@ ATTRIBUTES = [
     ("models.py", masked_tensor, "_keras_mask"),
     ("models.py", lambda _: keras.activations.softmax(tf.ones([1, 2])), "_keras_logits"),
     ("models.py", lambda _: keras.layers.Dense(1), "_flatten_layers _losses"),
+    ("metrics.py", trained_model, "_compile_metrics"),
+    ("metrics.py", lambda _: keras.metrics.MeanAbsoluteError(), "_fn _fn_kwargs"),
     ("graphs.py", cluster_class, "stop"),
     ("graphs.py", graph, "outer_graph building_function"),
     ("graphs.py", lambda _: graph(_).outputs[0], "op._is_stateful"),
@@ -207,7 +209,8 @@ ATTRIBUTES = [
         "models.py",
         trained_model,
         "_aggregate_additional_loss _compile_config.config _compile_loss._flat_losses "
-        "_symbolic_build _maybe_symbolic_build _get_metrics_result_or_logs",
+        "_symbolic_build _maybe_symbolic_build _get_metrics_result_or_logs _jit_compile "
+        "_functional _call_has_training_arg _compute_loss _get_regularization_losses",
     ),
     (
         "optimizers.py",

@@ -33,6 +33,15 @@ def scaled(grad: Any, factor: Any, dtype: tf.DType | None = None) -> Any:
     return map_values(lambda v: tf.cast(tf.cast(v, wide) * factor, dtype or grad.dtype), grad)
 
 
+def times(grad: Any, factor: tf.Tensor) -> Any:
+    """As `scaled`, but a factor of 0 gives zeros whatever the gradient holds."""
+    wide = sum_dtype(grad.dtype)
+    factor = tf.cast(factor, wide)
+    return map_values(
+        lambda v: tf.cast(tf.math.multiply_no_nan(tf.cast(v, wide), factor), grad.dtype), grad
+    )
+
+
 def distinct_rows(grad: Any) -> Any:
     """Adds up the rows that a sparse gradient repeats. XLA, which fixes shapes, gets it dense."""
     if not isinstance(grad, tf.IndexedSlices):

@@ -19,6 +19,14 @@ def local_index() -> int:
     return number % len(context.strategy.extended.worker_devices)
 
 
+def all_sum(values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """In a replica: each float64 scalar, summed over all replicas in one exchange."""
+    if count() == 1 or not values:
+        return list(values)
+    total = tf.distribute.get_replica_context().all_reduce("SUM", tf.stack(list(values)))
+    return tf.unstack(total, num=len(values))
+
+
 def per_replica(strategy: tf.distribute.Strategy, values: Sequence[Any]) -> Any:
     """Makes a distributed value from one value for each replica of this process."""
     remaining = iter(values)

@@ -124,6 +124,26 @@ def coordinator(folder, backups="0", epochs="1", pause_at=""):
     report(folder, trainer.model, logs=logs[-1], start=start, devices=devices)
 
 
+def splitting(folder, kind):
+    """Batches of 16 in micro-batches of 3. Servers get them as windows of two batches of 8."""
+    on_servers = kind == "servers"
+    strategy = coordinator_strategy() if on_servers else tf.distribute.MultiWorkerMirroredStrategy()
+    options = {"micro_batch_size": 3, "merge_rows": True, "eval_dataset": batches(16)}
+    data, steps = (batches(8), 2) if on_servers else (batches(16), None)
+    trainer = trainer_in(strategy, data, steps, make=gauged_tagger, noise_scale=True, **options)
+    logs = trainer.train()[-1]
+    report(folder, trainer.model, logs=logs, components=trainer.optimizer.components)
+
+
+def gauged_tagger():
+    def at_most_three_rows(x):
+        with tf.control_dependencies([tf.debugging.assert_less_equal(tf.shape(x)[0], 3)]):
+            return tf.identity(x)
+
+    gauge = keras.layers.Lambda(at_most_three_rows, lambda shape: shape)
+    return keras.Sequential([keras.Input([8], dtype="int32"), gauge, *tagger().layers])
+
+
 def half_delivered(folder):
     """Plays a worker that is admitted, reaches only one server, and is then retried."""
     trainer = trainer_in(coordinator_strategy(), batches(), 4)

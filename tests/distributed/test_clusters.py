@@ -106,6 +106,22 @@ def test_two_parameter_servers_go_on_from_a_half_filled_window(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["workers", "servers"])
+def test_batches_are_split_on_a_cluster(tmp_path, kind):
+    if kind == "workers":
+        found, _ = run_workers(tmp_path, "splitting", kind)
+    else:
+        with coordinated(tmp_path, "splitting", kind, worker=2, ps=2) as (_, chief):
+            found = finished(chief, tmp_path, "chief-0")
+    reference = jobs.large_batches(WHOLE_WINDOWS)
+    assert_same_weights(found["weights"], reference)
+    expected = reference.evaluate(*jobs.DATA, batch_size=16, verbose=0)
+    assert found["logs"]["val_loss"] == pytest.approx(expected, rel=1e-5)
+    assert found["logs"]["gradient_norm"] > 0
+    assert found["components"][0] == "NativeAccumulator"
+
+
+@pytest.mark.slow
 def test_a_gradient_counts_in_all_shards_or_in_none(tmp_path):
     with coordinated(tmp_path, "half_delivered", worker=1, ps=2) as (_, chief):
         found = finished(chief, tmp_path, "chief-0")

@@ -153,16 +153,31 @@ def test_void_hooks_in_fit_see_the_update(component):
     assert events == ["m", 1, "!", "m", "m", 2, "!", "m", "m", 3, "!"]
 
 
-def test_void_hooks_under_xla_are_traced_or_refused():
-    model, updates = mlp(), tf.Variable(0)
+def test_void_hooks_in_fit_are_outside_xla():
+    model, updates, events = mlp(), tf.Variable(0), []
     model.compile("sgd", "mse", jit_compile=True)
     optimizer = tf_accum.accumulate(model, 2).optimizer
     optimizer.register_update_hook(lambda: updates.assign_add(1))
+    optimizer.register_update_hook(lambda: events.append("Python"))
     fit(model, regression(16), 4)
+    assert int(updates) == len(events) == 2
+
+
+def test_void_hooks_under_xla_are_traced_or_refused():
+    variable, updates = tf.Variable(0.0), tf.Variable(0)
+    optimizer = tf_accum.AccumulatingOptimizer("sgd", 2)
+
+    def train():
+        step = tf.function(lambda: optimizer.apply([1.0], [variable]), jit_compile=True)
+        for _ in range(4):
+            step()
+
+    optimizer.register_update_hook(lambda: updates.assign_add(1))
+    train()
     assert int(updates) == 2
     optimizer.register_update_hook(lambda: print("Python"))
     with pytest.raises(RuntimeError, match="XLA cannot call Python"):
-        fit(model, regression(16), 4)
+        train()
 
 
 def test_without_hooks_the_graph_has_one_op_of_work():

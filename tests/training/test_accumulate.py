@@ -68,7 +68,7 @@ def test_uneven_rows_masks_and_everything_that_acts_once(mode):
         return optimizers.AdamW(schedule, weight_decay=0.1, global_clipnorm=0.1)
 
     model = compare_taggers(sentences(29), optimizer=optimizer, mode=mode)
-    assert model.optimizer.components[1] == ("GenericUpdate" if mode == "xla" else "FusedAdam")
+    assert model.optimizer.components == ("NativeAccumulator", "FusedAdam")
 
 
 @pytest.mark.parametrize("component", ["FusedSgd", "GenericUpdate"])
@@ -111,11 +111,13 @@ def test_reductions_with_masks_and_sample_weights(reduction):
         compare_taggers(data, loss, sample_weight=weights)
 
 
-def test_a_regulariser_counts_once_beside_a_sum():
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_a_regulariser_counts_once_beside_a_sum(mode):
+    def make():
+        return mlp(kernel_regularizer="l2")
+
     loss = losses.MeanSquaredError("sum")
-    compare(
-        lambda: mlp(kernel_regularizer="l2"), regression(21), lambda: optimizers.SGD(0.01), loss
-    )
+    compare(make, regression(21), lambda: optimizers.SGD(0.01), loss, mode=mode)
 
 
 def test_micro_batches_and_windows_with_nothing_unmasked():
@@ -314,13 +316,16 @@ class CustomStep(keras.Sequential):
         return {"loss": loss}
 
 
-def test_a_custom_train_step_that_uses_compute_loss():
-    compare(
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_a_custom_train_step_that_uses_compute_loss(mode):
+    model = compare(
         lambda: tagger(True),
         sentences(21),
         loss="sparse_categorical_crossentropy",
         ours=lambda: CustomStep([keras.Input([8], dtype="int32"), *tagger().layers]),
+        mode=mode,
     )
+    assert model.optimizer.components == ("NativeAccumulator", "FusedSgd")
 
 
 def test_saved_tensor_hooks():

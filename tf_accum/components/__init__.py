@@ -1,6 +1,8 @@
 """The built-in components, and the types that one of your own needs. Importing registers them."""
 
 from tf_accum.components import step, window
+from tf_accum.plans.one_pass import OnePass
+from tf_accum.plans.plan import Batch, Gathered
 from tf_accum.plans.whole_batch import WholeBatch
 from tf_accum.updates.fused import FusedAdam, FusedSgd
 from tf_accum.updates.generic import GenericUpdate
@@ -11,13 +13,16 @@ from tf_accum.windows.window import Added, Counters, Kind, MicroBatch, Taken, Wi
 
 __all__ = [
     "Added",
+    "Batch",
     "Counters",
     "FusedAdam",
     "FusedSgd",
+    "Gathered",
     "GenericUpdate",
     "Kind",
     "MicroBatch",
     "NativeAccumulator",
+    "OnePass",
     "Outcome",
     "PortableAccumulator",
     "ReplicatedUpdate",

@@ -51,6 +51,7 @@ class Ticket:
 class ParameterServers(Placement):
     """Workers only add. The coordinator asks for the update, and holds what is restored."""
 
+    runs_here = False
     _ticket: Ticket | None = None
 
     def start(self, variables: Variables, make: Callable[[str, int], LazyWindow]) -> None:
@@ -71,6 +72,10 @@ class ParameterServers(Placement):
         """The first use makes it, and the shards, on the servers."""
         first = next(iter(self._window.window().shards))
         return NativeWindow(dataclasses.replace(self._window.spec, tensors=(), device=first))
+
+    def batch_window(self, make: Callable[[str, int], LazyWindow]) -> LazyWindow:
+        """One graph runs on every worker, so each run of it makes a window of its own."""
+        return LazyWindow.native_in_graph(make("", 0).spec)
 
     def update_options(self) -> dict[str, Any]:
         return {"strategy": None, "servers": self.strategy}

@@ -6,9 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_accum import replicas
 from tf_accum.accumulators.arguments import Variables
 from tf_accum.distribute.replica_windows import ReplicaWindows
-from tf_accum.replicas import sum_over_replicas
+from tf_accum.hooks import noise_scale
 from tf_accum.windows.lazy import LazyWindow
 from tf_accum.windows.window import MicroBatch
 
@@ -20,10 +21,18 @@ class Contribution:
     Attributes:
         batch: The gradients, after their hooks.
         trace: A dict for the components to fill.
+        noise: The sum of the `measurement`s of the micro-batches that it was gathered from.
     """
 
     batch: MicroBatch
     trace: dict[str, Any] | None = None
+    noise: tf.Tensor | None = None
+
+    def measurement(self, squared_norm: tf.Tensor, loss_scale: Any) -> tf.Tensor:
+        """`squared_norm` is that of `batch`, if it asked for one."""
+        if self.noise is not None:
+            return self.noise
+        return noise_scale.measurement(self.batch, squared_norm, loss_scale)
 
 
 class Placement:
@@ -31,11 +40,15 @@ class Placement:
 
     Attributes:
         stored: The windows that are saved and restored.
+        runs_here: Whether steps run in this process, and so can call its Python.
     """
+
+    runs_here = True
 
     def __init__(self, strategy: tf.distribute.Strategy | None = None) -> None:
         self.strategy = strategy
         self.stored = ReplicaWindows(strategy)
+        self._batch_windows: dict[int, LazyWindow] = {}
 
     @property
     def windows(self) -> Sequence[LazyWindow]:
@@ -46,6 +59,14 @@ class Placement:
         """Moves any contents into new windows, each `make(device, replica)`."""
         devices = self.strategy.extended.worker_devices if self.strategy else [variables.device()]
         self.stored.attach([make(device, i) for i, device in enumerate(devices)])
+        self._batch_windows = {}
+
+    def batch_window(self, make: Callable[[str, int], LazyWindow]) -> LazyWindow:
+        """In a replica: the window in which a batch's micro-batches gather. It is never stored."""
+        replica = replicas.local_index()
+        if replica not in self._batch_windows:
+            self._batch_windows[replica] = make(self.windows[replica].spec.device, replica)
+        return self._batch_windows[replica]
 
     def update_options(self) -> dict[str, Any]:
         """What the Update stage is told of this placement."""
@@ -95,4 +116,4 @@ class Replicas(Placement):
                 step()
 
     def total(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
-        return sum_over_replicas(self.strategy, values)
+        return replicas.sum_over_replicas(self.strategy, values)

@@ -14,10 +14,15 @@ from tf_accum.windows.window import Counters, Kind, Stored
 
 
 class ReplicaWindows:
-    """Holds a restored window until the optimizer is built and there are windows to put it in."""
+    """Holds a restored window until the optimizer is built and there are windows to put it in.
+
+    Attributes:
+        loads: How many times a window has been restored.
+    """
 
     def __init__(self, strategy: tf.distribute.Strategy | None) -> None:
         self.all: Sequence[LazyWindow] = []
+        self.loads = 0
         self._strategy = strategy
         self._waiting: Stored | None = None
 
@@ -48,6 +53,7 @@ class ReplicaWindows:
 
     def _load(self, fields: Stored) -> None:
         arrays = stored.check_fields(fields)
+        self.loads += 1
         if not self.all:
             self._waiting = {name: tf.constant(array) for name, array in arrays.items()}
         elif len(arrays["dtypes"]) == 0 and arrays["count"] == 0:  # Saved before it was built.

@@ -9,6 +9,7 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.distribute import sharded_variable
 from tensorflow.python.eager import cancellation, context
 from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import tensor_util
 from tensorflow.python.ops import resource_variable_ops
 
 CancellationManager = cancellation.CancellationManager
@@ -19,6 +20,12 @@ ShardedVariable = sharded_variable.ShardedVariable
 def under_xla() -> bool:
     """Whether XLA will compile the graph that is being traced."""
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def constant_value(tensor: Any) -> Any:
+    """As `tf.get_static_value`, but it also works out ops on constants. None if it cannot."""
+    value = tf.get_static_value(tensor)
+    return tensor_util.try_evaluate_constant(tensor) if value is None else value
 
 
 def local_variable(value: Any, dtype: tf.DType) -> tf.Variable:

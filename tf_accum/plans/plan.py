@@ -1,14 +1,18 @@
-"""What goes into the Plan stage, and what its built-in components share."""
+"""What goes into the Plan stage and comes out, and what its built-in components share."""
 
 import abc
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
+from tf_accum.distribute.placement import Contribution
+from tf_accum.plans.pieces import Pieces
 from tf_accum.registry import ComponentSpec, VariableStore, Workspace
 from tf_accum.registry.builtin import Builtin
 from tf_accum.sources.source import GradientSource
-from tf_accum.windows.window import MicroBatch
+from tf_accum.windows.lazy import LazyWindow
+from tf_accum.windows.window import Gradient, MicroBatch
 
 
 class Windows(Protocol):
@@ -16,22 +20,57 @@ class Windows(Protocol):
 
     optimizer: Any
 
+    @property
+    def spans_batches(self) -> bool: ...
+
+    @property
+    def loses_slices(self) -> bool: ...
+
+    @property
+    def measures(self) -> bool: ...
+
     def regulariser_share(self) -> tf.Tensor: ...
 
-    def add_micro_batch(self, batch: MicroBatch, trace: dict[str, Any] | None = None) -> None: ...
+    def batch_window(self) -> LazyWindow: ...
+
+    def hooked(self, grads: Sequence[Gradient], scale: Any) -> list[Gradient]: ...
+
+    def contribution(self, batch: MicroBatch, trace: Any) -> Contribution: ...
+
+    def add(self, own: Contribution) -> None: ...
+
+    def announce_micro_batch(self, after: tf.Tensor, when: Any) -> None: ...
 
 
 class Batch(NamedTuple):
-    """One replica's part of what the user passed, and where its gradient comes from and goes."""
+    """What the Plan stage is given.
+
+    Attributes:
+        data: One replica's part of what the user passed.
+        pieces: The same, ready to be cut, if there is a `micro_batch_size`.
+        source: Runs the model's step.
+        windows: Where gradients go; None in evaluation.
+    """
 
     data: Any
+    pieces: Pieces | None
     source: GradientSource
-    windows: Windows
+    windows: Windows | None
+
+
+class Gathered(NamedTuple):
+    """What the Plan stage returns.
+
+    Attributes:
+        contributions: The batch's gradient for the optimizer's window: one, as a rule.
+        logs: What the step returns for the batch.
+    """
+
+    contributions: list[Contribution]
+    logs: Any
 
 
 class Plan(Builtin):
-    """Its `evaluate` trains on a `Batch`, and returns the logs."""
-
     stage = "Plan"
 
     def initialize(
@@ -39,20 +78,31 @@ class Plan(Builtin):
     ) -> None:
         pass
 
-    def evaluate(self, state: Workspace, inputs: Batch, trace: dict[str, Any] | None = None) -> Any:
+    def evaluate(
+        self, state: Workspace, inputs: Batch, trace: dict[str, Any] | None = None
+    ) -> Gathered:
         return self.run(inputs)
 
     @abc.abstractmethod
-    def run(self, batch: Batch) -> Any: ...
+    def run(self, batch: Batch) -> Gathered: ...
 
 
 def regulariser_share(batch: Batch) -> tf.Tensor | None:
     """The part of the weight regularisers that a batch carries, or None for all."""
-    if not batch.source.summing:
+    source, windows = batch.source, batch.windows
+    if windows is None or not (source.summing and windows.spans_batches):
         return None
-    if not (tf.executing_eagerly() or batch.windows.optimizer.built):
-        # A graph can read the window only once it exists, and a trace builds it.
-        tf.function(
-            lambda: batch.source.run(batch.data) and None, autograph=False
-        ).get_concrete_function()
-    return batch.windows.regulariser_share()
+    if not (tf.executing_eagerly() or windows.optimizer.built):
+        # A graph can read the window only once it exists.
+        source.preview(batch.pieces.spec() if batch.pieces else batch.data)
+    return windows.regulariser_share()
+
+
+def check_slices(batch: Batch, grads: Sequence[Gradient]) -> None:
+    sparse = any(isinstance(grad, tf.IndexedSlices) for grad in grads)
+    if sparse and batch.pieces and batch.windows and batch.windows.loses_slices:
+        batch.source.exactness.warn(
+            "a window of several batches, or on parameter servers, adds up the repeated ids of a "
+            "sparse gradient first, where Keras's optimizer would square or clip each by itself. "
+            "Pass merge_rows=True to accept that, or one large batch on one machine."
+        )

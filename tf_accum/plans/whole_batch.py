@@ -1,34 +1,53 @@
 """The plan that does not cut: what the user passes is one micro-batch."""
 
+import functools
 from typing import Any
 
 import tensorflow as tf
 
-from tf_accum.plans.plan import Batch, Plan, regulariser_share
+from tf_accum.distribute.placement import Contribution
+from tf_accum.plans.plan import Batch, Gathered, Plan, check_slices, regulariser_share
 from tf_accum.registry import ComponentSpec, register
+from tf_accum.sources import tracing
+from tf_accum.sources.divisors import Share
 from tf_accum.sources.source import Applied
 from tf_accum.sources.weighing import weigh
 
 
 @register
 class WholeBatch(Plan):
-    """Runs the step once."""
+    """Runs the step once. It serves `steps=`, and a batch that is no larger than the size."""
+
+    better_than = ("OnePass",)
 
     def objection(self, spec: ComponentSpec) -> str | None:
-        return None
+        return "the batch may be larger than micro_batch_size" if spec.options["cut"] else None
 
-    def run(self, batch: Batch) -> Any:
+    def run(self, batch: Batch) -> Gathered:
         source = batch.source
+        if batch.windows is None:
+            return Gathered([], source.run_plainly(batch.data))
+        # Code that follows the optimizer's call may use the weights, and expects them updated. A
+        # trace shows whether any does; if so, XLA has to compile the window and update too.
+        if source.is_own and (not source.compiles or source.preview(batch.data).looks_back):
+            compiles = source.compiles and batch.pieces is None
+            through = functools.partial(_run_through, batch)
+            return Gathered([], tracing.call(through, batch.data, jit_compile=compiles))
+        report = source.run(batch.data, Share(regulariser_share(batch)))
+        own = [_contribution(batch, applied, report.rows) for applied in report.applied]
+        return Gathered(own, report.logs)
 
-        def add(applied: Applied, rows: tf.Tensor) -> None:
-            weighed = weigh(applied, rows, source.summing, source.exactness)
-            batch.windows.add_micro_batch(weighed, applied.trace)
 
-        share = regulariser_share(batch)
-        if source.is_own:
-            # The rest of such a step may look at the weights, and expects them updated.
-            return source.run(batch.data, share, at_once=add).logs
-        report = source.run(batch.data, share)
-        for applied in report.applied:
-            add(applied, report.rows)
-        return report.logs
+def _run_through(batch: Batch, data: Any) -> Any:
+    def add(applied: Applied, rows: tf.Tensor) -> None:
+        assert batch.windows is not None
+        batch.windows.add(_contribution(batch, applied, rows))
+
+    return batch.source.run_through(data, Share(regulariser_share(batch._replace(data=data))), add)
+
+
+def _contribution(batch: Batch, applied: Applied, rows: tf.Tensor) -> Contribution:
+    assert batch.windows is not None
+    check_slices(batch, applied.grads)
+    weighed = weigh(applied, rows, batch.source.summing, batch.source.exactness)
+    return batch.windows.contribution(weighed, applied.trace.value)

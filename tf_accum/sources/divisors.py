@@ -1,14 +1,20 @@
 """Finds what a Keras loss divides by, by watching it run."""
 
+import contextlib
+import types
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
+from tf_accum import replicas
 from tf_accum.frameworks.keras3 import models
 from tf_accum.overrides import overriding
 
 _MEANS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
+# Keeps the replicas of a batch that divides by zero in proportion, for the sake of its other terms.
+_LEAST_DIVISOR = 1e-6
 
 
 class Term(NamedTuple):
@@ -20,6 +26,8 @@ class Term(NamedTuple):
         summed: Whether the term is a sum, and so not divided.
         doubt: Why `divisor` is a guess, if it is.
         counts_padding: Whether `divisor` counts tokens to which sample weights may give 0.
+        varies: Whether it is a mean whose `divisor` differs from row to row, as with a mask.
+        unreduced: Whether it is left as a value for each row, which the tape adds up.
     """
 
     name: str
@@ -27,17 +35,56 @@ class Term(NamedTuple):
     summed: bool = False
     doubt: str | None = None
     counts_padding: bool = False
+    varies: bool = False
+    unreduced: bool = False
 
 
 def is_summed(loss: Any) -> bool:
     return isinstance(loss, keras.losses.Loss) and loss.reduction not in _MEANS
 
 
+class Share(NamedTuple):
+    """Where a micro-batch stands in its batch, and the batch in its window.
+
+    The loss of a micro-batch that was cut from a batch is made to stand for that batch's: the
+    weighted mean of those losses is the batch's, term by term.
+
+    Attributes:
+        regularisers: The part of the weight regularisers to keep, or None for all.
+        batch_rows: Those of the batch on all replicas, as a float64; None if it was not cut.
+        divisors: The batch's own, for the terms at these places.
+    """
+
+    regularisers: tf.Tensor | None = None
+    batch_rows: tf.Tensor | None = None
+    divisors: Mapping[int, tf.Tensor] = types.MappingProxyType({})
+
+    def as_mean(self, total: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+        """A sum over `rows` rows, as a mean that stands for the batch's sum."""
+        if self.batch_rows is None:
+            return total
+        factor = tf.math.divide_no_nan(self.batch_rows, rows) / replicas.count()
+        if total.shape.rank == 0:
+            return total * tf.cast(factor, total.dtype)
+        # Unreduced values are logged row by row, so only their gradient may change.
+        values = tf.stop_gradient(total)
+        return values + tf.cast(factor, total.dtype) * (total - values)
+
+
 class WatchedLoss:
     """Stands in for one output's loss, and appends its term to `terms` when called."""
 
-    def __init__(self, loss: Any, output: str, rows: tf.Tensor, terms: list[Term]) -> None:
+    def __init__(
+        self,
+        loss: Any,
+        output: str,
+        rows: tf.Tensor,
+        terms: list[Term],
+        share: Share,
+        within: Callable[[str], contextlib.AbstractContextManager[None]],
+    ) -> None:
         self._loss, self._rows, self._terms = loss, rows, terms
+        self._share, self._within = share, within
         self._name = f"the loss {output!r}"
 
     def __getattr__(self, name: str) -> Any:
@@ -47,42 +94,66 @@ class WatchedLoss:
         loss, call, seen = self._loss, self._loss.call, []
 
         def watched_call(*args: Any, **kwargs: Any) -> Any:
-            seen.append(call(*args, **kwargs))
+            with self._within(self._name):
+                seen.append(call(*args, **kwargs))
             return seen[-1]
 
         mask = models.mask_of(y_pred)
-        with overriding(loss, call=watched_call):
+        known = self._share.divisors.get(len(self._terms))
+        undivided = {} if known is None else {"reduction": "sum"}
+        with overriding(loss, call=watched_call, **undivided):
             result = loss(y_true, y_pred, sample_weight)
-        is_stock = type(loss).__call__.__module__.startswith("keras.")
+        is_stock = models.is_stock(type(loss).__call__)
         if seen and (own_mask := models.mask_of(seen[0])) is not None:
             mask = own_mask if mask is None else mask & own_mask
         if len(seen) != 1 or not is_stock or len(seen[0].shape) == 0:
-            return self._guess(result, reduced=is_stock and sample_weight is None and mask is None)
-        doubt = None
+            result = self._guess(result, is_stock and sample_weight is None and mask is None)
+        else:
+            self._terms.append(self._term(seen[0], sample_weight, mask))
+        if known is not None:
+            return self._divide(result, known)
+        return self._share.as_mean(result, self._rows) if is_summed(loss) else result
+
+    def _term(self, values: Any, sample_weight: Any, mask: Any) -> Term:
+        loss, doubt = self._loss, None
         if isinstance(loss, getattr(keras.losses, "Circle", ())):
             doubt = "compares the rows of a batch with one another. Use a loss of single rows"
-        divisor = _divisor(seen[0], sample_weight, mask, loss.reduction)
-        by_size = mask is None and loss.reduction != "mean_with_sample_weight"
-        counts_padding = by_size and len(getattr(sample_weight, "shape", ())) > 1
-        self._terms.append(Term(self._name, divisor, is_summed(loss), doubt, counts_padding))
-        return result
+        by_weight = loss.reduction == "mean_with_sample_weight"
+        by_size = mask is None and not by_weight
+        varies = mask is not None or (by_weight and sample_weight is not None)
+        return Term(
+            self._name,
+            _divisor(values, sample_weight, mask, loss.reduction),
+            summed=is_summed(loss),
+            doubt=doubt,
+            counts_padding=by_size and len(getattr(sample_weight, "shape", ())) > 1,
+            varies=(varies or not isinstance(values, tf.Tensor)) and not is_summed(loss),
+            unreduced=loss.reduction in (None, "none"),
+        )
+
+    def _divide(self, total: tf.Tensor, batch_divisor: tf.Tensor) -> tf.Tensor:
+        """Divides by this micro-batch's part, by rows, of what the batch divides by."""
+        part = tf.math.divide_no_nan(self._rows, self._share.batch_rows)
+        weight = tf.maximum(tf.abs(batch_divisor), _LEAST_DIVISOR) * part
+        self._terms[-1] = self._terms[-1]._replace(divisor=weight, varies=False)
+        divisor = batch_divisor * part * replicas.count()
+        return tf.math.divide_no_nan(total, tf.cast(divisor, total.dtype))
 
     def _guess(self, result: Any, reduced: bool) -> Any:
         doubt = (
             "reduces the batch by itself, and is taken to be a mean over its rows. Return one "
             "value for each row or token, and let Keras reduce them"
         )
-        replicas = tf.distribute.get_strategy().num_replicas_in_sync
-        if replicas > 1:
+        if replicas.count() > 1:
             doubt += (
                 ". If it calls a Keras loss object, which divides by the number of replicas, its "
                 "gradients are now too small by that factor"
             )
         summed = is_summed(self._loss)
         self._terms.append(Term(self._name, self._rows, summed, None if summed else doubt))
-        if reduced and not summed and replicas > 1:
+        if reduced and not summed and replicas.count() > 1:
             # Keras shares out a mean among the replicas only if it has taken that mean itself.
-            return tf.where(self._rows > 0, result / replicas, tf.zeros_like(result))
+            return tf.where(self._rows > 0, result / replicas.count(), tf.zeros_like(result))
         return result
 
 

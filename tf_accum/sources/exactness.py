@@ -21,12 +21,12 @@ class Exactness:
     """The warnings about one model.
 
     Attributes:
-        splits: Whether a batch is split at all. If not, nothing can be inexact.
+        splits: Whether these are about rows that are split at all. If not, it stays silent.
     """
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, *, splits: bool = True) -> None:
         self._model = model
-        self.splits = True
+        self.splits = splits
         self._told: set[str] = set()
         # For each warning that may be due, the least and the greatest share of each number.
         self._shares: dict[str, tf.Variable] = {}

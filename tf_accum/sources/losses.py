@@ -12,7 +12,8 @@ import tensorflow as tf
 from tf_accum import replicas
 from tf_accum.frameworks.keras3 import models
 from tf_accum.overrides import override
-from tf_accum.sources.divisors import Term, WatchedLoss, is_summed
+from tf_accum.sources.divisors import Share, Term, WatchedLoss, is_summed
+from tf_accum.sources.flow import Flow
 
 
 @dataclasses.dataclass
@@ -22,17 +23,22 @@ class LossRecord:
     Attributes:
         rows: The micro-batch's, as a float64 scalar.
         summing: Whether the window adds up summed losses.
-        regularisers: The part of the weight regularisers to keep, or None for all.
+        share: Where the micro-batch stands.
+        flow: What follows its rows, if anything does.
         terms: Those computed so far.
         computed: Whether `compute_loss` has been called.
     """
 
     rows: tf.Tensor
     summing: bool
-    regularisers: tf.Tensor | None
+    share: Share
+    flow: Flow | None = None
     terms: list[Term] = dataclasses.field(default_factory=list)
     computed: bool = False
     compiled_loss: Any = None
+
+    def within(self, *culprit: str) -> contextlib.AbstractContextManager[None]:
+        return self.flow.within(*culprit) if self.flow else contextlib.nullcontext()
 
 
 def reduction_of(model: keras.Model) -> str:
@@ -67,25 +73,27 @@ class LossWatcher:
         return self._records.get(replicas.local_index()) if self._records else None
 
     def _compute_loss(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        loss = original(*args, **kwargs)
-        if record := self._record:
+        record, is_own = self._record, models.has_own(self._model, "compute_loss")
+        with record.within("compute_loss") if record and is_own else contextlib.nullcontext():
+            loss = original(*args, **kwargs)
+        if record:
             record.computed = True
-            if loss is not record.compiled_loss and models.has_own(self._model, "compute_loss"):
-                doubt = (
-                    "has terms of its own, which are taken to be divided as the compiled loss is, "
-                    "or else by the rows. Compile them as losses, or pass weight= to the optimizer "
-                    "in a train_step"
-                )
-                divisor = record.terms[0].divisor if record.terms else record.rows
-                record.terms.append(Term("compute_loss", divisor, record.summing, doubt))
+            if is_own and loss is not record.compiled_loss:
+                record.terms.append(_own_term(record))
         return loss
 
     def _compiled_loss(self, compiled: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
         record = self._record
         if record is None:
             return original(*args, **kwargs)
-        watch = functools.partial(WatchedLoss, rows=record.rows, terms=record.terms)
-        with models.calling_losses_through(compiled, watch):
+        watch = functools.partial(
+            WatchedLoss,
+            rows=record.rows,
+            terms=record.terms,
+            share=record.share,
+            within=record.within,
+        )
+        with models.calling_losses_through(compiled, watch), record.within():
             record.compiled_loss = original(*args, **kwargs)
         return record.compiled_loss
 
@@ -97,11 +105,25 @@ class LossWatcher:
             if any(loss is added for added in models.added_losses(layer)):
                 term = _added_term(layer, record.rows, record.summing)
                 record.terms.append(term)
+                if not term.summed:
+                    return total
                 # Keras shares out even a sum among the replicas.
-                return total * replicas.count() if term.summed else total
-        if record.regularisers is None:
+                return record.share.as_mean(total * replicas.count(), record.rows)
+        if record.share.regularisers is None:
             return total
-        return total * tf.cast(record.regularisers, total.dtype)
+        return total * tf.cast(record.share.regularisers, total.dtype)
+
+
+def _own_term(record: LossRecord) -> Term:
+    taken = "divided as the compiled loss is, or else by the rows"
+    if record.summing and record.share.batch_rows is not None:
+        taken = "a mean over the rows"
+    doubt = (
+        f"has terms of its own, which are taken to be {taken}. Compile them as losses, or pass "
+        "weight= to the optimizer in a train_step"
+    )
+    divisor = record.terms[0].divisor if record.terms else record.rows
+    return Term("compute_loss", divisor, record.summing, doubt)
 
 
 def _added_term(layer: keras.layers.Layer, rows: tf.Tensor, summing: bool) -> Term:

@@ -1,4 +1,4 @@
-"""A micro-batch goes in, and gradients come out."""
+"""A micro-batch goes in, and gradients come out. This is the only part that XLA compiles."""
 
 import contextlib
 import dataclasses
@@ -8,11 +8,22 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from tf_accum import replicas, rows
 from tf_accum.frameworks.keras3 import models
-from tf_accum.sources.divisors import Term
+from tf_accum.internals import graphs
+from tf_accum.sources import logs, lookups, tracing
+from tf_accum.sources.divisors import Share, Term
 from tf_accum.sources.exactness import Exactness
+from tf_accum.sources.flow import Flow
 from tf_accum.sources.losses import LossRecord, LossWatcher
 from tf_accum.windows.window import Gradient
+
+
+@dataclasses.dataclass(frozen=True)
+class _Untouched:
+    """Carries a value through a trace, which would copy a dict."""
+
+    value: Any
 
 
 class Applied(NamedTuple):
@@ -23,6 +34,8 @@ class Applied(NamedTuple):
         weight: What the caller gave as `weight=`, if anything.
         terms: Those of the loss that led up to it.
         computed_loss: Whether that went through `compute_loss`.
+        shrunk: What the loss was multiplied by, beside any loss scale.
+        keys: By the variable's place, the `lookups.keys_of` the sparse gradients that have any.
         trace: What the caller gave as `trace=`.
     """
 
@@ -30,15 +43,27 @@ class Applied(NamedTuple):
     weight: Any
     terms: Sequence[Term]
     computed_loss: bool
-    trace: Any = None
+    shrunk: Any
+    keys: dict[int, tf.Tensor]
+    trace: _Untouched
 
 
 class Report(NamedTuple):
-    """What a step did with a micro-batch of `rows` rows, a float64 scalar."""
+    """What a step did with a micro-batch.
+
+    Attributes:
+        rows: The micro-batch's, as a float64 scalar.
+        applied: The calls of the optimizer.
+        terms: Those of all the losses that it computed.
+        logs: What it returned; as a `Logged`, if the micro-batch was cut from a batch.
+        looks_back: Whether it is known to use a variable after it has called the optimizer.
+    """
 
     rows: tf.Tensor
     applied: list[Applied]
+    terms: list[Term]
     logs: Any
+    looks_back: bool
 
 
 @dataclasses.dataclass
@@ -47,64 +72,153 @@ class Receiver:
 
     Attributes:
         at_once: Is told of each call as it is made.
+        wants_keys: Whether sparse gradients need their keys.
     """
 
     record: LossRecord
     at_once: Callable[[Applied, tf.Tensor], None] | None
+    wants_keys: bool
     applied: list[Applied] = dataclasses.field(default_factory=list)
+    _shrunk: Any = 1.0
+
+    def shrink(self, loss: Any) -> Any:
+        """Gives each row the gradient that it has in the batch, which the loss scale suits."""
+        record = self.record
+        if record.share.batch_rows is None:
+            return loss
+        own = tf.maximum(record.rows, 1) * replicas.count()
+        self._shrunk = own / tf.maximum(record.share.batch_rows, 1)
+        loss = tf.convert_to_tensor(loss)
+        return loss * tf.cast(self._shrunk, loss.dtype)
 
     def receive(self, grads: Sequence[Gradient], weight: Any, trace: Any) -> None:
         record = self.record
-        self.applied.append(Applied(grads, weight, record.terms[:], record.computed, trace))
-        record.terms.clear()
+        keys: dict[int, tf.Tensor] = {}
+        if record.flow:
+            record.flow.note_apply(grads)
+            for i, grad in enumerate(grads):
+                if self.wants_keys and isinstance(grad, tf.IndexedSlices):
+                    own = lookups.keys_of(grad, record.flow, record.rows)
+                    keys |= {} if own is None else {i: own}
+        terms = record.terms[sum(len(each.terms) for each in self.applied) :]
+        self.applied.append(
+            Applied(grads, weight, terms, record.computed, self._shrunk, keys, _Untouched(trace))
+        )
         if self.at_once:
             self.at_once(self.applied[-1], record.rows)
 
 
 @dataclasses.dataclass
 class GradientSource:
-    """Runs a model's `train_step`, with the optimizer's calls diverted. It moves no weight.
+    """Runs a model's step with the optimizer's calls diverted, so it moves no weight.
 
     Attributes:
-        step: The method, as it was before it was overridden.
-        diverting: Gives the context in which the optimizer's calls go to a receiver.
+        name: "train_step", "test_step" or "predict_step". Only the first gives gradients.
+        step: That method, as it was before it was overridden.
         summing: Whether the window adds up summed losses.
+        diverting: Gives the context in which the optimizer's calls go to a receiver.
+        wants_keys: Whether sparse gradients need their keys.
     """
 
     model: keras.Model
+    name: str
     step: Callable[[Any], Any]
     losses: LossWatcher
     exactness: Exactness
-    diverting: Callable[[Receiver], contextlib.AbstractContextManager[None]]
-    summing: bool
+    summing: bool = False
+    diverting: Callable[[Receiver], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    wants_keys: bool = False
 
     @property
     def is_own(self) -> bool:
         """Whether the step is the model's own, and not Keras's."""
-        return models.has_own(self.model, "train_step")
+        return models.has_own(self.model, self.name)
 
-    def run(
+    @property
+    def compiles(self) -> bool:
+        return bool(self.model.jit_compile) and not (tf.executing_eagerly() or graphs.under_xla())
+
+    def run(self, data: Any, share: Share) -> Report:
+        follows = share.batch_rows is not None
+        return tracing.call(
+            lambda inner: self._run(inner, share, follows), data, jit_compile=self.compiles
+        )
+
+    def run_through(self, data: Any, share: Share, at_once: Callable[[Applied, Any], None]) -> Any:
+        """Has `at_once` update the weights from within the step, and returns the logs."""
+        return self._run(data, share, False, at_once).logs
+
+    def run_plainly(self, data: Any) -> Any:
+        return tracing.call(self.step, data, jit_compile=self.compiles)
+
+    def preview(self, data: Any) -> Report:
+        """In a graph: traces the step, which builds all that it needs, and does not run it."""
+        return tracing.Traced(
+            lambda inner: self._run(inner, Share(), True), data, jit_compile=self.compiles
+        ).template
+
+    def terms(self, data: Any) -> tuple[list[Term], int]:
+        """The compiled loss's terms and the number of added ones, for Keras's own step.
+
+        It changes no state. A graph prunes all that the divisors do not need.
+        """
+
+        def run(inner: Any) -> tuple[list[Term], int]:
+            record = LossRecord(_rows_of(inner), self.summing, Share())
+            with keras.StatelessScope(collect_losses=True) as scope, self.losses.recording(record):
+                models.forward_loss(self.model, inner, training=self.name == "train_step")
+            return record.terms, len(scope.losses)
+
+        return tracing.call(run, data, jit_compile=self.compiles)
+
+    def _run(
         self,
         data: Any,
-        regularisers: tf.Tensor | None = None,
-        at_once: Callable[[Applied, tf.Tensor], None] | None = None,
+        share: Share,
+        follows: bool,
+        at_once: Callable[[Applied, Any], None] | None = None,
     ) -> Report:
-        record = LossRecord(rows_of(data), self.summing, regularisers)
-        receiver = Receiver(record, at_once)
-        with self.losses.recording(record), self.diverting(receiver):
-            logs = self.step(data)
+        is_cut = share.batch_rows is not None
+        flow = Flow(data, _can_mask(self.model)) if follows else None
+        record = LossRecord(_rows_of(data), self.summing, share, flow)
+        receiver = Receiver(record, at_once, self.wants_keys)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.losses.recording(record))
+            stack.enter_context(self.diverting(receiver))
+            if flow:
+                watcher = logs.MetricWatcher(self.model, flow, holds_back=is_cut)
+                stack.enter_context(watcher.watching())
+                stack.enter_context(flow.observing())
+            result = self.step(data)
+        if is_cut and flow:
+            result = watcher.logged(result)
+            for problem in flow.problems:
+                self.exactness.warn(f"{problem}.")
+        elif graphs.under_xla():
+            result = tf.nest.map_structure(logs.as_tensor, result)
+        if self.name == "train_step":
+            self._check(len(receiver.applied))
+        looks_back = flow is not None and flow.looks_back
+        return Report(record.rows, receiver.applied, record.terms, result, looks_back)
+
+    def _check(self, applies: int) -> None:
         self.exactness.check_layers()
-        if len(receiver.applied) != 1 and self.model.trainable_weights:
+        if applies != 1 and self.model.trainable_weights:
             self.exactness.warn(
-                f"train_step calls model.optimizer {len(receiver.applied)} times, and each call is "
-                "one micro-batch. Call it once, and wrap other optimizers in AccumulatingOptimizer."
+                f"train_step calls model.optimizer {applies} times, and each call is one "
+                "micro-batch. Call it once, and wrap other optimizers in AccumulatingOptimizer."
             )
-        return Report(record.rows, receiver.applied, logs)
 
 
-def rows_of(data: Any) -> tf.Tensor:
+def _can_mask(model: keras.Model) -> bool:
+    return any(
+        isinstance(layer, keras.layers.Masking) or getattr(layer, "mask_zero", False)
+        for layer in models.layers_of(model)
+    )
+
+
+def _rows_of(data: Any) -> tf.Tensor:
     for part in tf.nest.flatten(data):
         if part is not None and len(getattr(part, "shape", ())) > 0:
-            rows = part.nrows() if isinstance(part, tf.RaggedTensor) else tf.shape(part)[0]
-            return tf.cast(rows, tf.float64)
+            return tf.cast(rows.count(part), tf.float64)
     return tf.constant(1, tf.float64)

@@ -17,7 +17,7 @@ def weigh(applied: Applied, rows: tf.Tensor, summing: bool, exactness: Exactness
     # Keras divides each replica's mean by the number of replicas, and the window must not.
     if applied.weight is not None:
         return MicroBatch(applied.grads, applied.weight, float(1 if summing else replicas.count()))
-    check_doubts(applied, exactness)
+    check_doubts(applied.terms, exactness, hidden=not applied.computed_loss)
     check_terms(applied.terms, rows, exactness)
     weight = weight_of(applied.terms, rows, summing)
     if summing:
@@ -32,13 +32,14 @@ def weight_of(terms: Sequence[Term], rows: tf.Tensor, summing: bool) -> Any:
     return tf.maximum(alike[0].divisor if alike else rows, NEGLIGIBLE_WEIGHT)
 
 
-def check_doubts(applied: Applied, exactness: Exactness) -> None:
-    if not applied.computed_loss:
+def check_doubts(terms: Sequence[Term], exactness: Exactness, *, hidden: bool) -> None:
+    """`hidden` says that a gradient did not come from `compute_loss`."""
+    if hidden:
         exactness.warn(
             "train_step computes its loss without compute_loss, which hides the weight, so "
             "micro-batches count by their rows. Pass weight= to the optimizer."
         )
-    for term in applied.terms:
+    for term in terms:
         if term.doubt:
             exactness.warn(f"{term.name} {term.doubt}.")
 

@@ -18,7 +18,6 @@ import tensorflow as tf
 
 from tf_accum.distribute.parameter_servers import ADMITTED, LATE, ParameterServers, Ticket
 from tf_accum.frameworks.keras3 import optimizers
-from tf_accum.hooks import noise_scale
 from tf_accum.hooks.gradient_hooks import MICRO_BATCH
 from tf_accum.internals import graphs
 from tf_accum.trainer.feed import Feed
@@ -205,7 +204,7 @@ class ParameterServerRunner(Runner):
                     "Under ParameterServerStrategy, train_step must apply exactly once."
                 )
             ((verdict, own, norm),) = ticket.outcomes
-            return verdict, noise_scale.measurement(own.batch, norm, scale), logs
+            return verdict, own.measurement(norm, scale), logs
 
         traced = tf.function(work, autograph=False)
         with self._strategy.scope():

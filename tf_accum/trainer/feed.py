@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from tf_accum import rows
 from tf_accum.replicas import spans_processes
 
 Source: TypeAlias = tf.data.Dataset | Callable[[tf.distribute.InputContext], tf.data.Dataset]
@@ -78,12 +79,8 @@ class Feed:
         def share(part: Any) -> Any:
             if part is None:
                 return None
-            rows = part.shape[0]
-            begin, end = (-(-rows * edge // self._replicas) for edge in (start, stop))
-            if isinstance(part, tf.SparseTensor):
-                rest = part.shape.as_list()[1:]
-                return tf.sparse.slice(part, [begin] + [0] * len(rest), [end - begin, *rest])
-            return part[begin:end]
+            begin, end = (-(-part.shape[0] * edge // self._replicas) for edge in (start, stop))
+            return rows.between(part, begin, end)
 
         return tf.nest.map_structure(share, batch)
 

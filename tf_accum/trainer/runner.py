@@ -70,8 +70,9 @@ class Runner:
             self.logs = self._tested[1](batches)
 
     def unsaved_random_ops(self) -> set[str]:
-        graph = self._train_function().graph
-        return {op.type for op in graph.get_operations()} & _UNSAVED_RANDOM_OPS
+        graph = self._train_function().graph.as_graph_def()
+        nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
+        return {node.op for node in nodes} & _UNSAVED_RANDOM_OPS
 
     def any_process(self, *votes: bool) -> list[bool]:
         """Whether each is true in some process. All must call this at the same point."""
@@ -106,7 +107,10 @@ class Runner:
             batch = batches[0] if len(batches) == 1 else per_replica(strategy, batches)
             return self._run(step, batch)
 
-        traced = tf.function(run, autograph=False, jit_compile=self._model.jit_compile)
+        # Where tf_accum owns the step, that compiles what it should.
+        is_owned = step == "train_step" or self._accumulation.settings.micro_batch_size is not None
+        jit_compile = self._model.jit_compile and not is_owned
+        traced = tf.function(run, autograph=False, jit_compile=jit_compile)
         return traced.get_concrete_function([feed.spec] * feed.local_replicas)
 
     def _run(self, step: str, batch: Any) -> Any:

@@ -24,7 +24,7 @@ from tf_accum.trainer.run_folder import RunFolder
 from tf_accum.trainer.runner import Runner
 from tf_accum.training import fit
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, check_backend
-from tf_accum.training.window_size import Steps, WindowSize
+from tf_accum.training.window_size import Steps
 
 
 class Trainer:
@@ -37,10 +37,12 @@ class Trainer:
         model: A Keras model.
         optimizer: A Keras optimizer, or its name.
         loss: As for `model.compile`.
-        dataset: Micro-batches for the whole run, with all its epochs, as `fit` takes them. A
+        dataset: Batches for the whole run, with all its epochs, as `fit` takes them. A
             `tf.data.Dataset`'s are split among the replicas. A function from a
             `tf.distribute.InputContext` gives each worker its own, each for one replica.
-        steps: The micro-batches in a window, or a function from the number of updates to that.
+        steps: The batches in a window, or a function from the number of updates to that.
+        micro_batch_size: Split each batch into micro-batches of this many rows on a replica.
+        merge_rows: As for `accumulate`.
         weight_per_update: Update once the window has this much weight, as for `accumulate`.
         metrics: As for `model.compile`.
         weighted_metrics: Likewise.
@@ -49,7 +51,7 @@ class Trainer:
         evaluate_every: Evaluate after this many updates, as well as at the end.
         log_every: Record the metrics after this many updates, and reset them.
         checkpoint_dir: Where to save. All workers must see the same folder.
-        checkpoint_every: Save after this many micro-batches, as well as at the start, at the end
+        checkpoint_every: Save after this many batches, as well as at the start, at the end
             and on SIGTERM.
         keep: The number of checkpoints to keep.
         extra_state: More to put in each checkpoint, by name: variables, hooks or any trackable.
@@ -62,7 +64,7 @@ class Trainer:
         progress: Whether to show a progress bar.
 
     Example:
-        >>> trainer = tf_accum.Trainer(model, "adamw", "mse", dataset, 8, checkpoint_dir="run")
+        >>> trainer = tf_accum.Trainer(model, "adamw", "mse", dataset, micro_batch_size=32)
         >>> logs = trainer.train()
     """
 
@@ -74,6 +76,8 @@ class Trainer:
         dataset: Source,
         steps: Steps = None,
         *,
+        micro_batch_size: int | None = None,
+        merge_rows: bool = False,
         weight_per_update: float | None = None,
         metrics: Any = None,
         weighted_metrics: Any = None,
@@ -101,6 +105,9 @@ class Trainer:
             _check_counts(1, evaluate_every=evaluate_every)
             if eval_dataset is None:
                 raise ValueError("evaluate_every needs an eval_dataset.")
+        shared = fit.Options(
+            steps, weight_per_update, micro_batch_size, merge_rows, noise_scale, component, registry
+        )
         strategy = model.distribute_strategy
         on_servers = isinstance(strategy, tf.distribute.ParameterServerStrategy)
         if on_servers:
@@ -125,8 +132,7 @@ class Trainer:
             model.compile(optimizer, loss, **{k: v for k, v in options.items() if v is not None})
             if jit_compile != "auto":
                 model.jit_compile = jit_compile
-            size = WindowSize(steps, weight_per_update)
-            self._step = fit.prepare(model, size, noise_scale, component, registry)
+            self._step = fit.prepare(model, shared)
             if not model.built or not graphs.is_default(strategy):
                 models.build_symbolically(model, self._feed.spec)
             if not model.trainable_weights:
@@ -176,7 +182,7 @@ class Trainer:
         bar = tqdm.tqdm(
             total=self._feed.length() if updates is None else updates,
             initial=self._used if updates is None else self.updates,
-            unit="micro-batch" if updates is None else "update",
+            unit="batch" if updates is None else "update",
             disable=not self._shows_progress,
         )
         resuming = self._folder.explaining_errors() if self._folder else contextlib.nullcontext()
@@ -222,6 +228,7 @@ class Trainer:
 
     def _begin(self) -> None:
         self.model.reset_metrics()
+        self._step.settle()
         if self._folder is None:
             return
         if ops := self._runner.unsaved_random_ops():

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,7 +14,7 @@ from tf_accum.distribute.parameter_servers import ParameterServers
 from tf_accum.distribute.placement import Contribution, Placement, Replicas
 from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.hooks.gradient_hooks import MICRO_BATCH, UPDATE, Hooks
-from tf_accum.hooks.noise_scale import NoiseScale, measurement
+from tf_accum.hooks.noise_scale import NoiseScale
 from tf_accum.internals import graphs
 from tf_accum.registry import ComponentSpec, Registry
 from tf_accum.registry.declared import DeclaredState
@@ -21,6 +22,7 @@ from tf_accum.sources.source import Receiver
 from tf_accum.training.stage import Stage, forced_stage
 from tf_accum.training.window_size import WindowSize
 from tf_accum.updates.step import Outcome, Result, Step
+from tf_accum.windows.accumulate import builtin_registry
 from tf_accum.windows.lazy import LazyWindow
 from tf_accum.windows.window import Gradient, MicroBatch
 
@@ -34,10 +36,17 @@ class Settings:
     component: str | None
     registry: Registry
     noise_scale: bool
+    micro_batch_size: int | None = None
+    merge_rows: bool = False
 
     def __post_init__(self) -> None:
         if self.component is not None:
             self.registry.create(self.component)
+
+    @property
+    def of_windows(self) -> tuple[Any, ...]:
+        """Those on which the choice of windows depends."""
+        return self.reduction, self.component, self.registry, self.micro_batch_size is None
 
     def forced(self, spec: ComponentSpec) -> str | None:
         """`component`, if it is for the stage of `spec`."""
@@ -63,16 +72,17 @@ class Accumulation:
         self.noise = NoiseScale() if settings.noise_scale else None
         self._update = Stage(self.declared)
         self._variables: arguments.Variables | None = None
+        self._unmerged = False
+        # The number of loads after which the window was last found empty.
+        self._flushed_after: int | None = None
         self._receivers: dict[int, Receiver] = {}
 
-    def configure(self, **changes: Any) -> None:
-        """Changes `Settings`, and moves the window's contents into components that suit them."""
-        old, new = self.settings, dataclasses.replace(self.settings, **changes)
-        self.settings = new
+    def configure(self, new: Settings) -> None:
+        """Moves the window's contents into components that suit the new settings."""
+        old, self.settings, self._flushed_after = self.settings, new, None
         self.noise = (self.noise or NoiseScale()) if new.noise_scale else None
-        self._update = Stage(self.declared)
-        same = ("reduction", "component", "registry")
-        if self._variables and any(getattr(old, name) != getattr(new, name) for name in same):
+        self._unmerged, self._update = False, Stage(self.declared)
+        if self._variables and old.of_windows != new.of_windows:
             self._start(self._variables)
 
     def scale_losses_as(self, scaler: Any) -> None:
@@ -88,6 +98,31 @@ class Accumulation:
     @property
     def summing(self) -> bool:
         return self.settings.reduction == "SUM"
+
+    @property
+    def measures(self) -> bool:
+        return self.noise is not None
+
+    @property
+    def spans_batches(self) -> bool:
+        """Whether the window is needed between calls. If not, nothing is ever pending."""
+        settings = self.settings
+        has_own_window = settings.micro_batch_size is not None and self.placement.runs_here
+        return settings.size.steps != 1 or not has_own_window
+
+    @property
+    def keeps_slices(self) -> bool:
+        """Whether the optimizer gets a sparse gradient's slices apart, as under plain Keras."""
+        return self._needs_slices and not self.spans_batches
+
+    @property
+    def loses_slices(self) -> bool:
+        """Whether it should, but cannot."""
+        return self._needs_slices and self.spans_batches
+
+    @property
+    def _needs_slices(self) -> bool:
+        return not (self.settings.merge_rows or optimizers.is_linear(self.optimizer))
 
     @property
     def variables(self) -> arguments.Variables:
@@ -113,23 +148,30 @@ class Accumulation:
         return self.variables
 
     def _start(self, variables: arguments.Variables) -> None:
-        settings = self.settings
-
-        def make(device: str, replica: int) -> LazyWindow:
-            spec = ComponentSpec(
-                f"{self.name}'s window",
-                "Accumulate",
-                tensors=variables.specs,
-                device=device,
-                options={"reduction": settings.reduction},
-            )
-            return LazyWindow(
-                spec, settings.registry, settings.forced(spec), self.declared, replica
-            )
-
-        self.placement.start(variables, make)
+        self.placement.start(variables, functools.partial(self._window, variables, False))
         self._overwritten = [i for i, v in enumerate(variables.all) if optimizers.is_overwritten(v)]
         self._variables = variables
+
+    def batch_window(self) -> LazyWindow:
+        """This replica's window for the micro-batches of one batch."""
+        return self.placement.batch_window(functools.partial(self._window, self.variables, True))
+
+    def _window(
+        self, variables: arguments.Variables, of_batch: bool, device: str, replica: int
+    ) -> LazyWindow:
+        settings = self.settings
+        spec = ComponentSpec(
+            f"{self.name}'s window",
+            "Accumulate",
+            tensors=variables.specs,
+            device=device,
+            options={"reduction": "MEAN" if of_batch else settings.reduction},
+        )
+        registry, force = settings.registry, settings.forced(spec)
+        if settings.micro_batch_size is not None and not of_batch:
+            registry = builtin_registry()
+            force = force if force in registry.names() else None
+        return LazyWindow(spec, registry, force, self.declared, replica)
 
     @contextlib.contextmanager
     def diverting(self, receiver: Receiver) -> Iterator[None]:
@@ -148,8 +190,6 @@ class Accumulation:
     def regulariser_share(self) -> tf.Tensor:
         return self.placement.regulariser_share()
 
-    # The way of a gradient: `hooked`, then `add`, which leads to `update` and `report`.
-
     def hooked(self, grads: Sequence[Gradient], scale: Any) -> list[Gradient]:
         """Runs the tensor hooks, which see `scale` times each gradient, less any loss scale."""
         self.placement.check_context()
@@ -163,10 +203,11 @@ class Accumulation:
             grads, variables.index, lambda: scale / optimizers.loss_scale(self.optimizer)
         )
 
-    def add_micro_batch(self, batch: MicroBatch, trace: dict[str, Any] | None = None) -> None:
+    def contribution(self, batch: MicroBatch, trace: Any) -> Contribution:
+        """That of a micro-batch which the user has cut."""
         # Beside a sum, the scale only cancels the weight.
         grads = self.hooked(batch.grads, 1.0 if self.summing else batch.scale)
-        self.add(Contribution(batch._replace(grads=grads, measure=self.noise is not None), trace))
+        return Contribution(batch._replace(grads=grads, measure=self.measures), trace)
 
     def add(self, own: Contribution) -> None:
         """Adds to this replica's window, and updates if the windows are then full."""
@@ -176,19 +217,34 @@ class Accumulation:
         if self.optimizer.built:
             self.placement.flush(lambda: self._step([]))
 
+    def flush_leftovers(self, variables: Callable[[], Sequence[Any]]) -> None:
+        """Eagerly: as `flush`, but also for a window that was restored before the first build."""
+        stored = self.placement.stored
+        if self._flushed_after != stored.loads and int(stored.counters().count):
+            self.build(variables())
+            self.flush()
+        self._flushed_after = stored.loads
+
     def _step(self, given: list[Contribution]) -> None:
         scale = optimizers.loss_scale(self.optimizer) if self.noise else 1.0
         result = self.update(given)
         measured = None
         if self.noise and given:
             pairs = zip(given, result.squared_norms, strict=True)
-            measured = self.placement.total([measurement(g.batch, n, scale) for g, n in pairs])
+            measured = self.placement.total([g.measurement(n, scale) for g, n in pairs])
         self.report(result, min(len(given), 1), measured)
         if given:
             self.announce(MICRO_BATCH, result.outcome)
 
     def update(self, given: list[Contribution]) -> Result:
         """Adds one contribution to each window, and updates if they are full; given none, now."""
+        grads = (grad for each in given for grad in each.batch.grads)
+        if (
+            not self._unmerged
+            and self.keeps_slices
+            and any(isinstance(g, tf.IndexedSlices) for g in grads)
+        ):
+            self._unmerged, self._update = True, Stage(self.declared)
         self._choose_update(settle=bool(given))
         size = self.settings.size
         steps = size.count_at(self.optimizer.iterations) if given else 1
@@ -220,6 +276,11 @@ class Accumulation:
         updated = (lambda: outcome == int(Outcome.UPDATED)) if event == UPDATE else None
         self.hooks.call(event, after, updated)
 
+    def announce_micro_batch(self, after: tf.Tensor, when: Any) -> None:
+        """In a replica: calls the void hooks of a micro-batch that was cut from a batch."""
+        if self.placement.runs_here and replicas.local_index() == 0:
+            self.hooks.call(MICRO_BATCH, lambda: [after], lambda: when)
+
     def _choose_update(self, *, settle: bool) -> None:
         variables, window = self.variables, self.placement.windows[0]
         workspace = window.workspace(settle=settle)
@@ -229,6 +290,8 @@ class Accumulation:
             "optimizer": self.optimizer,
             "variables": variables.all,
             "reduction": self.settings.reduction,
+            "single_batch": not self.spans_batches,
+            "unmerged": self._unmerged,
             "window_component": type(window.component).__name__,
             **self.placement.update_options(),
         }
@@ -245,13 +308,19 @@ class Accumulation:
 
     def components(self) -> tuple[str, str]:
         self._choose_update(settle=False)
-        if isinstance(self.placement, ParameterServers):
-            return "NativeAccumulator", self._update.name
-        return type(self.placement.windows[0].component).__name__, self._update.name
+        return type(self._first_window().component).__name__, self._update.name
 
     def explain(self) -> str:
         self._choose_update(settle=False)
-        return f"{self.placement.windows[0].explain()}\n{self._update.explain()}"
+        return f"{self._first_window().explain()}\n{self._update.explain()}"
+
+    def _first_window(self) -> LazyWindow:
+        """The one that micro-batches go to, or on parameter servers one like its parts."""
+        if not self.placement.runs_here:
+            return LazyWindow(
+                self._window(self.variables, False, "", 0).spec, builtin_registry(), None
+            )
+        return self.batch_window() if self.settings.micro_batch_size else self.placement.windows[0]
 
 
 def _placement_for(strategy: tf.distribute.Strategy) -> Placement:

@@ -1,16 +1,18 @@
-"""`accumulate`: micro-batches in Keras's `fit` and `train_on_batch`."""
+"""`accumulate`: large batches in Keras's `fit`, `evaluate` and `predict`."""
 
+import dataclasses
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_accum.accumulators import arguments
-from tf_accum.frameworks.keras3 import models
-from tf_accum.registry import Registry
+from tf_accum.plans.pieces import checked_size
+from tf_accum.registry import Registry, default_registry
+from tf_accum.training.accumulation import Settings
 from tf_accum.training.keras_loop import KerasLoop
-from tf_accum.training.optimizer import check_backend
-from tf_accum.training.step import TrainStep
+from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, check_backend
+from tf_accum.training.step import TrainStep, accumulating
 from tf_accum.training.window_size import Steps, WindowSize
 
 _ATTRIBUTE = "_tf_accum_loop"
@@ -20,37 +22,47 @@ def accumulate(
     model: keras.Model,
     steps: Steps = None,
     *,
+    micro_batch_size: int | None = None,
+    merge_rows: bool = False,
     leftover: str = "flush",
     weight_per_update: float | None = None,
     noise_scale: bool = False,
     component: str | type | None = None,
     registry: Registry | None = None,
 ) -> keras.Model:
-    """Makes a compiled model train as it would on batches `steps` times as large.
+    """Makes a model train as it would with enough memory for large batches.
+
+    With `micro_batch_size`, pass the large batch, and it is split. With `steps`, pass the
+    micro-batches yourself. With both, an update takes `steps` batches, and each is split.
 
     The model is changed in place, and returned. Its optimizer becomes an `AccumulatingOptimizer`
     around the compiled one. A model that already accumulates keeps its window.
 
     Args:
-        model: A compiled Keras model.
-        steps: The micro-batches in a window, or a function from the number of updates to that.
+        model: A Keras model. Without `micro_batch_size`, it must be compiled.
+        steps: The batches in a window, or a function from the number of updates to that.
+        micro_batch_size: The most rows that one replica works on at once, in training, validation,
+            `evaluate` and `predict`. It lasts through a later `compile`.
+        merge_rows: Add up the repeated ids of a sparse gradient before the optimizer sees it, as
+            for a dense gradient. That takes less time and memory, but is not what Keras does.
+            `steps` and `weight_per_update` always do so.
         leftover: What becomes of a window that is not full when an epoch ends. "flush" applies
             it; "carry" goes on filling it in the next epoch, and applies it when `fit` ends.
-        weight_per_update: Update once the window has this much weight, or `steps`
-            micro-batches if sooner. The unit is what the loss divides by: rows, or unmasked tokens.
+        weight_per_update: Update once the window has this much weight, or `steps` batches if
+            sooner. The unit is what the loss divides by: rows, or unmasked tokens.
         noise_scale: Log "gradient_norm", "noise_scale" and "suggested_steps".
         component: The name of a component to use in place of the registry's choice.
         registry: Where to choose from; by default where the optimizer already does.
 
     Example:
         >>> model.compile(optimizer="adamw", loss="mse")
-        >>> model = tf_accum.accumulate(model, steps=8)
-        >>> model.fit(x, y, batch_size=32)  # The weights of batch_size=256.
+        >>> model = tf_accum.accumulate(model, micro_batch_size=32)
+        >>> model.fit(x, y, batch_size=4096)  # In the memory of 32 rows.
     """
     check_backend()
     if not isinstance(model, keras.Model):
         raise TypeError(f"model must be a Keras 3 model, but is a {type(model).__name__}.")
-    if not model.compiled or model.optimizer is None:
+    if micro_batch_size is None and (not model.compiled or model.optimizer is None):
         raise ValueError(
             f"Model {model.name!r} is not compiled with an optimizer. Call model.compile first."
         )
@@ -64,29 +76,60 @@ def accumulate(
             "Keras 3's fit does not work under MultiWorkerMirroredStrategy or "
             "ParameterServerStrategy, with accumulation or without. Use tf_accum.Trainer."
         )
-    size = WindowSize(steps, weight_per_update)
-    prepare(model, size, noise_scale, component, registry, flushes=leftover == "flush")
+    options = Options(
+        steps, weight_per_update, micro_batch_size, merge_rows, noise_scale, component, registry
+    )
+    prepare(model, options, flushes=leftover == "flush")
     return model
 
 
-def prepare(
-    model: keras.Model,
-    size: WindowSize,
-    noise_scale: bool,
-    component: str | type | None,
-    registry: Registry | None,
-    *,
-    flushes: bool = True,
-) -> TrainStep:
-    """Gives a compiled model an accumulating optimizer, and its step an owner."""
-    if not isinstance(registry, Registry | None):
-        raise TypeError(f"registry must be a tf_accum.Registry, but is {registry!r}.")
-    kept: dict[str, Any] = {"component": arguments.component_name(component), "registry": registry}
-    given = {name: value for name, value in kept.items() if value is not None}
+class Options:
+    """The arguments that `accumulate` and `Trainer` share, checked."""
+
+    def __init__(
+        self,
+        steps: Steps,
+        weight_per_update: float | None,
+        micro_batch_size: Any,
+        merge_rows: Any,
+        noise_scale: bool,
+        component: str | type | None,
+        registry: Registry | None,
+    ) -> None:
+        if not isinstance(registry, Registry | None):
+            raise TypeError(f"registry must be a tf_accum.Registry, but is {registry!r}.")
+        if not isinstance(merge_rows, bool):
+            raise TypeError(f"merge_rows must be True or False, but is {merge_rows!r}.")
+        if steps is None and weight_per_update is None:
+            if micro_batch_size is None:
+                raise ValueError(
+                    "Give micro_batch_size, the rows to work on at once. Or cut the micro-batches "
+                    "yourself. Give steps, the number in a window, or weight_per_update."
+                )
+            steps = 1
+        self._changes: dict[str, Any] = {
+            "size": WindowSize(steps, weight_per_update),
+            "micro_batch_size": checked_size(micro_batch_size),
+            "merge_rows": merge_rows,
+            "noise_scale": noise_scale,
+        }
+        kept = {"component": arguments.component_name(component), "registry": registry}
+        self._changes |= {name: value for name, value in kept.items() if value is not None}
+
+    def settings(self, optimizer: AccumulatingOptimizer | None) -> Settings:
+        """An optimizer keeps its component and registry, unless others are given."""
+        default = Settings(self._changes["size"], "MEAN", None, default_registry, False)
+        before = default if optimizer is None else accumulation_of(optimizer).settings
+        return dataclasses.replace(before, **self._changes)
+
+
+def prepare(model: keras.Model, options: Options, *, flushes: bool = True) -> TrainStep:
+    """Gives a model's steps an owner, and makes its optimizer accumulate."""
+    compiled = getattr(model, "optimizer", None)
+    # Both of these may refuse, and so come before any change.
+    settings = options.settings(None if compiled is None else accumulating(compiled))
     if _ATTRIBUTE not in vars(model):
-        vars(model)[_ATTRIBUTE] = KerasLoop(TrainStep(model))
+        vars(model)[_ATTRIBUTE] = KerasLoop(TrainStep(model, settings))
     loop = vars(model)[_ATTRIBUTE]
-    loop.step.attach(size=size, noise_scale=noise_scale, **given)
-    loop.restart(flushes=flushes)
-    models.retrace(model)
+    loop.restart(settings, flushes=flushes)
     return loop.step

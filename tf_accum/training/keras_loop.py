@@ -1,5 +1,6 @@
 """What happens between the steps of Keras's `fit` and `train_on_batch`."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,7 @@ import keras
 
 from tf_accum.frameworks.keras3 import models
 from tf_accum.overrides import override, overriding
+from tf_accum.training.accumulation import Settings
 from tf_accum.training.step import TrainStep
 
 _COMPILED_AGAIN = (
@@ -40,7 +42,10 @@ class KerasLoop:
         self._flushes = True
         self._logs_statistics = True
         for name, method in (
+            ("compile", self._compile),
             ("fit", self._fit),
+            ("make_test_function", self._make_other_function),
+            ("make_predict_function", self._make_other_function),
             ("train_on_batch", self._train_on_batch),
             ("make_train_function", self._make_train_function),
             (models.LAST_LOGS_METHOD, self._last_logs),
@@ -48,13 +53,27 @@ class KerasLoop:
         ):
             override(model, name, method)
 
-    def restart(self, *, flushes: bool) -> None:
+    def restart(self, settings: Settings, *, flushes: bool) -> None:
         """`flushes` says whether an epoch's end applies what is left in the window."""
-        self._flushes = flushes
-        self.step.exactness.forget(_COMPILED_AGAIN)
+        model, step = self._model, self.step
+        did_split, step.settings, self._flushes = step.splits, settings, flushes
+        step.attach()
+        step.exactness.forget(_COMPILED_AGAIN)
+        models.retrace(model)
+        if did_split or step.splits:
+            for kind in ("test", "predict"):
+                if getattr(model, f"{kind}_function") is not None:
+                    getattr(model, f"make_{kind}_function")(force=True)
+
+    def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if self.step.splits:
+            self.step.attach()
+        return result
 
     def _fit(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.step.accumulation and any(map(_backs_up_within_epochs, [*args, *kwargs.values()])):
+        at_risk = self.step.accumulation and self.step.spans_calls
+        if at_risk and any(map(_backs_up_within_epochs, [*args, *kwargs.values()])):
             self.step.exactness.warn(
                 "BackupAndRestore begins an interrupted epoch again, so a window saved within "
                 'it has micro-batches twice. Use save_freq="epoch", or tf_accum.Trainer.'
@@ -68,21 +87,27 @@ class KerasLoop:
         return logs
 
     def _make_train_function(self, original: Any, force: bool = False) -> Any:
-        model, accumulation = self._model, self.step.accumulation
+        model, step = self._model, self.step
+        if step.splits and step.accumulation is None:
+            step.attach()  # The optimizer was set in some other way than by `compile`.
+        accumulation = step.accumulation
         if accumulation is None:
-            self.step.exactness.warn(_COMPILED_AGAIN)
+            if step.spans_calls:
+                step.exactness.warn(_COMPILED_AGAIN)
             return original(force)
         if model.train_function is not None and not force:
             return original(force)
         # The model may have been compiled again, with this optimizer and another loss.
-        self.step.attach()
-        original(force=True)
+        step.attach()
+        with models.outside_xla(model):
+            original(force=True)
         traced, hooks = model.train_function, accumulation.hooks
         version = hooks.version
 
         def train_function(iterator: Any) -> Any:
             if hooks.version != version:
                 return model.make_train_function(force=True)(iterator)
+            step.settle()
             with hooks.retraceable():
                 logs = traced(iterator)
             return _TrainingLogs(logs, self._statistics()) if isinstance(logs, Mapping) else logs
@@ -90,9 +115,15 @@ class KerasLoop:
         model.train_function = train_function
         return train_function
 
+    def _make_other_function(self, original: Any, force: bool = False) -> Any:
+        with models.outside_xla(self._model) if self.step.splits else contextlib.nullcontext():
+            return original(force)
+
     def _last_logs(self, original: Any, logs: Any) -> Any:
         """Validation and all callbacks come after this, and so see the epoch's last update."""
         if not isinstance(logs, _TrainingLogs):
+            if self.step.splits and not self.step.spans_calls:
+                self.step.check()
             return original(logs)
         if self._flushes and (accumulation := self.step.accumulation):
             accumulation.flush()

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_accum.accumulators import arguments
 from tf_accum.accumulators.base import unconverted
-from tf_accum.frameworks.keras3.optimizers import loss_scaler, unwrapped
+from tf_accum.frameworks.keras3.optimizers import loss_scaler, parts_of, unwrapped
 from tf_accum.hooks.gradient_hooks import HasHooks, Hooks
 from tf_accum.internals import checkpoints
 from tf_accum.registry import Registry, declared, default_registry
@@ -113,7 +113,7 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         else:
             scaled = loss_scaler(accumulation.optimizer) is not None
             weighed = self._caller.weigh(weight, form, has_scaler=scaled)
-            accumulation.add_micro_batch(MicroBatch(grads, *weighed), trace)
+            accumulation.add(accumulation.contribution(MicroBatch(grads, *weighed), trace))
 
     @unconverted
     def apply_gradients(self, pairs: Iterable[tuple[Any, Any]], *, weight: Any = None) -> Any:
@@ -188,6 +188,12 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
             return unwrapped(self._accumulation.optimizer)
         return getattr(self._owner_of(name), name)
 
+    def __dir__(self) -> list[str]:
+        # Keras saves what it finds here. A file that names the wrapped optimizer needs its parts.
+        accumulation = self._accumulation
+        parts = [] if accumulation.spans_batches else parts_of(accumulation.optimizer)
+        return [*super().__dir__(), *parts]
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or name.startswith("_self_") or hasattr(checkpoints.Trackable, name):
             object.__setattr__(self, name, value)
@@ -220,7 +226,10 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
 
     def scale_loss(self, loss: Any) -> Any:
         self._caller.note_scaling()
-        return self._accumulation.optimizer.scale_loss(loss)
+        optimizer, receiver = self._accumulation.optimizer, self._accumulation.receiver
+        if receiver is not None and (loss_scaler(optimizer) or optimizer.loss_scale_factor):
+            loss = receiver.shrink(loss)
+        return optimizer.scale_loss(loss)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)

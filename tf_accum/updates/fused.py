@@ -40,12 +40,16 @@ class Fused(Update):
             names = " and ".join(kind.__name__ for kind in self.optimizer_types)
             return f"it reproduces only Keras's own {names}"
         for part in (wrapper, optimizer):
-            if replaced := [name for name in vars(part) if callable(getattr(type(part), name, 0))]:
+            if replaced := optimizers.replaced_methods(part):
                 return f"the optimizer's {replaced[0]} has been replaced"
         if spec.options["strategy"]:
             return "it serves one replica"
         if spec.options["window_component"] != "NativeAccumulator":
             return "it needs NativeAccumulator's window"
+        if spec.options.get("unmerged"):
+            return (
+                "it adds up repeated ids first, as Keras does not. Pass merge_rows=True to allow it"
+            )
         for option in ("use_ema", "amsgrad"):
             if getattr(optimizer, option, False):
                 return f"it does not reproduce {option}"

@@ -4,12 +4,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_accum import gradients
 from tf_accum.internals import graphs
 from tf_accum.registry import ComponentSpec, VariableStore, Workspace, register
 from tf_accum.registry.builtin import Builtin
 from tf_accum.updates import keras_update
 from tf_accum.updates.step import Outcome, Result, Step
 from tf_accum.windows.accumulate import PortableAccumulator
+from tf_accum.windows.window import Kind, Taken, kinds_of
 
 
 class Update(Builtin):
@@ -21,6 +23,9 @@ class Update(Builtin):
         self, spec: ComponentSpec, variables: VariableStore, workspace: Workspace
     ) -> None:
         self.optimizer = spec.options["optimizer"]
+        self.mean = spec.options["reduction"] == "MEAN"
+        self.unmerged = spec.options.get("unmerged", False)
+        self._single_batch = spec.options.get("single_batch", False)
         self._servers = spec.options.get("servers")
         self.variables = [variables.lookup(name) for name in variables.names()]
 
@@ -34,6 +39,15 @@ class Update(Builtin):
 
     def run(self, state: Workspace, step: Step, trace: dict[str, Any] | None) -> Result:
         """Adds to each window, then has `close` make the update if one is due."""
+        if self.passes_window(step):
+            outcome, weight, norm = self.close(state, step)
+            norms = [
+                gradients.squared_norm(
+                    [gradients.distinct_rows(grad) for grad in batch.grads if batch.measure]
+                )
+                for batch in step.batches
+            ]
+            return Result(outcome, tf.constant(1, tf.int64), weight, norms, norm)
         if step.batches:
             pairs = zip(step.windows, step.batches, strict=True)
             states: list[Any] = [window.add(batch, trace) for window, batch in pairs]
@@ -54,18 +68,40 @@ class Update(Builtin):
     def close(self, state: Workspace, step: Step) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Takes the window and updates. Returns the outcome, the weight and the squared norm."""
         (window,) = step.windows
-        taken = window.take(keras_update.forms(window.seen), None, 0.0)
-        doubts = state.scratch(keras_update.Doubts)
-        doubts.find(step.batches, taken.held_kinds, len(self.variables))
-        outcome, norm = keras_update.apply(
-            self.optimizer,
-            self.variables,
-            taken.grads,
-            doubts,
-            measure=step.measure,
-            strategy=self._servers,
-        )
+        taken = self.take(step, 0, keras_update.forms(window.seen))
+        outcome, norm = self.apply(state, step, taken.grads, taken.held_kinds, self._servers)
         return outcome, taken.total_weight, norm
+
+    def passes_window(self, step: Step) -> bool:
+        """Whether the step's batches are all that the window would hold, and so need not enter."""
+        return self._single_batch and bool(step.batches)
+
+    def take(self, step: Step, replica: int, forms: list[Kind]) -> Taken:
+        if not self.passes_window(step):
+            return step.windows[replica].take(forms, None, 0.0)
+        batch = step.batches[replica]
+        weight = tf.convert_to_tensor(batch.weight, tf.float64)
+        factor = batch.scale if self.mean else weight * batch.scale
+        grads = list(batch.grads)
+        if len(step.windows) > 1 or tf.is_tensor(factor) or factor != 1:
+            # A replica that had no rows adds nothing, even NaN.
+            factor = tf.where(weight > 0, tf.convert_to_tensor(factor, tf.float64), 0)
+            grads = [grad if grad is None else gradients.times(grad, factor) for grad in grads]
+        if not self.unmerged:
+            grads = list(map(gradients.distinct_rows, grads))
+        return Taken(
+            grads, tf.constant(kinds_of(grads), tf.int64), tf.constant(1, tf.int64), weight
+        )
+
+    def apply(
+        self, state: Workspace, step: Step, grads: Any, held: Any, strategy: Any
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        doubts = state.scratch(keras_update.Doubts)
+        if not self.passes_window(step):
+            doubts.find(step.batches, held, len(self.variables))
+        return keras_update.apply(
+            self.optimizer, self.variables, grads, doubts, measure=step.measure, strategy=strategy
+        )
 
 
 @register
@@ -78,7 +114,11 @@ class GenericUpdate(Update):
     def run(self, state: Workspace, step: Step, trace: dict[str, Any] | None) -> Result:
         (window,) = step.windows
         is_portable = type(window.component) is PortableAccumulator
-        if not (graphs.under_xla() and is_portable and step.batches) or trace is not None:
+        if (
+            not (graphs.under_xla() and is_portable and step.batches)
+            or trace is not None
+            or self.passes_window(step)
+        ):
             return super().run(state, step, trace)
         # XLA fuses the last add with the update only if they are in one branch.
         (batch,), held = step.batches, window.counters()

@@ -56,7 +56,7 @@ def apply(
     """
     first: Sequence[Gradient] = strategy.experimental_local_results(grads)[0] if strategy else grads
     scale = loss_scale(optimizer)
-    norm = gradients.squared_norm(first if measure else []) / scale**2
+    norm = gradients.squared_norm([gradients.distinct_rows(g) for g in first if measure]) / scale**2
     scaler = loss_scaler(optimizer)
     inner = unwrapped(optimizer)
     parts = getattr(inner, "optimizers", [inner])

@@ -25,7 +25,6 @@ class ReplicatedUpdate(Update):
     ) -> None:
         super().initialize(spec, variables, workspace)
         self._strategy = spec.options["strategy"]
-        self._mean = spec.options["reduction"] == "MEAN"
 
     def weight_so_far(self, step: Step, states: list[Any]) -> tf.Tensor:
         weights = [state.total_weight for state in states]
@@ -37,15 +36,11 @@ class ReplicatedUpdate(Update):
         strategy = self._strategy
         forms = keras_update.forms(*(window.seen for window in step.windows))
         grads, totals = strategy.extended.call_for_each_replica(
-            lambda window: self._all_reduce(window.take(forms, None, 0.0)),
-            args=(per_replica(strategy, step.windows),),
+            lambda replica: self._all_reduce(self.take(step, replica, forms)),
+            args=(per_replica(strategy, range(len(step.windows))),),
         )
         totals = strategy.experimental_local_results(totals)[0]
-        doubts = state.scratch(keras_update.Doubts)
-        doubts.find(step.batches, totals[1:], len(self.variables))
-        outcome, norm = keras_update.apply(
-            self.optimizer, self.variables, grads, doubts, measure=step.measure, strategy=strategy
-        )
+        outcome, norm = self.apply(state, step, grads, totals[1:], strategy)
         return outcome, totals[0], norm
 
     def _all_reduce(self, taken: Any) -> tuple[list[Any], tf.Tensor]:
@@ -53,14 +48,19 @@ class ReplicatedUpdate(Update):
         context = tf.distribute.get_replica_context()
         own = tf.concat([[taken.total_weight], tf.cast(taken.held_kinds, tf.float64)], 0)
         totals = context.all_reduce("SUM", own)
-        share = tf.math.divide_no_nan(taken.total_weight, totals[0]) if self._mean else 1.0
+        share = tf.math.divide_no_nan(taken.total_weight, totals[0]) if self.mean else 1.0
         grads = list(taken.grads)
         # A collective packs its tensors into one, so they must be of one dtype.
         for dtype in (tf.float32, tf.float64):
-            group = [i for i, grad in enumerate(grads) if gradients.sum_dtype(grad.dtype) == dtype]
+            group = [
+                i
+                for i, grad in enumerate(grads)
+                if grad is not None and gradients.sum_dtype(grad.dtype) == dtype
+            ]
             if not group:
                 continue
             parts = [gradients.scaled(grads[i], share, dtype) for i in group]
             for i, total in zip(group, context.all_reduce("SUM", parts), strict=True):
-                grads[i] = gradients.cast(gradients.distinct_rows(total), grads[i].dtype)
+                merged = total if self.unmerged else gradients.distinct_rows(total)
+                grads[i] = gradients.cast(merged, grads[i].dtype)
         return grads, totals

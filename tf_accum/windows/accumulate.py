@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum import native
-from tf_accum.registry import ComponentSpec, VariableStore, Workspace, register
+from tf_accum.registry import ComponentSpec, Registry, VariableStore, Workspace, register
 from tf_accum.registry.builtin import Builtin
 from tf_accum.windows import gpu_check, stored
 from tf_accum.windows.native import NativeWindow
@@ -77,6 +77,14 @@ class PortableAccumulator(Accumulate):
 
     def make_window(self, spec: ComponentSpec) -> Window:
         return PortableWindow(spec)
+
+
+def builtin_registry() -> Registry:
+    """For a window that holds what a component of the user's has already seen."""
+    registry = Registry()
+    registry.register(NativeAccumulator)
+    registry.register(PortableAccumulator)
+    return registry
 
 
 @functools.cache

@@ -10,6 +10,9 @@ import tensorflow as tf
 from tf_accum.internals import graphs
 from tf_accum.registry import Component, ComponentSpec, Registry, VariableStore, Workspace
 from tf_accum.registry.declared import DeclaredState
+from tf_accum.windows import stored
+from tf_accum.windows.accumulate import NativeAccumulator
+from tf_accum.windows.portable import PortableWindow
 from tf_accum.windows.window import (
     Added,
     Counters,
@@ -53,6 +56,14 @@ class LazyWindow(Window):
         self._settled = False
         self.traced = False
         self._closed = False
+
+    @classmethod
+    def native_in_graph(cls, spec: ComponentSpec) -> "LazyWindow":
+        """A native window that the current graph makes each time it runs, wherever it runs."""
+        lazy = cls(spec, Registry(), None)
+        lazy._component, lazy._settled = NativeAccumulator(), True
+        lazy._component.initialize(spec, VariableStore(), lazy._workspace)
+        return lazy
 
     @property
     def started(self) -> bool:
@@ -104,6 +115,18 @@ class LazyWindow(Window):
 
     def window(self, *, settle: bool = False) -> Any:
         return self.workspace(settle=settle).lookup("window")
+
+    def reset(self) -> None:
+        """Drops what the window holds."""
+        window, specs = self.window(), self.spec.tensors
+
+        def drop() -> None:
+            if isinstance(window, PortableWindow):
+                window.clear()  # Loading calls Python, which XLA cannot.
+            else:
+                window.load(stored.encode(stored.Contents([None] * len(specs)), specs))
+
+        tf.cond(window.counters().count > 0, drop, lambda: None)
 
     def note_kinds(self, kinds: list[int]) -> None:
         if kinds != self._last_kinds:

@@ -137,6 +137,9 @@ class PortableWindow(Window):
             grads = [self._in_form(i, form, taken, touched) for i, form in enumerate(forms)]
         return taken._replace(grads=grads)
 
+    def clear(self) -> None:
+        self._locked["_take"](None, tf.constant(True), ())
+
     def _take(self, num_required: Any, valid: tf.Tensor, unwanted: tuple[int, ...]) -> tuple:
         state = self.resource
         count, weight = state.count.read_value(), state.total_weight.read_value()

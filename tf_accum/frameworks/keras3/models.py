@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import masking, symbolic_scope
+from keras.src.backend.common import global_state, masking, symbolic_scope
 from keras.src.losses import loss as reductions
 from keras.src.random import seed_generator
 
@@ -89,12 +89,12 @@ def calling_losses_through(compiled: Any, wrap: Callable[[Any, str], Any]) -> It
             compiled._flat_losses[:] = originals
 
 
-def store_optimizer(model: keras.Model, optimizer: Any) -> None:
-    """Makes `optimizer` the model's, also in the files that it saves."""
+def store_optimizer(model: keras.Model, optimizer: Any, saved: Any) -> None:
+    """Makes `optimizer` the model's, and `saved` the one in the files that it saves."""
     model.optimizer = optimizer
     if hasattr(model, "_compile_config"):
         # It already holds any LossScaleOptimizer, which loading must not add again.
-        model._compile_config.config.update(optimizer=optimizer, auto_scale_loss=False)
+        model._compile_config.config.update(optimizer=saved, auto_scale_loss=False)
 
 
 def build_symbolically(model: keras.Model, batch_spec: Any) -> None:
@@ -110,6 +110,40 @@ def build_from_first_replica(model: keras.Model, original: Any, **source: Any) -
     for *_, batches in epoch:
         original(data_batch=strategy.experimental_local_results(next(batches))[0])
         return
+
+
+def outside_xla(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """The context in which to make a step function that is not compiled as a whole."""
+    return overriding(model, _jit_compile=False)
+
+
+def output_count(model: keras.Model) -> int | None:
+    """The number of outputs that have a compiled loss, or at most that; None if not known yet."""
+    compiled = compiled_loss(model)
+    if compiled is None or compiled.built:
+        return len(compiled._flat_losses) if compiled else 0
+    known = model._functional if isinstance(model, keras.Sequential) else model
+    return len(known.outputs) if isinstance(known, keras.Function) else None
+
+
+def forward_loss(model: keras.Model, data: Any, *, training: bool) -> None:
+    """The part of Keras's own steps that leads to the loss, without the weight regularisers."""
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+    predicted = model(x, training=training) if model._call_has_training_arg else model(x)
+    with overriding(model, _get_regularization_losses=list):
+        model._compute_loss(x, y, predicted, sample_weight, training=training)
+
+
+def running_layer() -> keras.layers.Layer | None:
+    """The innermost layer whose name scope is open: the one that an op made now is named after."""
+    scopes = global_state.get_global_attribute("name_scope_stack") or ()
+    callers = (scope.caller for scope in reversed(scopes))
+    return next((each for each in callers if isinstance(each, keras.layers.Layer)), None)
+
+
+def is_stock(thing: Any) -> bool:
+    """Whether a function, or an object's class, is Keras's own."""
+    return getattr(thing, "__module__", "").split(".")[0] == "keras"
 
 
 def is_traced_by_fit() -> bool:

@@ -54,6 +54,23 @@ def loss_scale(optimizer: Any) -> Any:
     return tf.cast(scale, tf.float64) if tf.is_tensor(scale) else float(scale)
 
 
+def is_linear(optimizer: Any) -> bool:
+    """Whether it is known to treat a row's slices as it would their sum."""
+    inner = unwrapped(optimizer)
+    clips = inner.clipnorm or inner.global_clipnorm or inner.clipvalue
+    return type(inner) is keras.optimizers.SGD and not clips and not replaced_methods(inner)
+
+
+def replaced_methods(optimizer: Any) -> list[str]:
+    return [name for name in vars(optimizer) if callable(getattr(type(optimizer), name, 0))]
+
+
+def parts_of(optimizer: Any) -> dict[str, Any]:
+    """The attributes that hold other optimizers, which Keras's files store by those names."""
+    names = ("inner_optimizer", "_inner_optimizers", "optimizers")
+    return {name: getattr(optimizer, name) for name in names if hasattr(optimizer, name)}
+
+
 def is_overwritten(variable: Any) -> bool:
     """Whether the variable's gradient is its next value, as with the scales of float8 layers."""
     return bool(getattr(variable, "overwrite_with_gradient", False))

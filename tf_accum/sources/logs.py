@@ -1,0 +1,207 @@
+"""Gives the metrics and logs of a batch that was cut what the whole batch would have given them.
+
+Most metrics add up over rows, and need nothing. But a mean that is given one number for each step,
+such as the loss, must be given one for the batch.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tf_accum import replicas
+from tf_accum.frameworks.keras3 import metrics, models
+from tf_accum.overrides import overriding
+from tf_accum.sources.flow import Flow
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reading:
+    """Stands in the logs for a metric's result, or for one entry of it."""
+
+    metric: Any
+    path: tuple[Any, ...]
+
+
+class _Average(NamedTuple):
+    """Stands for a number. Each field has an entry for each micro-batch, once they are joined."""
+
+    value: Any
+    weight: Any
+
+
+class _Latest(NamedTuple):
+    """Likewise, for one that cannot be averaged."""
+
+    value: Any
+
+
+class _Update(NamedTuple):
+    metric: Any
+    values: Any
+    sample_weight: Any
+
+
+class Logged(NamedTuple):
+    """What a micro-batch leaves for the end of its batch."""
+
+    updates: dict[tuple[int, int], _Update]
+    logs: Any
+
+
+class MetricWatcher:
+    """Watches the metrics during one step, and holds back the updates that need the whole batch."""
+
+    def __init__(self, model: keras.Model, flow: Flow, *, holds_back: bool) -> None:
+        self._model, self._flow, self._holds_back = model, flow, holds_back
+        self._updates: dict[tuple[int, int], _Update] = {}
+        # The results are kept too, so that no later tensor takes the id of one.
+        self._readings: dict[int, tuple[Any, _Reading]] = {}
+        self._watched: set[int] = set()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+
+            def build(original: Any, *args: Any) -> None:
+                with self._flow.within_metric():
+                    original(*args)
+                self._watch(stack)
+
+            for maker in metrics.makers_of_metrics(self._model):
+                stack.enter_context(overriding(maker, build=functools.partial(build, maker.build)))
+            self._watch(stack)
+            yield
+
+    def _watch(self, stack: contextlib.ExitStack) -> None:
+        for metric in metrics.metrics_of(self._model):
+            if id(metric) not in self._watched:
+                self._watched.add(id(metric))
+                update = functools.partial(self._update_state, metric, metric.update_state)
+                result = functools.partial(self._result, metric, metric.result)
+                stack.enter_context(overriding(metric, update_state=update, result=result))
+
+    def _update_state(self, metric: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._flow.within_metric():
+            if self._holds_back and metrics.is_mean(metric):
+                return self._update_mean(metric, original, *args, **kwargs)
+            if self._holds_back and metrics.function_of(metric) is not None:
+                return self._update_function(metric, original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+    def _update_mean(
+        self, metric: Any, original: Any, values: Any, sample_weight: Any = None
+    ) -> Any:
+        by_step = sample_weight is not None and _is_scalar(sample_weight)
+        if not (by_step or (sample_weight is None and _is_scalar(values))):
+            return original(values, sample_weight)
+        return self._hold_back(metric, values, sample_weight)
+
+    def _update_function(
+        self, metric: Any, original: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
+    ) -> Any:
+        with metrics.evaluated(metric, y_true, y_pred) as values:
+            if sample_weight is not None or not _is_scalar(values):
+                return original(y_true, y_pred, sample_weight)
+        if not models.is_stock(metrics.function_of(metric)):
+            self._flow.problems[
+                f"the metric {metric.name!r} reduces the batch by itself, and is taken to be a "
+                "mean over its rows or tokens. Return a value for each. No weight is affected"
+            ] = None
+        return self._hold_back(metric, values, None)
+
+    def _hold_back(self, metric: Any, values: Any, sample_weight: Any) -> None:
+        earlier = sum(update.metric is metric for update in self._updates.values())
+        place = [id(each) for each in metrics.metrics_of(self._model)].index(id(metric))
+        weight = None if sample_weight is None else _wide(sample_weight)
+        self._updates[place, earlier] = _Update(metric, _wide(values), weight)
+
+    def _result(self, metric: Any, original: Any) -> Any:
+        with self._flow.within_metric():
+            result = original()
+        for path, leaf in keras.tree.flatten_with_path(result):
+            if tf.is_tensor(leaf):
+                self._readings[id(leaf)] = leaf, _Reading(metric, path)
+        return result
+
+    def logged(self, logs: Any) -> Logged:
+        """`logs` is what the step returned."""
+
+        def entry(leaf: Any) -> Any:
+            return self._readings[id(leaf)][1] if id(leaf) in self._readings else as_tensor(leaf)
+
+        return Logged(self._updates, tf.nest.map_structure(entry, logs))
+
+
+def as_tensor(leaf: Any) -> Any:
+    """Reads a variable, which no graph can return."""
+    return tf.convert_to_tensor(leaf) if isinstance(leaf, tf.Variable | keras.Variable) else leaf
+
+
+def weighted(logged: Logged, weight: tf.Tensor) -> Logged:
+    """Makes a micro-batch's numbers ready to be joined with those of the others."""
+
+    def entry(leaf: Any) -> Any:
+        if not isinstance(leaf, tf.Tensor) or leaf.shape.rank != 0:
+            return leaf
+        return _Average(leaf, weight) if leaf.dtype.is_floating else _Latest(leaf)
+
+    updates = {
+        key: each._replace(values=entry(each.values)) for key, each in logged.updates.items()
+    }
+    return Logged(updates, tf.nest.map_structure(entry, logged.logs))
+
+
+def finish(joined: Logged) -> Any:
+    """Makes the updates that were held back, and returns the batch's logs."""
+    entries: list[Any] = []
+    _map_entries(entries.append, joined)
+    averages = [entry for entry in entries if isinstance(entry, _Average)]
+    parts = [
+        tf.reduce_sum(part)
+        for value, weight in averages
+        for part in (tf.math.multiply_no_nan(_wide(value), weight), weight)
+    ]
+    totals = iter(replicas.all_sum(parts))
+
+    def number(entry: Any) -> Any:
+        if isinstance(entry, _Average):
+            return tf.cast(tf.math.divide_no_nan(next(totals), next(totals)), entry.value.dtype)
+        return entry.value[-1] if isinstance(entry, _Latest) else entry
+
+    updates, logs = _map_entries(number, joined)
+    for metric, values, sample_weight in updates.values():
+        weight = None if sample_weight is None else tf.reduce_sum(sample_weight)
+        keras.metrics.Mean.update_state(metric, values, weight)
+    results: dict[int, Any] = {}
+
+    def read(entry: Any) -> Any:
+        if not isinstance(entry, _Reading):
+            return entry
+        if id(entry.metric) not in results:
+            results[id(entry.metric)] = entry.metric.result()
+        return functools.reduce(lambda part, key: part[key], entry.path, results[id(entry.metric)])
+
+    return tf.nest.map_structure(read, logs)
+
+
+def _map_entries(fn: Callable[[Any], Any], nest: Any) -> Any:
+    """Maps a nest in which averages and latest values count as leaves."""
+    if isinstance(nest, _Average | _Latest) or not tf.nest.is_nested(nest):
+        return fn(nest)
+    if isinstance(nest, Mapping):
+        return {key: _map_entries(fn, part) for key, part in nest.items()}
+    parts = [_map_entries(fn, part) for part in nest]
+    return type(nest)(*parts) if hasattr(nest, "_fields") else type(nest)(parts)
+
+
+def _is_scalar(value: Any) -> bool:
+    return len(getattr(value, "shape", ())) == 0
+
+
+def _wide(value: Any) -> tf.Tensor:
+    return tf.cast(tf.convert_to_tensor(value), tf.float64)
