@@ -125,9 +125,11 @@ def time_and_memory(
         return
     for workload in [options.only] if options.only else workloads:
         contenders = compare(workload, options.rounds)
+        peaks: list[float] = []
         for name in [] if options.no_memory else contenders:
-            peak = in_own_process(module, "--only", workload, "--memory-of", name)
-            print(f"  peak memory with {name}: {peak:.0f} MiB", flush=True)
+            peaks.append(in_own_process(module, "--only", workload, "--memory-of", name))
+            share = f", {peaks[-1] / peaks[0]:.2f} of the first" if peaks[1:] and peaks[0] else ""
+            print(f"  peak memory with {name}: {peaks[-1]:.0f} MiB{share}", flush=True)
 
 
 def verdict(ratio: float, target: float) -> str:

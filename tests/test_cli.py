@@ -20,9 +20,13 @@ def figure(label, output):
     return float(re.search(rf"{label}: ([\d.e+-]+)", output)[1])
 
 
-def test_the_demo(tmp_path):
-    output = run_python(*demo(tmp_path), cwd=tmp_path).stdout
-    assert figure("test accuracy", output) >= 95
+@pytest.mark.parametrize(
+    ("options", "accuracy"), [(["--epochs", 5], 60), pytest.param([], 95, marks=pytest.mark.slow)]
+)
+def test_the_demo(tmp_path, options, accuracy):
+    output = run_python(*demo(tmp_path, *options), cwd=tmp_path).stdout
+    assert "batches of 4,096 that are split into micro-batches of 32" in output
+    assert figure("test accuracy", output) >= accuracy
     assert figure("  tf_accum", output) < 1e-5 < figure("gradient_accumulation_steps", output)
     assert "NativeAccumulator + FusedAdam" in output
     assert (tmp_path / "tf_accum_demo.png").read_bytes().startswith(b"\x89PNG")
@@ -31,7 +35,9 @@ def test_the_demo(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["mirrored", "multiworker", "ps"])
 def test_the_demo_on_a_strategy(tmp_path, strategy):
-    output = run_python(*demo(tmp_path, "--strategy", strategy, "--epochs", 5), cwd=tmp_path).stdout
+    output = run_python(
+        *demo(tmp_path, "--strategy", strategy, "--epochs", 12), cwd=tmp_path
+    ).stdout
     assert figure("test accuracy", output) >= 85
 
 

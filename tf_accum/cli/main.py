@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("build", help="compile the op library now, and print its path")
     commands.add_parser("info", help="show versions, tools, the cache and the chosen components")
-    demo = commands.add_parser("demo", help="train a small CNN in micro-batches")
+    demo = commands.add_parser("demo", help="train a small CNN on batches that are split")
     data = demo.add_mutually_exclusive_group()
     data.add_argument(
         "--dataset",
@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     data.add_argument("--idx-folder", metavar="DIR", help="a folder of MNIST-style IDX files")
     demo.add_argument("--data-dir", metavar="DIR", help="where TFDS keeps prepared data")
-    demo.add_argument("--epochs", type=_positive, help="default: about 30,000 images, or 3 epochs")
+    demo.add_argument("--epochs", type=_positive, help="default: enough for 80 updates")
     demo.add_argument("--checkpoint-dir", metavar="DIR", help="save here, and resume from here")
     demo.add_argument(
         "--strategy",

@@ -7,16 +7,16 @@ import keras
 import numpy as np
 
 import tf_accum
-from tf_accum.cli.demo.task import LOSS, MICRO_BATCH, STEPS, Task
+from tf_accum.cli.demo.task import BATCH, LOSS, MICRO_BATCH, Task
 
 LARGE, OURS, BUILT_IN = "one large batch", "tf_accum", "Keras's gradient_accumulation_steps"
-COMPARED_UPDATES = 10
-_PLOTTED_UPDATES = 40
+_UPDATES = 10
+_PIECES = BATCH // MICRO_BATCH
 
 
 @dataclasses.dataclass
 class Run:
-    """The test loss after each update, and the weights after the first few."""
+    """The test loss and the weights after each update."""
 
     losses: list[float] = dataclasses.field(default_factory=list)
     weights: list[np.ndarray] = dataclasses.field(default_factory=list)
@@ -25,28 +25,21 @@ class Run:
         return float(np.abs(np.array(self.weights) - np.array(other.weights)).max())
 
 
-def compare(task: Task) -> dict[str, Run]:
-    batches = list(task.training_data(MICRO_BATCH * STEPS).take(_PLOTTED_UPDATES))
-    batches = [batch for batch in batches if len(batch[1]) == MICRO_BATCH * STEPS]
-    if not batches:
-        raise ValueError(f"{task.name} has too few images to fill one window.")
+def compare(task: Task, images: np.ndarray, labels: np.ndarray) -> dict[str, Run]:
     probe = next(iter(task.test_data()))
     runs = {name: Run() for name in (LARGE, OURS, BUILT_IN)}
     for name, run in runs.items():
         model = task.model()
-        built_in = {"gradient_accumulation_steps": STEPS} if name == BUILT_IN else {}
+        built_in = {"gradient_accumulation_steps": _PIECES} if name == BUILT_IN else {}
         model.compile(task.optimizer(**built_in), LOSS)
         if name == OURS:
-            tf_accum.accumulate(model, STEPS)
-        pieces = 1 if name == LARGE else STEPS
-        for batch in batches:
-            for images, labels in zip(
-                *(np.split(part.numpy(), pieces) for part in batch), strict=True
-            ):
-                model.train_on_batch(images, labels)
+            tf_accum.accumulate(model, micro_batch_size=MICRO_BATCH)
+        for update in range(_UPDATES):
+            rows = np.arange(update * BATCH, (update + 1) * BATCH) % len(images)
+            for part in np.split(rows, _PIECES if name == BUILT_IN else 1):
+                model.train_on_batch(images[part], labels[part])
             run.losses.append(float(model.test_on_batch(*probe)))
-            if len(run.weights) < COMPARED_UPDATES:
-                run.weights.append(flat_weights(model))
+            run.weights.append(flat_weights(model))
     return runs
 
 
@@ -72,7 +65,7 @@ def plot(runs: dict[str, Run], logs: list[dict[str, float]], path: str) -> None:
     left.legend(loc="upper right", fontsize="small")
     known = [entry for entry in logs if "noise_scale" in entry]
     right.plot([entry["update"] for entry in known], [entry["noise_scale"] for entry in known])
-    right.axhline(MICRO_BATCH * STEPS, color="0.5", linestyle=":", label="the batch in use")
+    right.axhline(BATCH, color="0.5", linestyle=":", label="the batch in use")
     right.set(title="Gradient noise scale", xlabel="update", ylabel="images")
     right.legend()
     figure.savefig(path, dpi=110)

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 import tf_accum
 from tf_accum import native
 from tf_accum.cli.demo import comparison
-from tf_accum.cli.demo.task import LOSS, MICRO_BATCH, STEPS, Task
+from tf_accum.cli.demo.task import BATCH, LOSS, MICRO_BATCH, Task
 from tf_accum.cli.local_cluster import LocalCluster
 
 Logs = list[dict[str, float]]
@@ -35,10 +36,12 @@ def main(options: argparse.Namespace, argv: Sequence[str]) -> None:
     speaks = options.strategy != "multiworker" or strategy.cluster_resolver.task_id == 0
     if speaks:
         print(
-            f"{task.name}: {task.epochs} epochs, {STEPS} micro-batches of {MICRO_BATCH} an update"
+            f"{task.name}: {task.epochs} epochs, in batches of {BATCH:,} that are split into "
+            f"micro-batches of {MICRO_BATCH}"
         )
+    images, labels = task.training_arrays()
     if options.checkpoint_dir is None and options.strategy in (None, "mirrored"):
-        model, logs, accuracy = _fit(task, strategy)
+        model, logs, accuracy = _fit(task, strategy, images, labels)
     else:
         model, logs, accuracy = _train(task, strategy, options.checkpoint_dir)
     if not speaks:
@@ -51,7 +54,7 @@ def main(options: argparse.Namespace, argv: Sequence[str]) -> None:
     print(f"kernels: {' + '.join(components)} ({device})")
     digest = hashlib.sha256(comparison.flat_weights(model).tobytes())
     print(f"weights: sha256 {digest.hexdigest()[:16]}")
-    runs = comparison.compare(task)
+    runs = comparison.compare(task, images, labels)
     large = runs[comparison.LARGE]
     print(f"largest weight difference from the large batch, over {len(large.weights)} updates:")
     for name in (comparison.OURS, comparison.BUILT_IN):
@@ -99,16 +102,18 @@ def _strategy(kind: str | None) -> tf.distribute.Strategy:
     return tf.distribute.get_strategy()
 
 
-def _fit(task: Task, strategy: tf.distribute.Strategy) -> tuple[keras.Model, Logs, float]:
+def _fit(
+    task: Task, strategy: tf.distribute.Strategy, x: np.ndarray, y: np.ndarray
+) -> tuple[keras.Model, Logs, float]:
     with strategy.scope():
         model = task.model()
-        model.compile(task.optimizer(), LOSS, metrics=["accuracy"], jit_compile=False)
-    model = tf_accum.accumulate(model, STEPS, noise_scale=True)
+        model.compile(task.optimizer(len(x)), LOSS, metrics=["accuracy"])
     history: Logs = []
     record = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, logs: history.append({**logs, "update": batch / STEPS})
+        on_train_batch_end=lambda batch, logs: history.append({**logs, "update": len(history) + 1})
     )
-    model.fit(task.training_data(), callbacks=[record], shuffle=False)
+    model = tf_accum.accumulate(model, micro_batch_size=MICRO_BATCH, noise_scale=True)
+    model.fit(x, y, batch_size=BATCH, epochs=task.epochs, callbacks=[record], verbose=2)
     return model, history, model.evaluate(task.test_data(), verbose=0, return_dict=True)["accuracy"]
 
 
@@ -117,16 +122,20 @@ def _train(
 ) -> tuple[keras.Model, Logs, float]:
     with strategy.scope():
         model, optimizer = task.model(), task.optimizer()
+    # Parameter servers give each batch to one worker, and there are two.
+    steps = 2 if isinstance(strategy, tf.distribute.ParameterServerStrategy) else 1
     trainer = tf_accum.Trainer(
         model,
         optimizer,
         LOSS,
-        task.training_data(),
-        STEPS,
+        task.training_data(BATCH // steps),
+        steps,
+        micro_batch_size=MICRO_BATCH,
         metrics=["accuracy"],
         eval_dataset=task.test_data(),
         checkpoint_dir=checkpoint_dir,
-        checkpoint_every=250,
+        log_every=2,
+        checkpoint_every=10,
         noise_scale=True,
         jit_compile=False,
     )
