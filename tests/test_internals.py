@@ -210,7 +210,7 @@ ATTRIBUTES = [
         trained_model,
         "_aggregate_additional_loss _compile_config.config _compile_loss._flat_losses "
         "_symbolic_build _maybe_symbolic_build _get_metrics_result_or_logs _jit_compile "
-        "_functional _call_has_training_arg _compute_loss _get_regularization_losses",
+        "_functional _call_has_training_arg _compute_loss",
     ),
     (
         "optimizers.py",

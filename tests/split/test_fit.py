@@ -219,14 +219,19 @@ def test_predictions_of_each_kind_keep_their_order(mode):
     np.testing.assert_array_equal(found["text"].astype(int), tokens)
 
 
-def test_an_output_without_rows_is_predicted_whole():
-    class Scaled(keras.Model):
+@pytest.mark.parametrize(
+    "output",
+    [lambda x: tf.constant(2.0), lambda x: tf.ones([4, 3]), lambda x: tf.stack([x] * 4)],
+    ids=["scalar", "table", "rows second"],
+)
+def test_an_output_without_rows_is_predicted_whole(output):
+    class Extra(keras.Model):
         def call(self, x):
-            return {"x": 2 * x, "scale": tf.constant([2.0, 3.0])}
+            return {"x": 2 * x, "extra": output(x)}
 
-    model = tf_accum.accumulate(Scaled(), micro_batch_size=4)
-    with pytest.warns(UserWarning, match=r"output\['scale'\]"):
-        assert_same_logs(model.predict_on_batch(X), {"x": 2 * X, "scale": np.float32([2, 3])})
+    model = tf_accum.accumulate(Extra(), micro_batch_size=4)
+    with pytest.warns(UserWarning, match=r"whole, because the model's output\['extra'\]"):
+        assert_same_logs(model.predict_on_batch(X[:8]), Extra().predict_on_batch(X[:8]))
 
 
 def test_no_python_runs_for_each_micro_batch():

@@ -72,6 +72,10 @@ def positions_for_each_row(table, ids):
     return table(tf.tile(tf.range(8)[None], [tf.shape(ids)[0], 1]))
 
 
+def positions_for_each_row_in_a_line(table, ids):
+    return tf.reshape(table(tf.tile(tf.range(8), [tf.shape(ids)[0]])), [-1, 8, 4])
+
+
 def distances(table, ids):
     return tf.reduce_mean(table(abs(tf.range(8)[:, None] - tf.range(8))), 1)
 
@@ -94,6 +98,7 @@ def distinct_ids(table, ids):
         (positions_as_a_row, 1, "eager"),
         (positions_for_each_row, 1, "graph"),
         (positions_for_each_row, 4, "eager"),
+        (positions_for_each_row_in_a_line, 4, "eager"),
         (distances, 8, "eager"),
         (tokens_and_positions, 4, "graph"),
         (tokens_and_positions, 4, "eager"),

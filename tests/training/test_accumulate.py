@@ -484,3 +484,18 @@ def test_an_evaluation_in_mid_epoch_leaves_the_window():
     )
     fit(model, data, 4, callbacks=[look])
     assert_same_weights(model, stepped_through(data, [0, 16, 24]))
+
+
+def test_leftovers_are_applied_though_the_train_function_is_wrapped():
+    data, model = regression(24), accumulating(mlp())
+    model.make_train_function()
+    inner = model.train_function
+    model.train_function = lambda iterator: dict(inner(iterator))
+    fit(model, data, 4, epochs=2)
+    assert_same_weights(model, stepped_through(data, [0, 16, 24, 40, 48]))
+
+
+def test_the_suggested_steps_can_be_taken_from_the_logs():
+    (x, y), model = regression(16), accumulating(mlp(), noise_scale=True)
+    suggested = fit(model, (x, y + 2), 4).history["suggested_steps"][-1]
+    assert tf_accum.accumulate(model, suggested).optimizer.steps == suggested

@@ -160,6 +160,35 @@ def test_fit_without_accumulate_adds_up_the_replicas(run_eagerly):
     assert_same_weights(model, reference)
 
 
+@pytest.mark.parametrize("is_stock", [True, False])
+def test_a_traced_step_without_a_weight_keeps_its_own_convention(is_stock):
+    """Keras's step has divided by the replicas, and a step that takes its own mean has not."""
+
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = self.optimizer.scale_loss(tf.reduce_mean((self(data[0]) - data[1]) ** 2))
+            self.optimizer.apply_gradients(
+                zip(tape.gradient(loss, self.weights), self.weights, strict=True)
+            )
+            return {}
+
+    strategy, data, reference = mirrored(), regression(8), mlp()
+    with strategy.scope():
+        model = mlp() if is_stock else Own([keras.Input([3]), mlp()])
+        model.compile(AccumulatingOptimizer("sgd", 1), "mse")
+        model.optimizer.build(model.weights)
+    (batch,) = strategy.experimental_distribute_dataset(tf.data.Dataset.from_tensors(data))
+    with pytest.warns(InexactWarning):
+        if is_stock:
+            tf.function(lambda: strategy.run(model.train_step, (batch,)))()
+        else:
+            fit(model, data, 8)
+    reference.compile("sgd", "mse")
+    fit(reference, data, 8)
+    assert_same_weights(model, reference)
+
+
 @pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 def test_a_traced_loop_that_calls_as_keras_does_is_not_taken_for_fit():
     variable, optimizer = tf.Variable(0.0), AccumulatingOptimizer(optimizers.SGD(1.0), 1)

@@ -41,6 +41,29 @@ def with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
     return tf.__internal__.autograph.tf_convert(fn, status)
 
 
+def inlined(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Undoes a `tf.function`, so that `fn` puts its ops into its caller's graph."""
+    return with_autograph(fn.python_function) if hasattr(fn, "python_function") else fn
+
+
+def asks_for_xla(fn: Callable[..., Any]) -> bool:
+    return hasattr(fn, "python_function") and bool(getattr(fn, "_jit_compile", False))
+
+
+def current_graph() -> tf.Graph | None:
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+def is_reachable(tensor: Any) -> bool:
+    """Whether an op made now can use it, which it cannot if it is from an inner graph."""
+    if not tf.is_symbolic_tensor(tensor):
+        return True
+    graph = current_graph()
+    while graph is not None and graph is not tensor.graph:
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None
+
+
 def outermost_function_graph() -> tf.Graph | None:
     """The graph of the outermost `tf.function` being traced, or of the `tf.Graph` being built."""
     if tf.executing_eagerly():

@@ -92,10 +92,10 @@ class _Pass:
         regularised = any(each.activity_regularizer for each in models.layers_of(source.model))
         outputs = models.output_count(source.model)
         if not source.is_own and outputs != 0 and (by_weight or regularised or outputs != 1):
-            terms, added = self._pieces.preview(source.terms)
+            terms = self._pieces.preview(source.terms)
             # A weight cannot be negative, as a sum of sample weights can.
-            if any(term.varies for term in terms) and (by_weight or len(terms) + added > 1):
-                found = self._pieces.map(lambda piece, _: _varying(source.terms(piece)[0]))
+            if any(term.varies for term in terms) and (by_weight or len(terms) > 1):
+                found = self._pieces.map(lambda piece, _: _varying(source.terms(piece)))
                 divisors = {place: tf.reduce_sum(each) for place, each in found.items()}
         rows, *totals = replicas.all_sum([self._rows, *divisors.values()])
         return Share(None, rows, dict(zip(divisors, totals, strict=True)))
@@ -124,7 +124,9 @@ class _Pass:
                 "a loss with reduction=None stands beside a reduced one, which Keras then counts "
                 "once for each row. Give both a reduction."
             )
-        varying = [term for term in terms if term.varies]
+        # A mean that stands alone is best weighed by its own divisor, whatever that counts.
+        is_alone = len(terms) == 1 and not terms[0].summed
+        varying = [term for term in terms if term.varies or is_alone]
         if not varying:
             return report.rows
         # A sum has been made a mean over the rows.

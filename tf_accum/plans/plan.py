@@ -1,7 +1,7 @@
 """What goes into the Plan stage and comes out, and what its built-in components share."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
@@ -28,6 +28,8 @@ class Windows(Protocol):
 
     @property
     def measures(self) -> bool: ...
+
+    def build(self, variables: Sequence[Any]) -> Any: ...
 
     def regulariser_share(self) -> tf.Tensor: ...
 
@@ -87,15 +89,26 @@ class Plan(Builtin):
     def run(self, batch: Batch) -> Gathered: ...
 
 
-def regulariser_share(batch: Batch) -> tf.Tensor | None:
-    """The part of the weight regularisers that a batch carries, or None for all."""
+def regulariser_share(batch: Batch, *, lazily: bool = False) -> Callable[[], tf.Tensor] | None:
+    """Gives the part of the weight regularisers that a batch carries; None stands for all.
+
+    It is read now, outside XLA and any loop; or `lazily`, in whatever graph needs it.
+    """
     source, windows = batch.source, batch.windows
     if windows is None or not (source.summing and windows.spans_batches):
         return None
+
+    def read() -> tf.Tensor:
+        windows.build(source.model.trainable_weights)
+        return windows.regulariser_share()
+
+    if lazily:
+        return read
     if not (tf.executing_eagerly() or windows.optimizer.built):
         # A graph can read the window only once it exists.
-        source.preview(batch.pieces.spec() if batch.pieces else batch.data)
-    return windows.regulariser_share()
+        source.build(batch.pieces.spec() if batch.pieces else batch.data)
+    share = windows.regulariser_share()
+    return lambda: share
 
 
 def check_slices(batch: Batch, grads: Sequence[Gradient]) -> None:

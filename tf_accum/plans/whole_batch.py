@@ -29,7 +29,7 @@ class WholeBatch(Plan):
             return Gathered([], source.run_plainly(batch.data))
         # Code that follows the optimizer's call may use the weights, and expects them updated. A
         # trace shows whether any does; if so, XLA has to compile the window and update too.
-        if source.is_own and (not source.compiles or source.preview(batch.data).looks_back):
+        if source.needs_update_within(batch.data):
             compiles = source.compiles and batch.pieces is None
             through = functools.partial(_run_through, batch)
             return Gathered([], tracing.call(through, batch.data, jit_compile=compiles))
@@ -43,7 +43,7 @@ def _run_through(batch: Batch, data: Any) -> Any:
         assert batch.windows is not None
         batch.windows.add(_contribution(batch, applied, rows))
 
-    return batch.source.run_through(data, Share(regulariser_share(batch._replace(data=data))), add)
+    return batch.source.run_through(data, Share(regulariser_share(batch, lazily=True)), add)
 
 
 def _contribution(batch: Batch, applied: Applied, rows: tf.Tensor) -> Contribution:

@@ -11,8 +11,13 @@ import tensorflow as tf
 from tf_accum import replicas
 from tf_accum.frameworks.keras3 import models
 from tf_accum.overrides import overriding
+from tf_accum.sources.flow import Flow
 
 _MEANS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
+_SUMS_BY_ITSELF = (
+    "reduces the batch by itself, and is taken to be a sum over its rows. Return one value for "
+    "each row or token, and let Keras reduce them"
+)
 # Keeps the replicas of a batch that divides by zero in proportion, for the sake of its other terms.
 _LEAST_DIVISOR = 1e-6
 
@@ -50,12 +55,12 @@ class Share(NamedTuple):
     weighted mean of those losses is the batch's, term by term.
 
     Attributes:
-        regularisers: The part of the weight regularisers to keep, or None for all.
+        regularisers: Gives the part of the weight regularisers to keep; None keeps all.
         batch_rows: Those of the batch on all replicas, as a float64; None if it was not cut.
         divisors: The batch's own, for the terms at these places.
     """
 
-    regularisers: tf.Tensor | None = None
+    regularisers: Callable[[], tf.Tensor] | None = None
     batch_rows: tf.Tensor | None = None
     divisors: Mapping[int, tf.Tensor] = types.MappingProxyType({})
 
@@ -81,10 +86,10 @@ class WatchedLoss:
         rows: tf.Tensor,
         terms: list[Term],
         share: Share,
-        within: Callable[[str], contextlib.AbstractContextManager[None]],
+        flow: Flow | None,
     ) -> None:
         self._loss, self._rows, self._terms = loss, rows, terms
-        self._share, self._within = share, within
+        self._share, self._flow = share, flow
         self._name = f"the loss {output!r}"
 
     def __getattr__(self, name: str) -> Any:
@@ -94,7 +99,7 @@ class WatchedLoss:
         loss, call, seen = self._loss, self._loss.call, []
 
         def watched_call(*args: Any, **kwargs: Any) -> Any:
-            with self._within(self._name):
+            with self._flow.within(self._name) if self._flow else contextlib.nullcontext():
                 seen.append(call(*args, **kwargs))
             return seen[-1]
 
@@ -107,9 +112,13 @@ class WatchedLoss:
         if seen and (own_mask := models.mask_of(seen[0])) is not None:
             mask = own_mask if mask is None else mask & own_mask
         if len(seen) != 1 or not is_stock or len(seen[0].shape) == 0:
-            result = self._guess(result, is_stock and sample_weight is None and mask is None)
+            reduced = is_stock and sample_weight is None and mask is None
+            result = self._guess(result, reduced, seen[0] if len(seen) == 1 else None)
         else:
-            self._terms.append(self._term(seen[0], sample_weight, mask))
+            term = self._term(seen[0], sample_weight, mask)
+            # Such as a loss that picks some values with tf.boolean_mask.
+            picks = seen[0].shape[0] != tf.nest.flatten(y_pred)[0].shape[0] and not term.summed
+            self._terms.append(term._replace(varies=term.varies or picks))
         if known is not None:
             return self._divide(result, known)
         return self._share.as_mean(result, self._rows) if is_summed(loss) else result
@@ -139,7 +148,7 @@ class WatchedLoss:
         divisor = batch_divisor * part * replicas.count()
         return tf.math.divide_no_nan(total, tf.cast(divisor, total.dtype))
 
-    def _guess(self, result: Any, reduced: bool) -> Any:
+    def _guess(self, result: Any, reduced: bool, scalar: Any) -> Any:
         doubt = (
             "reduces the batch by itself, and is taken to be a mean over its rows. Return one "
             "value for each row or token, and let Keras reduce them"
@@ -150,7 +159,14 @@ class WatchedLoss:
                 "gradients are now too small by that factor"
             )
         summed = is_summed(self._loss)
-        self._terms.append(Term(self._name, self._rows, summed, None if summed else doubt))
+        term = Term(self._name, self._rows, summed, None if summed else doubt)
+        if self._flow and self._share.batch_rows is not None:
+            if summed:
+                term = term._replace(doubt=_SUMS_BY_ITSELF)
+            elif reduced and (values := self._flow.averaged(scalar)) is not None:
+                picks = values.shape[0] != self._flow.rows
+                term = Term(self._name, _size(values), varies=picks)
+        self._terms.append(term)
         if reduced and not summed and replicas.count() > 1:
             # Keras shares out a mean among the replicas only if it has taken that mean itself.
             return tf.where(self._rows > 0, result / replicas.count(), tf.zeros_like(result))

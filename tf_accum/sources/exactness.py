@@ -1,7 +1,7 @@
 """Says so, once, where micro-batches cannot give the large batch's weights."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
@@ -40,9 +40,16 @@ class Exactness:
         self._told.discard(message)
 
     def check_layers(self) -> None:
+        self._check_each(_problem_with)
+
+    def check_cut_layers(self, *, training: bool) -> None:
+        """For the layers of Keras's whose ops are not followed."""
+        self._check_each(lambda layer: _mixing_by(layer, training))
+
+    def _check_each(self, problem_with: Callable[[keras.layers.Layer], str | None]) -> None:
         found: dict[str, list[str]] = {}
         for layer in models.layers_of(self._model):
-            if problem := _problem_with(layer):
+            if problem := problem_with(layer):
                 found.setdefault(problem, []).append(layer.name)
         for problem, names in found.items():
             if problem not in self._told:
@@ -76,6 +83,18 @@ class Exactness:
 
 def _no_extremes(count: int) -> np.ndarray:
     return np.array([[np.inf] * count, [-np.inf] * count])
+
+
+def _mixing_by(layer: keras.layers.Layer, training: bool) -> str | None:
+    kinds = keras.layers
+    if training and isinstance(layer, kinds.MixUp | kinds.CutMix):
+        return "layer {} pairs each row with one of its own micro-batch. Use it in the dataset."
+    along_axis = (
+        kinds.Softmax | kinds.UnitNormalization | kinds.LayerNormalization | kinds.RMSNormalization
+    )
+    if isinstance(layer, along_axis) and 0 in np.ravel(layer.axis):
+        return "layer {} works along axis 0, and sees only the rows of one micro-batch."
+    return None
 
 
 def _problem_with(layer: keras.layers.Layer) -> str | None:

@@ -11,21 +11,18 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_accum import gradients
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import tapes
 from tf_accum.sources import row_axis
 from tf_accum.sources.row_axis import Fate
 
-_SHAPE_OPS = frozenset({"Rank", "Shape", "ShapeN", "Size"})
-_WRITING_OPS = ("AssignVariable", "AssignAddVariable", "AssignSubVariable", "ResourceScatter")
+KERAS, STEP = "Keras's own code", "the model's step"
+# Ops that take nothing from their input's values, or only check them.
+_IDLE_OPS = frozenset({"Assert", "Rank", "Shape", "ShapeN", "Size"})
 _COPYING_OPS = frozenset({"Cast", "Identity"})
-# No backward pass ends in one of the first, nor in one of the second for all variables at once.
-_CLIPPING_OPS = frozenset({"ClipByValue", "Maximum", "Minimum", "Sign"})
-_SCALING_OPS = frozenset({"AddV2", "DivNoNan", "Mul", "RealDiv", "SelectV2", "Sub"})
+_ORDERING_OPS = frozenset({"RandomShuffle", "StatelessShuffle", "TopKV2"})
 # A tensor of the data, or from Keras's own code: if its rows are anywhere, they come first.
 _FIRST = object()
-_KERAS, _METRIC = "Keras's own code", "a metric"
 
 
 class _Pooled(NamedTuple):
@@ -35,10 +32,19 @@ class _Pooled(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """The op that made a tensor, but for copies; and its inputs, if the tensor holds integers."""
+    """The op that made a tensor, but for copies; and its inputs, for integers and means."""
 
     op: str
+    inputs: Sequence[Any] = ()
+
+
+class Op(NamedTuple):
+    """One that has run or been traced. `culprit` is None in the backward pass and after it."""
+
+    type: str
     inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    culprit: str | None
 
 
 class Flow:
@@ -47,150 +53,162 @@ class Flow:
     Attributes:
         rows: The micro-batch's, if the graph knows them.
         problems: Each says who does what, that the whole batch would not.
-        looks_back: Whether a variable, other than a metric's, was used after `note_apply`.
+        pads: Whether anything has padded ragged rows to the micro-batch's longest.
+        listeners: Each is called with every `Op` that is not a metric's.
+        metric_listeners: Likewise, for those that are.
     """
 
-    def __init__(self, data: Any, masked: bool) -> None:
+    def __init__(self, data: Any, *, masked: bool, step_is_own: bool) -> None:
         """`masked` says whether the model can hide padding."""
         parts = [part for part in tf.nest.flatten(data) if tf.is_tensor(part)]
         self.rows = next((p.shape[0] for p in parts if p.shape.rank and p.shape[0]), None)
         self.problems: dict[str, None] = {}
-        self.looks_back = False
-        self._masked = masked
+        self.pads = False
+        self.listeners: list[Any] = []
+        self.metric_listeners: list[Any] = []
+        self._masked, self._step_is_own = masked, step_is_own
         self._marks: dict[int, Any] = {}
         for part in parts:
             for tensor in tf.nest.flatten(part, expand_composites=True):
                 if part.shape.rank != 0:
-                    self._marks[tapes.tensor_id(tensor)] = _FIRST if tensor is part else Fate.LOST
+                    self._marks[identify(tensor)] = _FIRST if tensor is part else Fate.LOST
         self._origins: dict[int, Origin] = {}
-        self._places: list[str] = []
-        self._has_met_layer = self._has_applied = False
+        # Who runs, from the outermost, and whether it is a metric that keeps its state.
+        self._places: list[tuple[str, bool]] = []
+        self._has_met_layer = False
 
     def observing(self) -> contextlib.AbstractContextManager[None]:
         return tapes.observe_ops(self._on_op)
 
     @contextlib.contextmanager
-    def within(self, culprit: str = _KERAS) -> Iterator[None]:
-        """Names whose code runs meanwhile, outside any layer."""
-        self._places.append(culprit)
+    def within(self, culprit: str = KERAS, *, is_metric: bool = False) -> Iterator[None]:
+        """Names whose code runs meanwhile, outside any layer. A metric's is not followed."""
+        self._places.append((culprit, is_metric))
         try:
             yield
         finally:
             self._places.pop()
 
-    def within_metric(self) -> contextlib.AbstractContextManager[None]:
-        return self.within(_METRIC)
+    def report(self, problem: str) -> None:
+        self.problems[problem] = None
 
-    def note_apply(self, grads: Sequence[Any]) -> None:
-        self._has_applied = True
-        ops = [self.origin(gradients.values_of(grad)).op for grad in grads if grad is not None]
-        if _CLIPPING_OPS.intersection(ops) or (len(ops) > 1 and _SCALING_OPS.issuperset(ops)):
-            self.problems[
-                "train_step changes each micro-batch's gradients, where it would change the "
-                "batch's. To clip, use the optimizer's clipnorm, global_clipnorm or clipvalue"
-            ] = None
+    def note_summary(self, tensor: Any) -> None:
+        """It comes from the data by a way that was not followed."""
+        self._marks[identify(tensor)] = _Pooled(KERAS)
 
     def origin(self, tensor: Any) -> Origin:
-        return self._origins.get(_id(tensor), Origin("", ()))
+        return self._origins.get(identify(tensor), Origin(""))
 
     def is_from_data(self, tensor: Any) -> bool:
-        return _id(tensor) in self._marks
+        return identify(tensor) in self._marks
+
+    def has_rows(self, tensor: Any, *, first: bool = False) -> bool:
+        """Whether it may still have each row's own entries; if `first`, on its first axis."""
+        mark = self._marks.get(identify(tensor))
+        if mark is None or isinstance(mark, _Pooled):
+            return False
+        return not (first and isinstance(mark, int) and mark > 0)
+
+    def averaged(self, scalar: Any) -> Any:
+        """The rows' own values of which `scalar` is the plain mean, or None."""
+        origin = self.origin(scalar)
+        return origin.inputs[0] if origin.op == "Mean" and self.has_rows(origin.inputs[0]) else None
 
     def _culprit(self) -> str | None:
-        """Who runs now. None in the backward pass, and in the rest of the step's own code."""
-        if self._places and self._places[-1] == _METRIC:
-            return _METRIC
         if (layer := models.running_layer()) is not None:
             self._has_met_layer = True
             if models.is_stock(layer) and not isinstance(layer, keras.Model | keras.layers.Lambda):
-                return _KERAS
+                return KERAS
             return f"{'model' if isinstance(layer, keras.Model) else 'layer'} {layer.name!r}"
         if self._places:
-            return self._places[-1]
-        return None if self._has_met_layer else "the model's step"
+            return self._places[-1][0]
+        is_forward = not self._has_met_layer or (self._step_is_own and tapes.any_tape_entered())
+        return STEP if is_forward else None
 
-    def _on_op(self, op: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
-        op, culprit = tf.compat.as_str(op), self._culprit()
-        if culprit != _METRIC and op not in _SHAPE_OPS:
-            self._note_state(op, inputs, culprit)
-            mark = self._mark(op, inputs, attrs, outputs[0], culprit) if outputs else None
-            for output in outputs or ():
-                if op in _COPYING_OPS:
-                    self._origins[_id(output)] = self.origin(inputs[0])
-                else:
-                    self._origins[_id(output)] = Origin(op, inputs if _is_index(output) else ())
+    def _on_op(self, name: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
+        name = tf.compat.as_str(name)
+        if self._places and self._places[-1][1]:
+            for listener in self.metric_listeners:
+                listener(Op(name, inputs, outputs or (), self._places[-1][0]))
+        elif name not in _IDLE_OPS and not _is_guarded_assertion(name, outputs):
+            op = Op(name, inputs, outputs or (), self._culprit())
+            mark = self._mark(op, attrs) if outputs else None
+            for output in op.outputs:
+                kept = inputs if name == "Mean" or output.dtype.is_integer else ()
+                origin = self.origin(inputs[0]) if name in _COPYING_OPS else Origin(name, kept)
+                self._origins[identify(output)] = origin
                 if mark is not None:
-                    self._marks[_id(output)] = mark
+                    # Such as a loss, once Keras has reduced it. A loop keeps rows in variants.
+                    is_number = output.shape.rank == 0 and output.dtype != tf.variant
+                    reduced = mark is _FIRST and is_number
+                    self._marks[identify(output)] = _Pooled(KERAS) if reduced else mark
+            for listener in self.listeners:
+                listener(op)
         return outputs  # In a graph, the next observer is given what this one returns.
 
-    def _note_state(self, op: str, inputs: Sequence[Any], culprit: str | None) -> None:
-        if self._has_applied:
-            self.looks_back |= any(getattr(each, "dtype", None) is tf.resource for each in inputs)
-        if culprit == _KERAS or not op.startswith(_WRITING_OPS) or _is_index(inputs[-1]):
-            return
-        is_new = self.origin(inputs[0]).op == "VarHandleOp"
-        if not is_new and (culprit is None or self.is_from_data(inputs[-1])):
-            who = culprit or "the model's step"
-            self.problems[f"{who} changes a variable in every micro-batch"] = None
-
-    def _mark(
-        self, op: str, inputs: Sequence[Any], attrs: Any, output: Any, culprit: str | None
-    ) -> Any:
-        marks = {
-            i: self._marks[_id(each)] for i, each in enumerate(inputs) if self.is_from_data(each)
-        }
-        pooled = next((mark for mark in marks.values() if isinstance(mark, _Pooled)), None)
-        rowed = {i: mark for i, mark in marks.items() if not isinstance(mark, _Pooled)}
-        if culprit is None or culprit == _KERAS:
-            if pooled and rowed and culprit:
-                self._note_mixing(pooled.culprit)
-            return _FIRST if rowed else pooled
+    def _mark(self, op: Op, attrs: Any) -> Any:
+        found = enumerate(self._marks.get(identify(each)) for each in op.inputs)
+        marks = {place: mark for place, mark in found if mark is not None}
+        pools = [mark for mark in marks.values() if isinstance(mark, _Pooled)]
+        pooled = next((mark for mark in pools if mark.culprit != KERAS), None)
+        rowed = {place: mark for place, mark in marks.items() if not isinstance(mark, _Pooled)}
         if not rowed:
-            orders_rows = op == "RandomShuffle" and output.shape[:1] == [self.rows]
-            return _Pooled(culprit) if orders_rows else pooled
-        if pooled:
-            self._note_mixing(pooled.culprit)
-        if op == "RaggedTensorToTensor" and not self._masked and _infers_width(inputs[0]):
-            self.problems[
-                f"{culprit} pads ragged rows to the longest of each micro-batch, with no mask. "
-                "Give to_tensor a shape, or mask the padding"
-            ] = None
+            return pooled or next(iter(pools), None)
+        if pooled and op.culprit:
+            self._report_mixing(pooled.culprit)
+        if op.type == "RaggedTensorToTensor" and op.culprit:
+            self._note_padding(op)
+            return _FIRST
+        if op.culprit is None or op.culprit == KERAS:
+            return _FIRST
+        fate = self._follow(op, attrs, rowed)
+        if fate is Fate.MIXED:
+            self._report_mixing(op.culprit)
+            return Fate.LOST
+        return _Pooled(op.culprit) if fate is Fate.POOLED else fate
+
+    def _follow(self, op: Op, attrs: Any, marks: dict[int, Any]) -> int | Fate:
+        inputs, output = op.inputs, op.outputs[0]
         axes = {}
-        for i, mark in rowed.items():
-            shape = inputs[i].shape
+        for place, mark in marks.items():
+            shape = inputs[place].shape
             if mark is _FIRST and shape.rank and shape[0] in (None, self.rows):
-                axes[i] = 0
+                axes[place] = 0
             elif isinstance(mark, int):
-                axes[i] = mark
-        if not axes:
-            return _FIRST if op == "RaggedTensorToTensor" else Fate.LOST
+                axes[place] = mark
+        if not axes or (len(op.outputs) > 1 and output.shape.rank == 0):
+            return Fate.LOST
+        reorders = op.type == "GatherV2" and self.origin(inputs[1]).op in _ORDERING_OPS
+        if reorders and axes.get(0) in (row_axis.axes_in(inputs[2], inputs[0].shape.rank) or ()):
+            return Fate.MIXED
 
         def attr(name: str) -> Any:
             if tf.is_symbolic_tensor(output):
                 return output.op.get_attr(name)
             return dict(zip(attrs[::2], attrs[1::2], strict=True)).get(name)
 
-        fate = row_axis.follow(op, inputs, axes, attr, output)
-        if fate is Fate.MIXED:
-            self._note_mixing(culprit)
-        return (
-            _Pooled(culprit) if fate is Fate.POOLED else Fate.LOST if fate is Fate.MIXED else fate
-        )
+        return row_axis.follow(op.type, inputs, axes, attr, output)
 
-    def _note_mixing(self, culprit: str) -> None:
-        self.problems[
-            f"{culprit} mixes the rows of a batch, and sees only those of one micro-batch"
-        ] = None
+    def _note_padding(self, op: Op) -> None:
+        sizes = tf.get_static_value(op.inputs[0])
+        if sizes is None or (sizes.ndim and sizes[1] >= 0):
+            return
+        self.pads = True
+        layer = models.running_layer()
+        who = op.culprit if layer is None else f"layer {layer.name!r}"
+        if not self._masked and who != KERAS:
+            self.report(
+                f"{who} pads ragged rows to the longest of each micro-batch, with no mask. Give it "
+                "a fixed length, or mask the padding"
+            )
+
+    def _report_mixing(self, culprit: str) -> None:
+        self.report(f"{culprit} mixes the rows of a batch, and sees only those of one micro-batch")
 
 
-def _id(value: Any) -> int:
+def identify(value: Any) -> int:
     return tapes.tensor_id(value) if isinstance(value, tf.Tensor) else -1
 
 
-def _is_index(value: Any) -> bool:
-    return isinstance(value, tf.Tensor) and value.dtype.is_integer
-
-
-def _infers_width(shape: Any) -> bool:
-    sizes = tf.get_static_value(shape)
-    return sizes is not None and (sizes.ndim == 0 or sizes[1] < 0)
+def _is_guarded_assertion(name: str, outputs: Any) -> bool:
+    return name in ("If", "StatelessIf") and all(each.dtype == tf.bool for each in outputs)

@@ -7,7 +7,7 @@ such as the loss, must be given one for the batch.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -15,8 +15,9 @@ import tensorflow as tf
 
 from tf_accum import replicas
 from tf_accum.frameworks.keras3 import metrics, models
-from tf_accum.overrides import overriding
-from tf_accum.sources.flow import Flow
+from tf_accum.internals import graphs
+from tf_accum.sources.flow import KERAS, Flow, Op
+from tf_accum.sources.scope import Scope
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,40 +57,40 @@ class Logged(NamedTuple):
 class MetricWatcher:
     """Watches the metrics during one step, and holds back the updates that need the whole batch."""
 
-    def __init__(self, model: keras.Model, flow: Flow, *, holds_back: bool) -> None:
-        self._model, self._flow, self._holds_back = model, flow, holds_back
+    def __init__(self, model: keras.Model, flow: Flow, scope: Scope, *, holds_back: bool) -> None:
+        self._model, self._flow, self._scope, self._holds_back = model, flow, scope, holds_back
+        flow.metric_listeners.append(self._check_counting)
         self._updates: dict[tuple[int, int], _Update] = {}
         # The results are kept too, so that no later tensor takes the id of one.
         self._readings: dict[int, tuple[Any, _Reading]] = {}
-        self._watched: set[int] = set()
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        def methods(metric: Any) -> dict[str, Any]:
+            return {
+                "update_state": functools.partial(self._update_state, metric, metric.update_state),
+                "result": functools.partial(self._result, metric, metric.result),
+            }
 
-            def build(original: Any, *args: Any) -> None:
-                with self._flow.within_metric():
-                    original(*args)
-                self._watch(stack)
+        return metrics.overriding_each(self._model, methods)
 
-            for maker in metrics.makers_of_metrics(self._model):
-                stack.enter_context(overriding(maker, build=functools.partial(build, maker.build)))
-            self._watch(stack)
-            yield
-
-    def _watch(self, stack: contextlib.ExitStack) -> None:
-        for metric in metrics.metrics_of(self._model):
-            if id(metric) not in self._watched:
-                self._watched.add(id(metric))
-                update = functools.partial(self._update_state, metric, metric.update_state)
-                result = functools.partial(self._result, metric, metric.result)
-                stack.enter_context(overriding(metric, update_state=update, result=result))
+    def _check_counting(self, op: Op) -> None:
+        is_add = op.type in ("AddV2", "AssignAddVariableOp") and op.culprit != KERAS
+        if not is_add or self._flow.rows == 1 or not _is_scalar(op.inputs[1]):
+            return
+        # Eagerly, a sum of weights or of hits can happen to be 1 too, so only a graph tells.
+        if tf.is_symbolic_tensor(op.inputs[1]) and graphs.constant_value(op.inputs[1]) == 1:
+            self._flow.report(
+                f"{op.culprit} counts its updates, and gets one for each micro-batch. Give it a "
+                "value for each row. No weight is affected"
+            )
 
     def _update_state(self, metric: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._flow.within_metric():
+        # Keras's own metrics that count their steps are held back.
+        name = KERAS if models.is_stock(metric) else _name(metric)
+        with self._flow.within(name, is_metric=True):
             if self._holds_back and metrics.is_mean(metric):
                 return self._update_mean(metric, original, *args, **kwargs)
-            if self._holds_back and metrics.function_of(metric) is not None:
+            if self._holds_back and metrics.wraps_function(metric):
                 return self._update_function(metric, original, *args, **kwargs)
             return original(*args, **kwargs)
 
@@ -104,28 +105,32 @@ class MetricWatcher:
     def _update_function(
         self, metric: Any, original: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
     ) -> Any:
-        with metrics.evaluated(metric, y_true, y_pred) as values:
-            if sample_weight is not None or not _is_scalar(values):
+        with self._flow.within(_name(metric)):
+            values = metrics.values_of(metric, y_true, y_pred)
+        if sample_weight is not None or not _is_scalar(values):
+            with metrics.giving(metric, values):
                 return original(y_true, y_pred, sample_weight)
-        if not models.is_stock(metrics.function_of(metric)):
-            self._flow.problems[
-                f"the metric {metric.name!r} reduces the batch by itself, and is taken to be a "
-                "mean over its rows or tokens. Return a value for each. No weight is affected"
-            ] = None
+        if self._flow.averaged(values) is None:
+            self._flow.report(
+                f"{_name(metric)} reduces the batch by itself, and is taken to be a mean over its "
+                "rows or tokens. Return a value for each. No weight is affected"
+            )
         return self._hold_back(metric, values, None)
 
     def _hold_back(self, metric: Any, values: Any, sample_weight: Any) -> None:
+        self._scope.require("updates a metric")
         earlier = sum(update.metric is metric for update in self._updates.values())
         place = [id(each) for each in metrics.metrics_of(self._model)].index(id(metric))
         weight = None if sample_weight is None else _wide(sample_weight)
         self._updates[place, earlier] = _Update(metric, _wide(values), weight)
 
     def _result(self, metric: Any, original: Any) -> Any:
-        with self._flow.within_metric():
+        with self._flow.within(is_metric=True):
             result = original()
         for path, leaf in keras.tree.flatten_with_path(result):
             if tf.is_tensor(leaf):
                 self._readings[id(leaf)] = leaf, _Reading(metric, path)
+                self._flow.note_summary(leaf)
         return result
 
     def logged(self, logs: Any) -> Logged:
@@ -135,6 +140,15 @@ class MetricWatcher:
             return self._readings[id(leaf)][1] if id(leaf) in self._readings else as_tensor(leaf)
 
         return Logged(self._updates, tf.nest.map_structure(entry, logs))
+
+
+def muted(model: keras.Model, scope: Scope) -> contextlib.AbstractContextManager[None]:
+    """The context in which the model's metrics ignore their updates."""
+
+    def ignore(*_: Any, **__: Any) -> None:
+        scope.require("updates a metric")
+
+    return metrics.overriding_each(model, lambda _: {"update_state": ignore})
 
 
 def as_tensor(leaf: Any) -> Any:
@@ -197,6 +211,10 @@ def _map_entries(fn: Callable[[Any], Any], nest: Any) -> Any:
         return {key: _map_entries(fn, part) for key, part in nest.items()}
     parts = [_map_entries(fn, part) for part in nest]
     return type(nest)(*parts) if hasattr(nest, "_fields") else type(nest)(parts)
+
+
+def _name(metric: Any) -> str:
+    return f"the metric {metric.name!r}"
 
 
 def _is_scalar(value: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum.sources.flow import Flow
+from tf_accum.sources.flow import Flow, Origin
 
 _SPREADING_OPS = frozenset({"BroadcastTo", "Fill", "OnesLike", "Tile", "ZerosLike"})
 _KEYS_OF_A_LOOKUP = 2**48
@@ -54,7 +54,7 @@ def _ids_of(indices: tf.Tensor, flow: Flow) -> tf.Tensor:
 
 def _keys(ids: tf.Tensor, flow: Flow, rows: tf.Tensor) -> tf.Tensor | None:
     history = _history(ids, flow)
-    if history & {"Unique", "UniqueV2"}:
+    if history.keys() & {"Unique", "UniqueV2"}:
         return tf.reshape(tf.cast(ids, tf.int64), [-1])
     if flow.is_from_data(ids):
         return None
@@ -62,16 +62,20 @@ def _keys(ids: tf.Tensor, flow: Flow, rows: tf.Tensor) -> tf.Tensor | None:
     if not ids.shape.rank:
         return places
     # Ids that do not come from the data are the rows' own if each row was given a copy of them.
-    copied = tf.where(rows > 1, tf.reduce_all(ids == ids[:1]), bool(history & _SPREADING_OPS))
+    copied = tf.where(
+        rows > 1, tf.reduce_all(ids == ids[:1]), bool(history.keys() & _SPREADING_OPS)
+    )
     alone = copied & (tf.cast(tf.shape(ids)[0], rows.dtype) == rows)
+    if ids.shape.rank == 1 and "Tile" in history:
+        alone |= tf.cast(history["Tile"].inputs[1][0], rows.dtype) == rows
     return tf.where(alone, tf.constant(-1, tf.int64), places)
 
 
-def _history(ids: Any, flow: Flow) -> set[str]:
+def _history(ids: Any, flow: Flow) -> dict[str, Origin]:
     """The ops that made the ids, back through each op's data."""
-    found = set()
+    found: dict[str, Origin] = {}
     while (origin := flow.origin(ids)).op:
-        found.add(origin.op)
+        found.setdefault(origin.op, origin)
         if not origin.inputs:
             break
         ids = origin.inputs[-1 if origin.op == "SelectV2" else 0]

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -11,9 +11,11 @@ import tensorflow as tf
 
 from tf_accum import replicas
 from tf_accum.frameworks.keras3 import models
+from tf_accum.internals import graphs
 from tf_accum.overrides import override
 from tf_accum.sources.divisors import Share, Term, WatchedLoss, is_summed
-from tf_accum.sources.flow import Flow
+from tf_accum.sources.flow import KERAS, Flow
+from tf_accum.sources.scope import Scope
 
 
 @dataclasses.dataclass
@@ -24,7 +26,9 @@ class LossRecord:
         rows: The micro-batch's, as a float64 scalar.
         summing: Whether the window adds up summed losses.
         share: Where the micro-batch stands.
+        scope: The graph that the step runs in.
         flow: What follows its rows, if anything does.
+        on_loss: Is given what `compute_loss` returns.
         terms: Those computed so far.
         computed: Whether `compute_loss` has been called.
     """
@@ -32,13 +36,22 @@ class LossRecord:
     rows: tf.Tensor
     summing: bool
     share: Share
+    scope: Scope = dataclasses.field(default_factory=Scope)
     flow: Flow | None = None
+    on_loss: Callable[[Any], Any] = id
     terms: list[Term] = dataclasses.field(default_factory=list)
     computed: bool = False
     compiled_loss: Any = None
 
-    def within(self, *culprit: str) -> contextlib.AbstractContextManager[None]:
-        return self.flow.within(*culprit) if self.flow else contextlib.nullcontext()
+    def check_scope(self) -> None:
+        if self.share.batch_rows is not None:
+            self.scope.require("computes its loss")
+
+    def reachable_terms(self) -> list[Term]:
+        return [term for term in self.terms if graphs.is_reachable(term.divisor)]
+
+    def within(self, culprit: str = KERAS) -> contextlib.AbstractContextManager[None]:
+        return self.flow.within(culprit) if self.flow else contextlib.nullcontext()
 
 
 def reduction_of(model: keras.Model) -> str:
@@ -74,12 +87,15 @@ class LossWatcher:
 
     def _compute_loss(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         record, is_own = self._record, models.has_own(self._model, "compute_loss")
-        with record.within("compute_loss") if record and is_own else contextlib.nullcontext():
-            loss = original(*args, **kwargs)
-        if record:
-            record.computed = True
-            if is_own and loss is not record.compiled_loss:
-                record.terms.append(_own_term(record))
+        if record is None:
+            return original(*args, **kwargs)
+        record.check_scope()
+        with record.within("compute_loss" if is_own else KERAS):
+            loss = graphs.inlined(original)(*args, **kwargs)
+        record.computed = True
+        record.on_loss(loss)
+        if is_own and loss is not record.compiled_loss:
+            record.terms.append(_own_term(record))
         return loss
 
     def _compiled_loss(self, compiled: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -91,8 +107,9 @@ class LossWatcher:
             rows=record.rows,
             terms=record.terms,
             share=record.share,
-            within=record.within,
+            flow=record.flow,
         )
+        record.check_scope()
         with models.calling_losses_through(compiled, watch), record.within():
             record.compiled_loss = original(*args, **kwargs)
         return record.compiled_loss
@@ -101,6 +118,7 @@ class LossWatcher:
         record, total = self._record, original(loss)
         if record is None:
             return total
+        record.check_scope()
         for layer in models.layers_of(self._model):
             if any(loss is added for added in models.added_losses(layer)):
                 term = _added_term(layer, record.rows, record.summing)
@@ -111,7 +129,7 @@ class LossWatcher:
                 return record.share.as_mean(total * replicas.count(), record.rows)
         if record.share.regularisers is None:
             return total
-        return total * tf.cast(record.share.regularisers, total.dtype)
+        return total * tf.cast(record.share.regularisers(), total.dtype)
 
 
 def _own_term(record: LossRecord) -> Term:

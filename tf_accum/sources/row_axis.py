@@ -58,21 +58,21 @@ def follow(
     if op == "Einsum":
         return _through_einsum(tf.compat.as_str(attr("equation")), inputs, axes, after.rank)
     if op in _REDUCING:
-        reduced = _axes_in(inputs[-1], before.rank) if after.rank else [axis]
+        reduced = axes_in(inputs[-1], before.rank) if after.rank else [axis]
         if reduced is None or axis in reduced:
             return Fate.LOST if reduced is None else Fate.POOLED
         return axis if after.rank == before.rank else axis - sum(each < axis for each in reduced)
     if (
-        (op in _ALONG_AN_AXIS and axis in (_axes_in(inputs[-1], before.rank) or ()))
+        (op in _ALONG_AN_AXIS and axis in (axes_in(inputs[-1], before.rank) or ()))
         or (op in _ALONG_THE_LAST and axis == before.rank - 1)
-        or (op == "RandomShuffle" and axis == 0)
+        or (op in ("RandomShuffle", "StatelessShuffle") and axis == 0)
     ):
         return Fate.MIXED
     if op == "Transpose":
-        order = _axes_in(inputs[1], before.rank)
+        order = axes_in(inputs[1], before.rank)
         return Fate.LOST if order is None else order.index(axis)
     if op in ("ExpandDims", "Pack"):
-        new = _axes_in(inputs[1] if op == "ExpandDims" else attr("axis") or 0, after.rank)
+        new = axes_in(inputs[1] if op == "ExpandDims" else attr("axis") or 0, after.rank)
         return Fate.LOST if new is None else axis + (new[0] <= axis)
     if op == "StridedSlice":
         return _through_slice(inputs, axis, attr, after)
@@ -86,7 +86,7 @@ def _holds(size: int | None, rows: int | None) -> bool:
     return size is None or (bool(rows) and size % (rows or 1) == 0)
 
 
-def _axes_in(given: Any, rank: int) -> list[int] | None:
+def axes_in(given: Any, rank: int) -> list[int] | None:
     value = graphs.constant_value(given) if tf.is_tensor(given) else given
     return None if value is None else [int(axis) % rank for axis in np.ravel(value)]
 
@@ -112,6 +112,9 @@ def _through_slice(
                 return Fate.MIXED
             if dropped[i] or (after[written] == 1 and before[axis] != 1):
                 return Fate.LOST if inputs[0].dtype.is_integer else Fate.POOLED
+            # Rows that were joined for two towers may be taken apart again, but not shifted.
+            if after[written] and not _holds(before[axis], after[written]):
+                return Fate.LOST if inputs[0].dtype.is_integer else Fate.MIXED
             break
         read, written = read + span, written + (span if ellipsis[i] else int(not dropped[i]))
     return written + axis - read

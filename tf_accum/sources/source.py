@@ -12,10 +12,12 @@ from tf_accum import replicas, rows
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import graphs
 from tf_accum.sources import logs, lookups, tracing
+from tf_accum.sources.conduct import Conduct
 from tf_accum.sources.divisors import Share, Term
 from tf_accum.sources.exactness import Exactness
 from tf_accum.sources.flow import Flow
 from tf_accum.sources.losses import LossRecord, LossWatcher
+from tf_accum.sources.scope import CannotSplit
 from tf_accum.windows.window import Gradient
 
 
@@ -78,6 +80,7 @@ class Receiver:
     record: LossRecord
     at_once: Callable[[Applied, tf.Tensor], None] | None
     wants_keys: bool
+    conduct: Conduct | None
     applied: list[Applied] = dataclasses.field(default_factory=list)
     _shrunk: Any = 1.0
 
@@ -86,6 +89,7 @@ class Receiver:
         record = self.record
         if record.share.batch_rows is None:
             return loss
+        record.check_scope()
         own = tf.maximum(record.rows, 1) * replicas.count()
         self._shrunk = own / tf.maximum(record.share.batch_rows, 1)
         loss = tf.convert_to_tensor(loss)
@@ -94,15 +98,19 @@ class Receiver:
     def receive(self, grads: Sequence[Gradient], weight: Any, trace: Any) -> None:
         record = self.record
         keys: dict[int, tf.Tensor] = {}
-        if record.flow:
-            record.flow.note_apply(grads)
+        if self.at_once is None:
+            record.scope.require("calls the optimizer")
+        if record.flow and self.conduct:
+            self.conduct.note_apply(grads)
             for i, grad in enumerate(grads):
                 if self.wants_keys and isinstance(grad, tf.IndexedSlices):
                     own = lookups.keys_of(grad, record.flow, record.rows)
                     keys |= {} if own is None else {i: own}
-        terms = record.terms[sum(len(each.terms) for each in self.applied) :]
+        reachable = record.reachable_terms()
+        terms = reachable[sum(len(each.terms) for each in self.applied) :]
+        computed = record.computed and len(reachable) == len(record.terms)
         self.applied.append(
-            Applied(grads, weight, terms, record.computed, self._shrunk, keys, _Untouched(trace))
+            Applied(grads, weight, terms, computed, self._shrunk, keys, _Untouched(trace))
         )
         if self.at_once:
             self.at_once(self.applied[-1], record.rows)
@@ -136,7 +144,8 @@ class GradientSource:
 
     @property
     def compiles(self) -> bool:
-        return bool(self.model.jit_compile) and not (tf.executing_eagerly() or graphs.under_xla())
+        wanted = bool(self.model.jit_compile) or graphs.asks_for_xla(self.step)
+        return wanted and not (tf.executing_eagerly() or graphs.under_xla())
 
     def run(self, data: Any, share: Share) -> Report:
         follows = share.batch_rows is not None
@@ -149,25 +158,31 @@ class GradientSource:
         return self._run(data, share, False, at_once).logs
 
     def run_plainly(self, data: Any) -> Any:
-        return tracing.call(self.step, data, jit_compile=self.compiles)
+        return tracing.call(graphs.inlined(self.step), data, jit_compile=self.compiles)
 
-    def preview(self, data: Any) -> Report:
+    def build(self, data: Any) -> Report:
         """In a graph: traces the step, which builds all that it needs, and does not run it."""
         return tracing.Traced(
             lambda inner: self._run(inner, Share(), True), data, jit_compile=self.compiles
         ).template
 
-    def terms(self, data: Any) -> tuple[list[Term], int]:
-        """The compiled loss's terms and the number of added ones, for Keras's own step.
+    def needs_update_within(self, data: Any) -> bool:
+        """Whether the step may do more than hand over its gradients. Only a trace can say no."""
+        try:
+            return self.is_own and (not self.compiles or self.build(data).looks_back)
+        except CannotSplit:
+            return True
 
-        It changes no state. A graph prunes all that the divisors do not need.
-        """
+    def terms(self, data: Any) -> list[Term]:
+        """The terms of the loss of Keras's own step. A graph prunes what they do not need."""
 
-        def run(inner: Any) -> tuple[list[Term], int]:
-            record = LossRecord(_rows_of(inner), self.summing, Share())
-            with keras.StatelessScope(collect_losses=True) as scope, self.losses.recording(record):
+        def run(inner: Any) -> list[Term]:
+            rows = _rows_of(inner)
+            record = LossRecord(rows, self.summing, Share(batch_rows=rows))
+            muted = logs.muted(self.model, record.scope)
+            with record.scope.unwrapping(), muted, self.losses.recording(record):
                 models.forward_loss(self.model, inner, training=self.name == "train_step")
-            return record.terms, len(scope.losses)
+            return record.terms
 
         return tracing.call(run, data, jit_compile=self.compiles)
 
@@ -178,28 +193,37 @@ class GradientSource:
         follows: bool,
         at_once: Callable[[Applied, Any], None] | None = None,
     ) -> Report:
-        is_cut = share.batch_rows is not None
-        flow = Flow(data, _can_mask(self.model)) if follows else None
-        record = LossRecord(_rows_of(data), self.summing, share, flow)
-        receiver = Receiver(record, at_once, self.wants_keys)
+        is_cut, trains = share.batch_rows is not None, self.name == "train_step"
+        record, conduct = LossRecord(_rows_of(data), self.summing, share), None
         with contextlib.ExitStack() as stack:
+            stack.enter_context(record.scope.unwrapping())
             stack.enter_context(self.losses.recording(record))
-            stack.enter_context(self.diverting(receiver))
-            if flow:
-                watcher = logs.MetricWatcher(self.model, flow, holds_back=is_cut)
+            if follows:
+                flow = Flow(data, masked=_can_mask(self.model), step_is_own=self.is_own)
+                conduct = Conduct(flow)
+                record.flow, record.on_loss = flow, conduct.note_loss
+                watcher = logs.MetricWatcher(self.model, flow, record.scope, holds_back=is_cut)
                 stack.enter_context(watcher.watching())
                 stack.enter_context(flow.observing())
-            result = self.step(data)
-        if is_cut and flow:
+            receiver = Receiver(record, at_once, self.wants_keys, conduct)
+            stack.enter_context(self.diverting(receiver))
+            result = graphs.inlined(self.step)(data)
+        if is_cut:
+            if self.name == "predict_step":
+                _check_joinable(result, flow)
             result = watcher.logged(result)
+            # A step that hides its loss has been warned of, or has given its weight.
+            if conduct and record.computed and self.name != "predict_step":
+                conduct.check_logs(result.logs)
+            self.exactness.check_cut_layers(training=trains)
             for problem in flow.problems:
                 self.exactness.warn(f"{problem}.")
         elif graphs.under_xla():
             result = tf.nest.map_structure(logs.as_tensor, result)
-        if self.name == "train_step":
+        if trains:
             self._check(len(receiver.applied))
-        looks_back = flow is not None and flow.looks_back
-        return Report(record.rows, receiver.applied, record.terms, result, looks_back)
+        looks_back = conduct is not None and conduct.looks_back
+        return Report(record.rows, receiver.applied, record.reachable_terms(), result, looks_back)
 
     def _check(self, applies: int) -> None:
         self.exactness.check_layers()
@@ -208,6 +232,22 @@ class GradientSource:
                 f"train_step calls model.optimizer {applies} times, and each call is one "
                 "micro-batch. Call it once, and wrap other optimizers in AccumulatingOptimizer."
             )
+
+
+def _check_joinable(outputs: Any, flow: Flow) -> None:
+    for path, output in keras.tree.flatten_with_path(outputs):
+        if not isinstance(output, tf.Tensor):
+            continue
+        name, shape = "the model's output" + "".join(f"[{key!r}]" for key in path), output.shape
+        fits = shape.rank is None or (shape.rank > 0 and shape[0] in (None, flow.rows))
+        if not fits or not flow.has_rows(output, first=True):
+            raise CannotSplit(f"{name}, of shape {shape}, does not have one entry for each row")
+        if (
+            flow.pads
+            and shape.rank != 1
+            and (tf.executing_eagerly() or not shape[1:].is_fully_defined())
+        ):
+            raise CannotSplit(f"{name} may be as wide as the batch's longest row")
 
 
 def _can_mask(model: keras.Model) -> bool:

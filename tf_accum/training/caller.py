@@ -15,7 +15,7 @@ class Form(enum.Flag):
     """How `apply` was called."""
 
     PLAIN = 0
-    AFTER_SCALE_LOSS = enum.auto()
+    AFTER_KERAS_LOSS = enum.auto()
     ZIPPED = enum.auto()
     BY_LOSS_SCALER = enum.auto()
 
@@ -47,8 +47,14 @@ class Caller:
         # A LossScaleOptimizer does this to the optimizer that it wraps.
         self._in_scaler |= name == "loss_scale_factor" and value is None
 
-    def note_scaling(self) -> None:
-        self._note(Form.AFTER_SCALE_LOSS)
+    def note_scaling(self, loss: Any) -> None:
+        if not tf.is_symbolic_tensor(loss):
+            is_like_keras = tf.executing_eagerly()
+        elif replicas.count() == 1:
+            is_like_keras = models.is_traced_by_fit()
+        else:
+            is_like_keras = models.is_loss_of_stock_step(loss, replicas.count())
+        self._note(Form.AFTER_KERAS_LOSS if is_like_keras else Form.PLAIN)
 
     def note_pairs(self, pairs: Any) -> None:
         self._note(Form.ZIPPED if isinstance(pairs, zip) else Form.PLAIN)
@@ -73,9 +79,8 @@ class Caller:
         if weight is not None:
             return weight, 1.0
         in_scaler = Form.BY_LOSS_SCALER in form
-        as_keras = Form.AFTER_SCALE_LOSS | Form.ZIPPED in form
-        in_fit = as_keras if tf.executing_eagerly() else models.is_traced_by_fit()
-        in_fit &= as_keras or in_scaler
+        in_fit = Form.AFTER_KERAS_LOSS | Form.ZIPPED in form
+        in_fit |= in_scaler and models.is_traced_by_fit()
         if in_scaler and has_scaler:
             raise RuntimeError(
                 "There are LossScaleOptimizers both inside and outside this optimizer, and both "

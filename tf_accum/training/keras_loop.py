@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -18,16 +17,7 @@ _COMPILED_AGAIN = (
 )
 
 
-class _TrainingLogs(dict[str, Any]):
-    """Tells an epoch's end in `fit` from the end of `evaluate`, which calls the same method.
-
-    Attributes:
-        own: The logs without our statistics.
-    """
-
-    def __init__(self, own: Any, statistics: dict[str, float]) -> None:
-        super().__init__(own, **statistics)
-        self.own = own
+_STATISTICS = ("gradient_norm", "noise_scale", "suggested_steps")
 
 
 class KerasLoop:
@@ -40,10 +30,13 @@ class KerasLoop:
         self.step = step
         self._model = model = step.model
         self._flushes = True
-        self._logs_statistics = True
+        # The innermost of "fit", "evaluate" and "train_on_batch" that is running, if any.
+        self._running: str | None = None
+        self._latest_logs: Any = None
         for name, method in (
             ("compile", self._compile),
             ("fit", self._fit),
+            ("evaluate", self._evaluate),
             ("make_test_function", self._make_other_function),
             ("make_predict_function", self._make_other_function),
             ("train_on_batch", self._train_on_batch),
@@ -78,10 +71,18 @@ class KerasLoop:
                 "BackupAndRestore begins an interrupted epoch again, so a window saved within "
                 'it has micro-batches twice. Use save_freq="epoch", or tf_accum.Trainer.'
             )
-        return original(*args, **kwargs)
+        with overriding(self, _running="fit"):
+            return original(*args, **kwargs)
+
+    def _evaluate(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        with overriding(self, _running="evaluate"):
+            logs = original(*args, **kwargs)
+        if self.step.splits and not self.step.spans_calls:
+            self.step.check()
+        return logs
 
     def _train_on_batch(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        with overriding(self, _logs_statistics=False):
+        with overriding(self, _running="train_on_batch"):
             logs = original(*args, **kwargs)
         self.step.check()
         return logs
@@ -110,7 +111,9 @@ class KerasLoop:
             step.settle()
             with hooks.retraceable():
                 logs = traced(iterator)
-            return _TrainingLogs(logs, self._statistics()) if isinstance(logs, Mapping) else logs
+            statistics = self._statistics()
+            self._latest_logs = {**logs, **statistics} if statistics else logs
+            return self._latest_logs
 
         model.train_function = train_function
         return train_function
@@ -121,18 +124,21 @@ class KerasLoop:
 
     def _last_logs(self, original: Any, logs: Any) -> Any:
         """Validation and all callbacks come after this, and so see the epoch's last update."""
-        if not isinstance(logs, _TrainingLogs):
-            if self.step.splits and not self.step.spans_calls:
-                self.step.check()
+        # A `fit` that began before `accumulate` is known by the logs that it passes.
+        if self._running != "fit" and (logs is None or logs is not self._latest_logs):
             return original(logs)
         if self._flushes and (accumulation := self.step.accumulation):
             accumulation.flush()
         self.step.check()
-        return {**original(logs.own), **self._statistics()}
+        statistics = self._statistics()
+        if not statistics:
+            return original(logs)
+        own = {name: value for name, value in logs.items() if name not in _STATISTICS}
+        return {**original(own), **statistics}
 
     def _statistics(self) -> dict[str, float]:
         accumulation = self.step.accumulation
-        if accumulation and accumulation.noise and self._logs_statistics:
+        if accumulation and accumulation.noise and self._running != "train_on_batch":
             return accumulation.noise.report()
         return {}
 

@@ -225,9 +225,10 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
             self._accumulation.build(variables)
 
     def scale_loss(self, loss: Any) -> Any:
-        self._caller.note_scaling()
         optimizer, receiver = self._accumulation.optimizer, self._accumulation.receiver
-        if receiver is not None and (loss_scaler(optimizer) or optimizer.loss_scale_factor):
+        if receiver is None:
+            self._caller.note_scaling(loss)
+        elif loss_scaler(optimizer) or optimizer.loss_scale_factor:
             loss = receiver.shrink(loss)
         return optimizer.scale_loss(loss)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +14,12 @@ from tf_accum.frameworks.keras3.optimizers import loss_scaler
 from tf_accum.overrides import override
 from tf_accum.plans import prediction
 from tf_accum.plans.pieces import Pieces
-from tf_accum.plans.plan import Batch, Plan
+from tf_accum.plans.plan import Batch, Gathered, Plan
 from tf_accum.registry import ComponentSpec, default_registry
 from tf_accum.registry.declared import DeclaredState
 from tf_accum.sources.exactness import Exactness
 from tf_accum.sources.losses import LossWatcher, reduction_of
+from tf_accum.sources.scope import CannotSplit
 from tf_accum.sources.source import GradientSource
 from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, caller_of
@@ -34,6 +36,7 @@ class TrainStep:
         self.exactness = Exactness(model)
         self._losses = LossWatcher(model)
         self._plan = Stage(DeclaredState())
+        self._kept_whole: set[str] = set()
         override(model, "train_step", self._train)
         override(model, "test_step", self._test)
         override(model, "predict_step", self._predict)
@@ -42,61 +45,73 @@ class TrainStep:
         accumulation = self.accumulation
         if accumulation is None:
             return train_step(data)
-        # Split: the plan cuts the batch.
-        pieces = self._pieces(data)
-        plan = self._plan_for(pieces)
-        # Gradient: the source gives each micro-batch's, and the plan gathers them into the batch's.
-        source = self._source("train_step", train_step, pieces, accumulation)
-        gathered = plan.evaluate(
-            Batch(pieces.data if pieces else data, pieces, source, accumulation)
-        )
+        # Split and gradient: the plan cuts the batch, has the source find each micro-batch's
+        # gradient, and gathers those into the batch's.
+        gathered = self._run("train_step", train_step, data, accumulation, self._through_plan)
         # Window and update: the weights move if that fills the window.
         for contribution in gathered.contributions:
             accumulation.add(contribution)
         return gathered.logs
 
     def _test(self, test_step: Method, data: Any) -> Any:
-        pieces = self._pieces(data)
-        if pieces is None:
+        if not self.splits:
             return test_step(data)
-        source = self._source("test_step", test_step, pieces)
-        return self._plan_for(pieces).evaluate(Batch(pieces.data, pieces, source, None)).logs
+        return self._run("test_step", test_step, data, None, self._through_plan).logs
 
     def _predict(self, predict_step: Method, data: Any) -> Any:
         if not self.splits:
             return predict_step(data)
-        # Keras drops any targets, which need not have the inputs' rows.
-        is_own = models.has_own(self.model, "predict_step")
-        pieces = self._pieces(data if is_own else keras.utils.unpack_x_y_sample_weight(data)[:1])
-        assert pieces is not None
-        return prediction.predict(self._source("predict_step", predict_step, pieces), pieces)
+        if not models.has_own(self.model, "predict_step"):
+            # Keras drops any targets, which need not have the inputs' rows.
+            data = keras.utils.unpack_x_y_sample_weight(data)[:1]
+        return self._run("predict_step", predict_step, data, None, _predicted)
 
-    def _pieces(self, data: Any) -> Pieces | None:
+    def _run(
+        self,
+        name: str,
+        step: Method,
+        data: Any,
+        to: Accumulation | None,
+        run: Callable[[Batch, bool], Any],
+    ) -> Any:
+        """Returns `run(batch, cut)`. A step that cannot be cut costs memory, and stays exact."""
         size = self.settings.micro_batch_size
-        return None if size is None else Pieces(data, size)
-
-    def _plan_for(self, pieces: Pieces | None) -> Stage:
-        settings, registry = self.settings, self.settings.registry
-        if not any(isinstance(registry.create(name), Plan) for name in registry.names()):
-            registry = default_registry
-        options = {
-            "model": self.model,
-            "micro_batch_size": settings.micro_batch_size,
-            "cut": _is_cut(pieces),
-        }
-        spec = ComponentSpec(f"{self.model.name}'s plan", "Plan", options=options)
-        self._plan.choose(registry, spec, settings.forced(spec))
-        return self._plan
+        pieces = None if size is None else Pieces(data, size)
+        data = data if pieces is None else pieces.data
+        # Replicas must all take one plan, whatever their own rows.
+        is_large = pieces is not None and (not pieces.fits or replicas.count() > 1)
+        if is_large and name not in self._kept_whole:
+            try:
+                return run(
+                    Batch(data, pieces, self._source(name, step, to, self.exactness), to), True
+                )
+            except CannotSplit as error:
+                self._kept_whole.add(name)
+                warnings.warn(
+                    f"{name} gets each batch whole, because {error}. The result is exact, but "
+                    "needs the whole batch's memory.",
+                    stacklevel=2,
+                )
+        is_split = to is not None and self._splits_calls
+        exactness = self.exactness if is_split else Exactness(self.model, splits=False)
+        return run(Batch(data, pieces, self._source(name, step, to, exactness), to), False)
 
     def _source(
-        self, name: str, step: Method, pieces: Pieces | None, to: Accumulation | None = None
+        self, name: str, step: Method, to: Accumulation | None, exactness: Exactness
     ) -> GradientSource:
-        is_whole = not _is_cut(pieces) and (to is None or not self._splits_calls)
-        exactness = Exactness(self.model, splits=False) if is_whole else self.exactness
         make = functools.partial(GradientSource, self.model, name, step, self._losses, exactness)
         if to is None:
             return make(reduction_of(self.model) == "SUM")
         return make(to.summing, to.diverting, to.keeps_slices)
+
+    def _through_plan(self, batch: Batch, cut: bool) -> Gathered:
+        settings, registry = self.settings, self.settings.registry
+        if not any(isinstance(registry.create(name), Plan) for name in registry.names()):
+            registry = default_registry
+        options = {"model": self.model, "micro_batch_size": settings.micro_batch_size, "cut": cut}
+        spec = ComponentSpec(f"{self.model.name}'s plan", "Plan", options=options)
+        self._plan.choose(registry, spec, settings.forced(spec))
+        return self._plan.evaluate(batch)
 
     @property
     def splits(self) -> bool:
@@ -151,9 +166,10 @@ class TrainStep:
         self.exactness.check_proportions(window_is_empty=held == 0)
 
 
-def _is_cut(pieces: Pieces | None) -> bool:
-    """Replicas must all take one plan, whatever their own rows."""
-    return pieces is not None and (not pieces.fits or replicas.count() > 1)
+def _predicted(batch: Batch, cut: bool) -> Any:
+    if batch.pieces is None or not cut:
+        return batch.source.run_plainly(batch.data)
+    return prediction.predict(batch.source, batch.pieces)
 
 
 def accumulating(optimizer: Any) -> AccumulatingOptimizer:

@@ -66,6 +66,8 @@ class WindowSize:
 def _count(name: str, value: Any) -> int:
     if tf.is_tensor(value) and not isinstance(value, tf.Variable) and tf.executing_eagerly():
         value = np.asarray(value)[()]
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)  # Keras turns "suggested_steps" into a float, like all logs.
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number of micro-batches, but is {value!r}.")
     if not 1 <= int(value) <= tf.int64.max:

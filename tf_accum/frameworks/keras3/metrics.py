@@ -1,7 +1,8 @@
 """Keras's metrics."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -16,10 +17,27 @@ def metrics_of(model: keras.Model) -> list[keras.metrics.Metric]:
     return list({id(metric): metric for metric in found}.values())
 
 
-def makers_of_metrics(model: keras.Model) -> list[Any]:
-    """The objects whose `build` has yet to make more."""
-    parts = (model._compile_loss, model._compile_metrics)
-    return [part for part in parts if part is not None and not part.built]
+@contextlib.contextmanager
+def overriding_each(model: keras.Model, methods: Callable[[Any], dict[str, Any]]) -> Iterator[None]:
+    """Overrides `methods(metric)` on each metric, also those that the compiled parts now make."""
+    seen: set[int] = set()
+    with contextlib.ExitStack() as stack:
+
+        def override_new() -> None:
+            for metric in metrics_of(model):
+                if id(metric) not in seen:
+                    seen.add(id(metric))
+                    stack.enter_context(overriding(metric, **methods(metric)))
+
+        def build(original: Any, *args: Any) -> None:
+            original(*args)
+            override_new()
+
+        for part in (model._compile_loss, model._compile_metrics):
+            if part is not None and not part.built:
+                stack.enter_context(overriding(part, build=functools.partial(build, part.build)))
+        override_new()
+        yield
 
 
 def is_mean(metric: keras.metrics.Metric) -> bool:
@@ -27,15 +45,15 @@ def is_mean(metric: keras.metrics.Metric) -> bool:
     return type(metric).update_state is keras.metrics.Mean.update_state
 
 
-def function_of(metric: keras.metrics.Metric) -> Any:
-    """The function whose values it averages, or None."""
-    wraps = type(metric).update_state is keras.metrics.MeanMetricWrapper.update_state
-    return metric._fn if wraps else None
+def wraps_function(metric: keras.metrics.Metric) -> bool:
+    """Whether it averages the values of a function of the targets and predictions."""
+    return type(metric).update_state is keras.metrics.MeanMetricWrapper.update_state
 
 
-@contextlib.contextmanager
-def evaluated(metric: keras.metrics.Metric, y_true: Any, y_pred: Any) -> Iterator[Any]:
-    """Gives the values of the metric's function, which an update meanwhile takes as they are."""
-    values = metric._fn(y_true, y_pred, **metric._fn_kwargs)
-    with overriding(metric, _fn=lambda *_, **__: values):
-        yield values
+def values_of(metric: keras.metrics.Metric, y_true: Any, y_pred: Any) -> Any:
+    return metric._fn(y_true, y_pred, **metric._fn_kwargs)
+
+
+def giving(metric: keras.metrics.Metric, values: Any) -> contextlib.AbstractContextManager[None]:
+    """The context in which an update takes these for its function's values."""
+    return overriding(metric, _fn=lambda *_, **__: values)

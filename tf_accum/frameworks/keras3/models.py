@@ -127,11 +127,10 @@ def output_count(model: keras.Model) -> int | None:
 
 
 def forward_loss(model: keras.Model, data: Any, *, training: bool) -> None:
-    """The part of Keras's own steps that leads to the loss, without the weight regularisers."""
+    """The part of Keras's own steps that leads to the loss."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
     predicted = model(x, training=training) if model._call_has_training_arg else model(x)
-    with overriding(model, _get_regularization_losses=list):
-        model._compute_loss(x, y, predicted, sample_weight, training=training)
+    model._compute_loss(x, y, predicted, sample_weight, training=training)
 
 
 def running_layer() -> keras.layers.Layer | None:
@@ -150,6 +149,16 @@ def is_traced_by_fit() -> bool:
     """Whether the graph being traced is a step function that Keras made."""
     name = getattr(graphs.outermost_function_graph(), "name", "")
     return name in ("one_step_on_data", "multi_step_on_iterator")
+
+
+def is_loss_of_stock_step(loss: Any, replicas: int) -> bool:
+    """Whether a traced loss has been multiplied by the replicas, as Keras's step does to log it."""
+    products = [op for op in loss.consumers() if op.type == "Mul"]
+    return any(
+        graphs.constant_value(op.inputs[1]) == replicas
+        for op in products
+        if op.inputs[1].shape.rank == 0
+    )
 
 
 def has_own(model: keras.Model, method: str) -> bool:
