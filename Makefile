@@ -8,7 +8,7 @@ CC_SOURCES = $(shell find cc benchmarks tests -name '*.h' -o -name '*.cc' -o -na
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo library test faults stress installs slow matrix bazel bench gpu-check lint format
+.PHONY: demo library test split faults stress installs slow matrix bazel bench gpu-check lint format
 
 demo: library
 	"$(BIN)/tf-accum" demo $(ARGS)
@@ -24,6 +24,9 @@ library: $(VENV)/.installed
 test: library
 	$(PYTEST) --numprocesses=2 --dist=worksteal $(ARGS)
 
+split: library
+	$(PYTEST) --numprocesses=2 --dist=worksteal -m slow tests/split $(ARGS)
+
 faults: library
 	$(PYTEST) -m slow tests/distributed $(ARGS)
 
@@ -35,7 +38,7 @@ installs: $(VENV)/.installed
 	$(PYTEST) -m slow tests/native/test_install.py $(ARGS)
 
 slow: library
-	$(PYTEST) -m slow --ignore=tests/distributed --ignore=tests/stress \
+	$(PYTEST) -m slow --ignore=tests/distributed --ignore=tests/stress --ignore=tests/split \
 		--ignore=tests/native/test_install.py $(ARGS)
 
 matrix:

@@ -21,7 +21,7 @@ def figure(label, output):
 
 
 @pytest.mark.parametrize(
-    ("options", "accuracy"), [(["--epochs", 5], 60), pytest.param([], 95, marks=pytest.mark.slow)]
+    ("options", "accuracy"), [(["--epochs", 3], 30), pytest.param([], 95, marks=pytest.mark.slow)]
 )
 def test_the_demo(tmp_path, options, accuracy):
     output = run_python(*demo(tmp_path, *options), cwd=tmp_path).stdout

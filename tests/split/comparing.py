@@ -12,6 +12,11 @@ from tf_accum.internals.graphs import local_variable
 MODES = {"eager": {"run_eagerly": True}, "graph": {}, "xla": {"jit_compile": True}}
 
 
+def slow(*values):
+    """A case for `make split`. Tracing and compiling take most of the time."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 class Gauge(keras.layers.Layer):
     """Records, when it runs, the most rows that it is given. That is not one of the weights."""
 

@@ -15,6 +15,7 @@ from tests.split.comparing import (
     mlp,
     most_rows,
     pair,
+    slow,
     tagger,
 )
 from tests.support import assert_same_weights, fit, mirrored, regression, sentences, weights_of
@@ -25,7 +26,7 @@ X, Y = regression(25)
 TAGGING = "sparse_categorical_crossentropy"
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [slow("eager"), "graph", slow("xla")])
 def test_masks_metrics_validation_and_a_size_that_does_not_divide(mode):
     def compiling():
         return {
@@ -61,7 +62,7 @@ def test_each_kind_of_source(make):
     assert_fits_alike(pair(mlp), make, epochs=1)
 
 
-@pytest.mark.parametrize("mode", ["graph", "xla"])
+@pytest.mark.parametrize("mode", ["graph", slow("xla")])
 def test_several_steps_in_one_execution_with_class_weights(mode):
     loss = losses.SparseCategoricalCrossentropy(True, reduction="mean_with_sample_weight")
     twins = pair(mlp, loss=loss, mode=mode, compiling=lambda: {"steps_per_execution": 2})
@@ -83,6 +84,7 @@ class Mixed(keras.Model):
         return self.head(self.gauge(words + self.wide(counts) + facts))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_nests_of_ragged_and_sparse_inputs(mode):
     words = tf.RaggedTensor.from_tensor(sentences(25)[0], padding=0)
@@ -110,6 +112,7 @@ def two_heads():
     return keras.Model(ids, [layers.Dense(4, "softmax", name="token")(x), row])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replicas", [1, 3])
 def test_a_masked_output_beside_a_summed_one(replicas):
     tokens, labels = sentences(25)
@@ -133,6 +136,7 @@ def test_micro_batches_and_batches_with_nothing_unmasked():
     assert_fits_alike(twins, tokens, labels, batch_size=12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_replicas_with_masks_and_clipping(mode):
     def optimizer():
@@ -173,7 +177,7 @@ class OwnStep(keras.Sequential):
         return {"running": self.tracker.result(), "latest": loss}
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [slow("eager"), slow("graph"), "xla"])
 def test_a_step_of_its_own_logs_the_batchs_loss(mode):
     def make():
         stack = layers.Embedding(20, 6, mask_zero=True), layers.Dense(4, "softmax")
@@ -250,7 +254,9 @@ def test_no_python_runs_for_each_micro_batch():
         assert len(calls) == counts[-1]
     assert counts[0] == counts[1]
     graph = tf.function(model.train_step).get_concrete_function((X, Y)).graph.as_graph_def()
-    assert "PyFunc" not in str(graph)
+    ops = {node.op for function in graph.library.function for node in function.node_def}
+    assert "TfAccum>AccumulatorApply" in ops
+    assert not [op for op in ops if "PyFunc" in op]
 
 
 def test_it_survives_compile_and_may_come_before_it():
@@ -304,7 +310,7 @@ def test_a_batch_that_fails_half_way_counts_for_nothing(mode, component):
     assert model.optimizer.components[0] == component
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [slow("eager"), slow("graph"), "xla"])
 def test_hooks_and_the_noise_scale_see_each_micro_batch(mode):
     def run(batch_size, **options):
         model, events = pair(mlp, mode=mode)[0], []

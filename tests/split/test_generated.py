@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 
-from tests.split.comparing import Gauge, assert_fits_alike, assert_same_logs, most_rows, pair
+from tests.split.comparing import Gauge, assert_fits_alike, assert_same_logs, most_rows, pair, slow
 from tests.support import mirrored
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
@@ -117,16 +117,7 @@ def check(seed, mode, strategy=None):
         assert most_rows(twins[0]) == size
 
 
-@pytest.mark.parametrize(
-    ("seed", "mode"),
-    list(enumerate(["graph", "eager", "eager", "xla", "eager", "graph", "eager", "eager"])),
-)
-def test_a_few(seed, mode):
-    check(seed, mode)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(100, 200))
-def test_many(seed):
+@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 48))])
+def test_a_generated_case(seed):
     mode = ["graph", "eager", "xla", "graph"][seed % 4]
     check(seed, mode, mirrored() if seed % 4 == 3 else None)

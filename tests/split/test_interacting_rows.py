@@ -15,12 +15,13 @@ from tests.split.comparing import (
     mlp,
     most_rows,
     pair,
+    slow,
 )
 from tests.support import assert_same_weights, mirrored, regression, sentences
 
 layers, ops = keras.layers, keras.ops
 X, Y = regression(12)
-both = pytest.mark.parametrize("mode", ["eager", "graph"])
+both = pytest.mark.parametrize("mode", ["eager", slow("graph")])
 
 
 def told(make, loss="mse", mode="eager", data=(X, Y), method="train_on_batch", **options):
