@@ -54,12 +54,12 @@ class Batches(keras.utils.PyDataset):
     [
         lambda: [tf.data.Dataset.from_tensor_slices((X, Y)).batch(10)],
         lambda: [Batches()],
-        lambda: [(Batches()[i] for i in range(3))],
+        lambda: [(Batches()[i % 3] for i in range(99))],
     ],
     ids=["tf.data", "PyDataset", "generator"],
 )
 def test_each_kind_of_source(make):
-    assert_fits_alike(pair(mlp), make, epochs=1)
+    assert_fits_alike(pair(mlp), make, epochs=1, steps_per_epoch=3)
 
 
 @pytest.mark.parametrize("mode", ["graph", slow("xla")])

@@ -26,14 +26,16 @@ def test_a_keras_file_opens_and_trains_on_without_us(tmp_path):
         model.compile(optimizer, "mse")
         tf_accum.accumulate(model, micro_batch_size=4).train_on_batch(x, y)
         model.save(tmp_path / f"{i}.keras")
-        expected.append([model.train_on_batch(x, y) for _ in range(2)][-1])
+        model.train_on_batch(x, y)
+        expected.append(model.evaluate(x, y, verbose=0))
     script = """
 import sys, warnings, keras, numpy as np
 warnings.filterwarnings("error", "Skipping")
 data = np.load("data.npz")
 for i in range(2):
     model = keras.models.load_model(f"{i}.keras")
-    print([model.train_on_batch(data["x"], data["y"]) for _ in range(2)][-1])
+    model.train_on_batch(data["x"], data["y"])
+    print(model.evaluate(data["x"], data["y"], verbose=0))
 assert "tf_accum" not in sys.modules
 """
     found = run_python("-c", script, cwd=tmp_path).stdout.split()

@@ -171,7 +171,7 @@ def test_a_traced_step_without_a_weight_keeps_its_own_convention(is_stock):
             self.optimizer.apply_gradients(
                 zip(tape.gradient(loss, self.weights), self.weights, strict=True)
             )
-            return {}
+            return {"loss": loss}
 
     strategy, data, reference = mirrored(), regression(8), mlp()
     with strategy.scope():

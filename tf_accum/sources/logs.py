@@ -7,7 +7,7 @@ such as the loss, must be given one for the batch.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -16,15 +16,16 @@ import tensorflow as tf
 from tf_accum import replicas
 from tf_accum.frameworks.keras3 import metrics, models
 from tf_accum.internals import graphs
+from tf_accum.overrides import overriding
 from tf_accum.sources.flow import KERAS, Flow, Op
 from tf_accum.sources.scope import Scope
 
 
 @dataclasses.dataclass(frozen=True)
 class _Reading:
-    """Stands in the logs for a metric's result, or for one entry of it."""
+    """Stands in the logs for what `read` gives, a metric's result or all of them, or one entry."""
 
-    metric: Any
+    read: Callable[[], Any]
     path: tuple[Any, ...]
 
 
@@ -64,14 +65,21 @@ class MetricWatcher:
         # The results are kept too, so that no later tensor takes the id of one.
         self._readings: dict[int, tuple[Any, _Reading]] = {}
 
-    def watching(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
         def methods(metric: Any) -> dict[str, Any]:
             return {
                 "update_state": functools.partial(self._update_state, metric, metric.update_state),
-                "result": functools.partial(self._result, metric, metric.result),
+                "result": functools.partial(self._result, metric.result),
             }
 
-        return metrics.overriding_each(self._model, methods)
+        # An older Keras turns eager results into floats there, so they are no longer known by id.
+        results = functools.partial(self._result, self._model.get_metrics_result)
+        with (
+            metrics.overriding_each(self._model, methods),
+            overriding(self._model, get_metrics_result=results),
+        ):
+            yield
 
     def _check_counting(self, op: Op) -> None:
         is_add = op.type in ("AddV2", "AssignAddVariableOp") and op.culprit != KERAS
@@ -124,12 +132,12 @@ class MetricWatcher:
         weight = None if sample_weight is None else _wide(sample_weight)
         self._updates[place, earlier] = _Update(metric, _wide(values), weight)
 
-    def _result(self, metric: Any, original: Any) -> Any:
+    def _result(self, original: Any) -> Any:
         with self._flow.within(is_metric=True):
             result = original()
         for path, leaf in keras.tree.flatten_with_path(result):
-            if tf.is_tensor(leaf):
-                self._readings[id(leaf)] = leaf, _Reading(metric, path)
+            self._readings[id(leaf)] = leaf, _Reading(original, path)
+            if isinstance(leaf, tf.Tensor):
                 self._flow.note_summary(leaf)
         return result
 
@@ -196,9 +204,9 @@ def finish(joined: Logged) -> Any:
     def read(entry: Any) -> Any:
         if not isinstance(entry, _Reading):
             return entry
-        if id(entry.metric) not in results:
-            results[id(entry.metric)] = entry.metric.result()
-        return functools.reduce(lambda part, key: part[key], entry.path, results[id(entry.metric)])
+        if id(entry.read) not in results:
+            results[id(entry.read)] = entry.read()
+        return functools.reduce(lambda part, key: part[key], entry.path, results[id(entry.read)])
 
     return tf.nest.map_structure(read, logs)
 
