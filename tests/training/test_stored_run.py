@@ -25,11 +25,11 @@ class Line(tf_accum.Parser):
         return x, 3 * x
 
 
-def make(folder, epochs):
+def make(folder, epochs, batch_size=4, **options):
     model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, kernel_initializer="ones")])
     data = tf_accum.read_dataset(
         "*.tfrecord",
-        batch_size=4,
+        batch_size=batch_size,
         is_training=True,
         decoder=tf_accum.ExampleDecoder({"id": tf.io.FixedLenFeature([1], tf.int64)}),
         parser=Line(),
@@ -38,7 +38,7 @@ def make(folder, epochs):
     )
     optimizer = keras.optimizers.Adam(0.1)
     return tf_accum.Trainer(
-        model, optimizer, "mse", data, 4, checkpoint_dir=folder, keep=1, progress=False
+        model, optimizer, "mse", data, 4, checkpoint_dir=folder, keep=1, progress=False, **options
     )
 
 
@@ -50,3 +50,11 @@ def test_version_1(folder, epochs, tmp_path, monkeypatch):
     for trainer in (resumed, whole):
         trainer.train(updates=12)
     assert_same_weights(resumed.model, whole.model, tolerance=1e-6)
+
+
+def test_version_1_is_refused_unharmed_by_a_trainer_that_splits(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/v1/runs", tmp_path / "runs"))
+    with pytest.raises(ValueError, match="release that had no micro_batch_size"):
+        make("finite", 2, batch_size=64, micro_batch_size=4)
+    make("finite", 2).train(updates=3)
+    assert make("finite", 2).updates == 3

@@ -128,6 +128,34 @@ def test_a_run_resumes_with_smaller_micro_batches_or_more_epochs(tmp_path):
     assert_same_weights(resumed.model, whole.model)
 
 
+@pytest.mark.parametrize(("before", "after"), [(3, 50), (50, 3)])
+def test_a_mapped_dataset_resumes_with_another_batch_size(tmp_path, before, after):
+    """The sum of the targets tells whether each row came once, and no other."""
+
+    def start(size):
+        model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, use_bias=False)])
+        model.set_weights([np.zeros([1, 1])])
+        rows = tf.data.Dataset.range(1, 301, output_type=tf.float32)
+        return tf_accum.Trainer(
+            model,
+            keras.optimizers.SGD(1.0),
+            LinearLoss(reduction="sum"),
+            rows.map(lambda row: (tf.ones([1]), row[None]), num_parallel_calls=2).batch(size),
+            micro_batch_size=2,
+            checkpoint_dir=tmp_path,
+            progress=False,
+        )
+
+    class LinearLoss(keras.losses.Loss):
+        def call(self, target, prediction):
+            return -(target * prediction)[:, 0]
+
+    start(before).train(updates=2)
+    resumed = start(after)
+    resumed.train()
+    assert resumed.model.get_weights()[0].item() == pytest.approx(sum(range(301)), abs=0.1)
+
+
 def test_other_data_is_named_and_the_way_out_works(tmp_path):
     make(tmp_path / "a", dataset=read()).train()
     with pytest.warns(UserWarning, match="even if the dataset is now longer"):

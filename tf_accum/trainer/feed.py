@@ -29,7 +29,9 @@ class Feed:
         spec: That of one replica's micro-batch.
     """
 
-    def __init__(self, name: str, source: Source, strategy: tf.distribute.Strategy) -> None:
+    def __init__(
+        self, name: str, source: Source, strategy: tf.distribute.Strategy, *, is_saved: bool = False
+    ) -> None:
         self._replicas = strategy.num_replicas_in_sync
         process, processes = process_of(strategy)
         self.local_replicas = self._replicas // processes
@@ -47,10 +49,19 @@ class Feed:
         if self._replicas > 1:
             self.spec = tf.nest.map_structure(_any_rows, self.spec)
         self._last: Any = None
-        self.restart()
+        self.restart(unfused=is_saved)
 
-    def restart(self) -> None:
-        self.iterator = iter(self._dataset)
+    def restart(self, *, unfused: bool = False) -> None:
+        """`unfused` keeps tf.data from making one step of a `map` and the `batch` after it.
+
+        Restored with another batch size, that step crashes or gives rows of uninitialized memory.
+        """
+        dataset = self._dataset
+        if unfused:
+            options = tf.data.Options()
+            options.experimental_optimization.map_and_batch_fusion = False
+            dataset = dataset.with_options(options)
+        self.iterator = iter(dataset)
 
     def length(self) -> int | None:
         """The number of times that `next` gives data, if that is known."""

@@ -66,11 +66,7 @@ class RunFolder:
             progress=self._progress,
             extra=dict(extra),
         )
-        self._input = tf.train.Checkpoint(
-            iterator=feed.iterator,
-            tensorflow_random=tf.random.get_global_generator(),
-            keras_random=models.global_seed_generator().state,
-        )
+        self._input = self._input_checkpoint()
         self._manager = tf.train.CheckpointManager(self._checkpoint, self._path, keep)
 
     def restore(self) -> tuple[int, int] | None:
@@ -111,14 +107,37 @@ class RunFolder:
         return used, dropped
 
     def _read_input(self, prefix: str) -> None:
+        # A place that was stored fused needs its batch size unchanged, and does not say what that
+        # was. It is of a run that did not split, and to split is to pass larger batches.
+        splits = accumulation_of(self._model.optimizer).settings.micro_batch_size is not None
+        failure = self._try_reading(prefix)
+        if failure is not None and not splits:
+            self._feed.restart(unfused=False)
+            self._input = self._input_checkpoint()
+            failure = self._try_reading(prefix)
+        if failure is not None:
+            older = ", or the run is of a release that had no micro_batch_size and must end without"
+            raise ValueError(
+                f"The dataset's place cannot be restored from {prefix}: that is damaged, or the "
+                f"dataset is built differently now{older if splits else ''}. {_NEW_DATA} "
+                f"TensorFlow says: {failure}"
+            )
+        self._resumed = True
+
+    def _try_reading(self, prefix: str) -> str | None:
+        """Returns why it failed."""
         try:
             self._input.read(prefix).expect_partial()
         except tf.errors.OpError as error:
-            raise ValueError(
-                f"The dataset's place cannot be restored from {prefix}: that is damaged, or the "
-                f"dataset is built differently now. {_NEW_DATA} TensorFlow says: {error.message}"
-            ) from error
-        self._resumed = True
+            return error.message
+        return None
+
+    def _input_checkpoint(self) -> tf.train.Checkpoint:
+        return tf.train.Checkpoint(
+            iterator=self._feed.iterator,
+            tensorflow_random=tf.random.get_global_generator(),
+            keras_random=models.global_seed_generator().state,
+        )
 
     def warn_of_no_data(self) -> None:
         warnings.warn(

@@ -119,7 +119,7 @@ class Trainer:
         self._log_every, self._evaluate_every = log_every, evaluate_every
         self._checkpoint_every = checkpoint_every
         self._shows_progress = progress and process_of(strategy)[0] == 0
-        self._feed = Feed("dataset", dataset, strategy)
+        self._feed = Feed("dataset", dataset, strategy, is_saved=checkpoint_dir is not None)
         self._eval_feed = (
             None if eval_dataset is None else Feed("eval_dataset", eval_dataset, strategy)
         )
