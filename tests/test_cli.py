@@ -33,11 +33,10 @@ def test_the_demo(tmp_path, options, accuracy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["mirrored", "multiworker", "ps"])
-def test_the_demo_on_a_strategy(tmp_path, strategy):
-    output = run_python(
-        *demo(tmp_path, "--strategy", strategy, "--epochs", 12), cwd=tmp_path
-    ).stdout
+@pytest.mark.parametrize(("strategy", "epochs"), [("mirrored", 12), ("multiworker", 5), ("ps", 5)])
+def test_the_demo_on_a_strategy(tmp_path, strategy, epochs):
+    command = demo(tmp_path, "--strategy", strategy, "--epochs", epochs)
+    output = run_python(*command, cwd=tmp_path).stdout
     assert figure("test accuracy", output) >= 85
 
 

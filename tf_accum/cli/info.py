@@ -48,7 +48,9 @@ def _library_facts() -> dict[str, str]:
         optimizer = tf_accum.AccumulatingOptimizer(name, 2)
         optimizer.build([tf.Variable([0.0])])
         tf.function(optimizer.flush, jit_compile=xla).get_concrete_function()
-        choices.append(f"{name}{' under XLA' * xla}: {' + '.join(optimizer.components)}")
+        choices.append(
+            f"{name}{' with its update under XLA' * xla}: {' + '.join(optimizer.components)}"
+        )
     return facts | {"components": f"\n{'':<17}".join(choices)}
 
 

@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     data.add_argument("--idx-folder", metavar="DIR", help="a folder of MNIST-style IDX files")
     demo.add_argument("--data-dir", metavar="DIR", help="where TFDS keeps prepared data")
-    demo.add_argument("--epochs", type=_positive, help="default: enough for 80 updates")
+    demo.add_argument("--epochs", type=_positive, help="default: enough to learn the digits")
     demo.add_argument("--checkpoint-dir", metavar="DIR", help="save here, and resume from here")
     demo.add_argument(
         "--strategy",

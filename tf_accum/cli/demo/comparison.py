@@ -7,11 +7,12 @@ import keras
 import numpy as np
 
 import tf_accum
-from tf_accum.cli.demo.task import BATCH, LOSS, MICRO_BATCH, Task
+from tf_accum.cli.demo.recipes import Split
+from tf_accum.cli.demo.task import LOSS, Task
 
 LARGE, OURS, BUILT_IN = "one large batch", "tf_accum", "Keras's gradient_accumulation_steps"
 _UPDATES = 10
-_PIECES = BATCH // MICRO_BATCH
+_PIECES = Split.batch // Split.micro_batch
 
 
 @dataclasses.dataclass
@@ -25,17 +26,18 @@ class Run:
         return float(np.abs(np.array(self.weights) - np.array(other.weights)).max())
 
 
-def compare(task: Task, images: np.ndarray, labels: np.ndarray) -> dict[str, Run]:
+def compare(task: Task, recipe: Split) -> dict[str, Run]:
+    images, labels, batch = recipe.images, recipe.labels, recipe.batch
     probe = next(iter(task.test_data()))
     runs = {name: Run() for name in (LARGE, OURS, BUILT_IN)}
     for name, run in runs.items():
         model = task.model()
         built_in = {"gradient_accumulation_steps": _PIECES} if name == BUILT_IN else {}
-        model.compile(task.optimizer(**built_in), LOSS)
+        model.compile(recipe.optimizer(**built_in), LOSS)
         if name == OURS:
-            tf_accum.accumulate(model, micro_batch_size=MICRO_BATCH)
+            tf_accum.accumulate(model, micro_batch_size=recipe.micro_batch)
         for update in range(_UPDATES):
-            rows = np.arange(update * BATCH, (update + 1) * BATCH) % len(images)
+            rows = np.arange(update * batch, (update + 1) * batch) % len(images)
             for part in np.split(rows, _PIECES if name == BUILT_IN else 1):
                 model.train_on_batch(images[part], labels[part])
             run.losses.append(float(model.test_on_batch(*probe)))
@@ -47,7 +49,7 @@ def flat_weights(model: keras.Model) -> np.ndarray:
     return np.concatenate([weights.ravel() for weights in model.get_weights()])
 
 
-def plot(runs: dict[str, Run], logs: list[dict[str, float]], path: str) -> None:
+def plot(runs: dict[str, Run], logs: list[dict[str, float]], batch: int, path: str) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 4), layout="constrained")
@@ -62,10 +64,10 @@ def plot(runs: dict[str, Run], logs: list[dict[str, float]], path: str) -> None:
     left.set(
         title="The same warm-up, which Keras's runs too fast", xlabel="update", ylabel="test loss"
     )
-    left.legend(loc="upper right", fontsize="small")
+    left.legend(loc="lower left", fontsize="small")
     known = [entry for entry in logs if "noise_scale" in entry]
     right.plot([entry["update"] for entry in known], [entry["noise_scale"] for entry in known])
-    right.axhline(BATCH, color="0.5", linestyle=":", label="the batch in use")
+    right.axhline(batch, color="0.5", linestyle=":", label="the batch in use")
     right.set(title="Gradient noise scale", xlabel="update", ylabel="images")
     right.legend()
     figure.savefig(path, dpi=110)

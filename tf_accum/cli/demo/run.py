@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 import tf_accum
 from tf_accum import native
 from tf_accum.cli.demo import comparison
-from tf_accum.cli.demo.task import BATCH, LOSS, MICRO_BATCH, Task
+from tf_accum.cli.demo.recipes import Split, Windows
+from tf_accum.cli.demo.task import LOSS, Task
 from tf_accum.cli.local_cluster import LocalCluster
 
 Logs = list[dict[str, float]]
@@ -34,16 +34,17 @@ def main(options: argparse.Namespace, argv: Sequence[str]) -> None:
     strategy = _strategy(options.strategy)
     task = Task(options)
     speaks = options.strategy != "multiworker" or strategy.cluster_resolver.task_id == 0
+    split = Split(task, options.epochs)
+    uses_fit = options.checkpoint_dir is None and options.strategy in (None, "mirrored")
+    recipe = split if uses_fit else Windows(task, options.epochs)
     if speaks:
-        print(
-            f"{task.name}: {task.epochs} epochs, in batches of {BATCH:,} that are split into "
-            f"micro-batches of {MICRO_BATCH}"
-        )
-    images, labels = task.training_arrays()
-    if options.checkpoint_dir is None and options.strategy in (None, "mirrored"):
-        model, logs, accuracy = _fit(task, strategy, images, labels)
+        print(f"{task.name}: {recipe}")
+    if isinstance(recipe, Split):
+        batch = recipe.batch
+        model, logs, accuracy = _fit(task, recipe, strategy)
     else:
-        model, logs, accuracy = _train(task, strategy, options.checkpoint_dir)
+        batch = recipe.micro_batch * recipe.steps
+        model, logs, accuracy = _train(task, recipe, strategy, options.checkpoint_dir)
     if not speaks:
         return
     components = model.optimizer.components
@@ -54,12 +55,12 @@ def main(options: argparse.Namespace, argv: Sequence[str]) -> None:
     print(f"kernels: {' + '.join(components)} ({device})")
     digest = hashlib.sha256(comparison.flat_weights(model).tobytes())
     print(f"weights: sha256 {digest.hexdigest()[:16]}")
-    runs = comparison.compare(task, images, labels)
+    runs = comparison.compare(task, split)
     large = runs[comparison.LARGE]
     print(f"largest weight difference from the large batch, over {len(large.weights)} updates:")
     for name in (comparison.OURS, comparison.BUILT_IN):
         print(f"  {name}: {runs[name].distance(large):.1e}")
-    comparison.plot(runs, logs, options.plot)
+    comparison.plot(runs, logs, batch, options.plot)
     print(f"plot: {options.plot}")
 
 
@@ -103,39 +104,36 @@ def _strategy(kind: str | None) -> tf.distribute.Strategy:
 
 
 def _fit(
-    task: Task, strategy: tf.distribute.Strategy, x: np.ndarray, y: np.ndarray
+    task: Task, recipe: Split, strategy: tf.distribute.Strategy
 ) -> tuple[keras.Model, Logs, float]:
     with strategy.scope():
         model = task.model()
-        model.compile(task.optimizer(len(x)), LOSS, metrics=["accuracy"])
+        model.compile(recipe.optimizer(), LOSS, metrics=["accuracy"])
     history: Logs = []
     record = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda batch, logs: history.append({**logs, "update": len(history) + 1})
     )
-    model = tf_accum.accumulate(model, micro_batch_size=MICRO_BATCH, noise_scale=True)
-    model.fit(x, y, batch_size=BATCH, epochs=task.epochs, callbacks=[record], verbose=2)
+    model = tf_accum.accumulate(model, micro_batch_size=recipe.micro_batch, noise_scale=True)
+    x, y = recipe.images, recipe.labels
+    model.fit(x, y, batch_size=recipe.batch, epochs=recipe.epochs, callbacks=[record], verbose=2)
     return model, history, model.evaluate(task.test_data(), verbose=0, return_dict=True)["accuracy"]
 
 
 def _train(
-    task: Task, strategy: tf.distribute.Strategy, checkpoint_dir: str | None
+    task: Task, recipe: Windows, strategy: tf.distribute.Strategy, checkpoint_dir: str | None
 ) -> tuple[keras.Model, Logs, float]:
     with strategy.scope():
-        model, optimizer = task.model(), task.optimizer()
-    # Parameter servers give each batch to one worker, and there are two.
-    steps = 2 if isinstance(strategy, tf.distribute.ParameterServerStrategy) else 1
+        model, optimizer = task.model(), recipe.optimizer()
     trainer = tf_accum.Trainer(
         model,
         optimizer,
         LOSS,
-        task.training_data(BATCH // steps),
-        steps,
-        micro_batch_size=MICRO_BATCH,
+        recipe.data,
+        recipe.steps,
         metrics=["accuracy"],
         eval_dataset=task.test_data(),
         checkpoint_dir=checkpoint_dir,
-        log_every=2,
-        checkpoint_every=10,
+        checkpoint_every=250,
         noise_scale=True,
         jit_compile=False,
     )
