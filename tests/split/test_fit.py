@@ -238,6 +238,7 @@ def test_an_output_without_rows_is_predicted_whole(output):
         assert_same_logs(model.predict_on_batch(X[:8]), Extra().predict_on_batch(X[:8]))
 
 
+@pytest.mark.slow
 def test_no_python_runs_for_each_micro_batch():
     calls = []
 

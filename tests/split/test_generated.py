@@ -117,7 +117,7 @@ def check(seed, mode, strategy=None):
         assert most_rows(twins[0]) == size
 
 
-@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 48))])
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 48))])
 def test_a_generated_case(seed):
     mode = ["graph", "eager", "xla", "graph"][seed % 4]
     check(seed, mode, mirrored() if seed % 4 == 3 else None)

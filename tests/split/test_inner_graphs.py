@@ -6,18 +6,10 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
-from tests.split.comparing import (
-    Gauge,
-    assert_fits_alike,
-    assert_same_logs,
-    mlp,
-    most_rows,
-    pair,
-    slow,
-)
+from tests.split.comparing import Gauge, assert_fits_alike, assert_same_logs, mlp, most_rows, pair
 from tests.support import assert_same_weights, fit, mirrored, regression
 
-pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::tf_accum.InexactWarning")]
 X, Y = regression(24)
 SUMMED = keras.losses.MeanSquaredError("sum")
 
@@ -80,9 +72,9 @@ def test_a_decorated_step_is_split(mode):
     ("kind", "action", "replicas"),
     [
         (Guarded, "calls the optimizer", 1),
-        slow(WithHelper, "computes its loss", 1),
-        slow(AllInHelper, "computes its loss", 1),
-        slow(WithHelper, "computes its loss", 2),
+        (WithHelper, "computes its loss", 1),
+        (AllInHelper, "computes its loss", 1),
+        (WithHelper, "computes its loss", 2),
     ],
 )
 def test_a_step_that_cannot_be_split_stays_exact(kind, action, replicas):
@@ -100,7 +92,7 @@ def test_a_step_that_cannot_be_split_stays_exact(kind, action, replicas):
     assert most_rows(model) == 10 // replicas
 
 
-@pytest.mark.parametrize("kind", [slow(Decorated), Guarded, slow(AllInHelper)])
+@pytest.mark.parametrize("kind", [Decorated, Guarded, AllInHelper])
 def test_such_steps_keep_their_meaning_in_a_window_under_xla(kind):
     def make():
         return mlp(kind, kernel_regularizer="l2")

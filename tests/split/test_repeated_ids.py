@@ -6,11 +6,11 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
-from tests.split.comparing import Gauge, assert_fits_alike, pair, slow, tagger
+from tests.split.comparing import Gauge, assert_fits_alike, pair, tagger
 from tests.support import assert_same_weights, fit, sentences, weights_of
 from tests.support import tagger as dense_tagger
 
-pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::tf_accum.InexactWarning")]
 layers, optimizers = keras.layers, keras.optimizers
 DATA, LOSS = sentences(22), "sparse_categorical_crossentropy"
 
@@ -18,8 +18,8 @@ DATA, LOSS = sentences(22), "sparse_categorical_crossentropy"
 @pytest.mark.parametrize(
     ("optimizer", "mode"),
     [
-        slow(lambda: optimizers.Adam(0.05), "xla"),
-        slow(lambda: optimizers.RMSprop(0.05, global_clipnorm=0.02), "graph"),
+        (lambda: optimizers.Adam(0.05), "xla"),
+        (lambda: optimizers.RMSprop(0.05, global_clipnorm=0.02), "graph"),
         (lambda: optimizers.SGD(1.0, clipnorm=0.01), "eager"),
         (lambda: optimizers.SGD(1.0, clipvalue=0.001), "eager"),
     ],
@@ -31,7 +31,7 @@ def test_the_default_is_what_keras_does(optimizer, mode):
     assert ("merge_rows=True" in model.optimizer.explain()) == is_fusable
 
 
-@pytest.mark.parametrize(("size", "mode"), [(4, "xla"), slow(99, "graph")])
+@pytest.mark.parametrize(("size", "mode"), [(4, "xla"), (99, "graph")])
 def test_merge_rows_gives_the_dense_gradients_arithmetic(size, mode):
     def optimizer():
         return optimizers.Adam(0.05, global_clipnorm=0.02)
@@ -94,15 +94,15 @@ def distinct_ids(table, ids):
 @pytest.mark.parametrize(
     ("lookup", "size", "mode"),
     [
-        slow(positions, 8, "xla"),
+        (positions, 8, "xla"),
         (positions_as_a_row, 1, "eager"),
-        slow(positions_for_each_row, 1, "graph"),
+        (positions_for_each_row, 1, "graph"),
         (positions_for_each_row, 4, "eager"),
         (positions_for_each_row_in_a_line, 4, "eager"),
         (distances, 8, "eager"),
-        slow(tokens_and_positions, 4, "graph"),
+        (tokens_and_positions, 4, "graph"),
         (tokens_and_positions, 4, "eager"),
-        slow(distinct_ids, 4, "graph"),
+        (distinct_ids, 4, "graph"),
     ],
 )
 def test_ids_that_rows_share_count_once_for_the_batch(lookup, size, mode):

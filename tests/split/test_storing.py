@@ -7,10 +7,10 @@ import tensorflow as tf
 
 import tf_accum
 from tests import support
-from tests.split.comparing import assert_same_logs, mlp, most_rows, pair, slow, tagger
+from tests.split.comparing import assert_same_logs, mlp, most_rows, pair, tagger
 from tests.support import assert_same_weights, fit, mirrored, regression, run_python, sentences
 
-pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::tf_accum.InexactWarning")]
 optimizers = keras.optimizers
 DATA, LOSS = sentences(44), "sparse_categorical_crossentropy"
 
@@ -51,7 +51,7 @@ def trainer(model, optimizer, size, **options):
     return tf_accum.Trainer(model, optimizer, LOSS, batches(size), **options)
 
 
-@pytest.mark.parametrize(("replicas", "jit_compile"), [slow(1, True), (2, False)])
+@pytest.mark.parametrize(("replicas", "jit_compile"), [(1, True), (2, False)])
 def test_a_trainer_gives_the_weights_and_logs_of_fit(replicas, jit_compile):
     strategy = mirrored() if replicas > 1 else tf.distribute.get_strategy()
     options = {"strategy": strategy, "compiling": lambda: {"metrics": ["accuracy"]}}
