@@ -6,6 +6,7 @@ from tf_accum.accumulators import (
     GradientAccumulator,
     SparseConditionalAccumulator,
 )
+from tf_accum.blocks.micro_batched import micro_batched
 from tf_accum.checkpoint import Checkpoint, SaveableHook
 from tf_accum.data import (
     Decoder,
@@ -27,6 +28,7 @@ from tf_accum.registry import (
     default_registry,
     register,
 )
+from tf_accum.rowwise.declared import row_wise
 from tf_accum.saved_tensors import (
     SavedTensorsHooks,
     save_as_bfloat16,
@@ -36,7 +38,7 @@ from tf_accum.saved_tensors import (
     saved_tensors_hooks,
 )
 from tf_accum.trainer import Trainer
-from tf_accum.training import AccumulatingOptimizer, InexactWarning, accumulate
+from tf_accum.training import AccumulatingOptimizer, InexactWarning, accumulate, explain
 
 __version__ = "0.1.0"
 
@@ -65,10 +67,13 @@ __all__ = [
     "clip_by_norm_hook",
     "components",
     "default_registry",
+    "explain",
     "library_path",
+    "micro_batched",
     "raw_ops",
     "read_dataset",
     "register",
+    "row_wise",
     "save_as_bfloat16",
     "save_as_int8",
     "save_on_disk",

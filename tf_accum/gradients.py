@@ -12,6 +12,12 @@ def sum_dtype(dtype: tf.DType) -> tf.DType:
     return tf.float64 if dtype == tf.float64 else tf.float32
 
 
+def is_differentiable(tensor: tf.Tensor) -> bool:
+    """A variable's handle has a gradient too, and so has the list in which a loop keeps tensors."""
+    dtype = tensor.dtype
+    return dtype.is_floating or dtype.is_complex or dtype in (tf.resource, tf.variant)
+
+
 def values_of(grad: Any) -> tf.Tensor:
     return grad.values if isinstance(grad, tf.IndexedSlices) else grad
 

@@ -1,8 +1,61 @@
 """Counts and cuts the rows of dense, ragged and sparse tensors."""
 
+import numbers
 from typing import Any
 
+import keras
 import tensorflow as tf
+
+
+def checked_size(size: Any) -> int | None:
+    if size is None:
+        return None
+    if isinstance(size, bool) or not isinstance(size, numbers.Integral):
+        raise TypeError(f"micro_batch_size must be a whole number of rows, but is {size!r}.")
+    if not 1 <= int(size) <= tf.int32.max:
+        raise ValueError(f"micro_batch_size must be from 1 to {tf.int32.max}, but is {size}.")
+    return int(size)
+
+
+def has_rows(part: Any) -> bool:
+    return tf.is_tensor(part) and part.shape.rank != 0
+
+
+def as_tensors(data: Any) -> Any:
+    """Converts the arrays and variables of a batch."""
+
+    def convert(part: Any) -> Any:
+        is_array = hasattr(part, "__array__") and not tf.is_tensor(part)
+        is_variable = isinstance(part, tf.Variable | keras.Variable)
+        return tf.convert_to_tensor(part) if is_array or is_variable else part
+
+    return tf.nest.map_structure(convert, data)
+
+
+def parts_of(data: Any) -> dict[str, Any]:
+    """The parts of a batch that have rows, by names such as x['ids']."""
+
+    def name(path: tuple[Any, ...]) -> str:
+        root = "x"
+        if isinstance(data, tuple | list) and len(data) <= 3 and isinstance(path[0], int):
+            root, path = ("x", "y", "sample_weight")[path[0]], path[1:]
+        return root + "".join(f"[{key!r}]" for key in path)
+
+    return {name(path): part for path, part in keras.tree.flatten_with_path(data) if has_rows(part)}
+
+
+def known_counts(data: Any) -> dict[str, int]:
+    """The rows of those parts for which they are known before the graph runs."""
+    shapes = {name: part.shape for name, part in parts_of(data).items()}
+    return {name: shape[0] for name, shape in shapes.items() if shape.rank and shape[0] is not None}
+
+
+def most_known(data: Any) -> int | None:
+    """The rows of a batch's longest part, if those of all are known before the graph runs."""
+    parts, known = parts_of(data), known_counts(data)
+    if not parts:
+        raise ValueError("The batch has only scalars, and so no rows to split. Batch the data.")
+    return max(known.values()) if len(known) == len(parts) else None
 
 
 def count(part: Any) -> tf.Tensor:

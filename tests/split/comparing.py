@@ -1,5 +1,7 @@
 """Runs the same call with plain Keras and in split mode."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+@tf_accum.row_wise
 class Gauge(keras.layers.Layer):
     """Records, when it runs, the most rows that it is given. That is not one of the weights."""
 
@@ -24,10 +27,10 @@ class Gauge(keras.layers.Layer):
         super().__init__(**options)
         self.supports_masking = True
         with tf.init_scope():
-            vars(self)["most"] = local_variable(0, tf.int64)
+            vars(self)["most"] = local_variable([0], tf.int64)
 
     def call(self, x):
-        self.most.assign(tf.maximum(self.most, tf.shape(x, tf.int64)[0]))
+        self.most.scatter_max(tf.IndexedSlices(tf.shape(x, tf.int64)[:1], tf.constant([0])))
         return x
 
     def compute_output_shape(self, shape):
@@ -37,9 +40,9 @@ class Gauge(keras.layers.Layer):
 def most_rows(model):
     """Since the last call."""
     gauges = [layer for layer in model._flatten_layers() if isinstance(layer, Gauge)]
-    most = max(int(gauge.most) for gauge in gauges)
+    most = max(int(gauge.most[0]) for gauge in gauges)
     for gauge in gauges:
-        gauge.most.assign(0)
+        gauge.most.assign([0])
     return most
 
 
@@ -65,9 +68,8 @@ class Diary(keras.callbacks.Callback):
         self.entries = []
 
     def on_train_batch_end(self, batch, logs=None):
-        self.entries.append(
-            {"batch": batch, "updates": self.model.optimizer.iterations.numpy(), **logs}
-        )
+        updates = self.model.optimizer.iterations.numpy() if self.model.optimizer else 0
+        self.entries.append({"batch": batch, "updates": updates, **logs})
 
     def on_test_batch_end(self, batch, logs=None):
         self.entries.append({"test_batch": batch, **logs})
@@ -84,13 +86,38 @@ def assert_same_logs(found, expected, tolerance=1e-5):
         assert np.asarray(ours) == pytest.approx(np.asarray(theirs), tolerance, tolerance), path
 
 
+def plan_of(model):
+    return re.search(r"\((\w+)\)", tf_accum.explain(model))[1]
+
+
+def peak_bytes(fn, *args):
+    """The most that TensorFlow's allocator holds during a second call, above what it held."""
+    fn(*args)
+    try:
+        tf.config.experimental.reset_memory_stats("CPU:0")
+    except ValueError:
+        pytest.skip("only oneDNN's allocator counts the CPU's memory")
+    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    fn(*args)
+    return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+
+
 def pair(
-    make, optimizer=None, loss="mse", size=4, mode="graph", strategy=None, compiling=dict, **options
+    make,
+    optimizer=None,
+    loss="mse",
+    size=4,
+    mode="graph",
+    strategy=None,
+    compiling=dict,
+    shares_strategy=False,
+    **options,
 ):
     """A model in split mode and its plain twin. `compiling()` gives more arguments."""
     twins = []
     for is_ours in (True, False):
-        with (strategy if strategy and is_ours else tf.distribute.get_strategy()).scope():
+        has_strategy = strategy and (is_ours or shares_strategy)
+        with (strategy if has_strategy else tf.distribute.get_strategy()).scope():
             keras.utils.set_random_seed(0)
             twins.append(make())
             own = optimizer() if optimizer else keras.optimizers.SGD(0.1)
@@ -99,7 +126,7 @@ def pair(
     return twins
 
 
-def assert_fits_alike(twins, *data, size=4, logs=True, tolerance=1e-5, **options):
+def assert_fits_alike(twins, *data, size=4, logs=True, updates=True, tolerance=1e-5, **options):
     """`data` may be a function that makes it. Returns the model in split mode."""
     diaries = Diary(), Diary()
     for model, diary in zip(twins, diaries, strict=True):
@@ -108,7 +135,8 @@ def assert_fits_alike(twins, *data, size=4, logs=True, tolerance=1e-5, **options
         settings = {"epochs": 2, "shuffle": False, "verbose": 0} | options
         model.fit(*given, callbacks=[diary], **settings)
     assert_same_weights(*twins, tolerance)
-    assert twins[0].optimizer.iterations.numpy() == twins[1].optimizer.iterations.numpy() > 0
+    if updates:
+        assert twins[0].optimizer.iterations.numpy() == twins[1].optimizer.iterations.numpy() > 0
     if logs:
         assert_same_logs(diaries[0].entries, diaries[1].entries, tolerance)
         assert_same_logs(twins[0].history.history, twins[1].history.history, tolerance)

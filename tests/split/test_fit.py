@@ -15,6 +15,7 @@ from tests.split.comparing import (
     mlp,
     most_rows,
     pair,
+    plan_of,
     slow,
     tagger,
 )
@@ -228,14 +229,13 @@ def test_predictions_of_each_kind_keep_their_order(mode):
     [lambda x: tf.constant(2.0), lambda x: tf.ones([4, 3]), lambda x: tf.stack([x] * 4)],
     ids=["scalar", "table", "rows second"],
 )
-def test_an_output_without_rows_is_predicted_whole(output):
+def test_an_output_without_rows_is_predicted_as_for_the_whole_batch(output):
     class Extra(keras.Model):
         def call(self, x):
             return {"x": 2 * x, "extra": output(x)}
 
     model = tf_accum.accumulate(Extra(), micro_batch_size=4)
-    with pytest.warns(UserWarning, match=r"whole, because the model's output\['extra'\]"):
-        assert_same_logs(model.predict_on_batch(X[:8]), Extra().predict_on_batch(X[:8]))
+    assert_same_logs(model.predict_on_batch(X[:8]), Extra().predict_on_batch(X[:8]))
 
 
 @pytest.mark.slow
@@ -336,7 +336,10 @@ def test_saved_tensor_hooks():
 
 
 def test_each_plan_can_be_forced():
-    assert_same_logs(*(m.train_on_batch(X[:3], Y[:3]) for m in pair(mlp, component="OnePass")))
+    for plan in ("OnePass", "TwoPasses"):
+        twins = pair(mlp, component=plan, mode="eager")
+        assert_same_logs(*(model.train_on_batch(X[:3], Y[:3]) for model in twins))
+        assert plan_of(twins[0]) == plan
     model, _ = pair(mlp, component=tf_accum.components.WholeBatch)
     with pytest.raises(tf.errors.NotFoundError, match="larger than micro_batch_size"):
         model.train_on_batch(X, Y)
@@ -364,8 +367,8 @@ def test_a_bad_size_leaves_the_model(size, error):
 def test_parts_that_disagree_on_their_rows_are_named():
     model, _ = pair(mlp, compiling=lambda: {"steps_per_execution": 2})
     before = weights_of(model)
-    with pytest.raises(ValueError, match="x has 25, y has 25, sample_weight has 1"):
-        model.train_on_batch(X, Y, np.ones([1]))
+    with pytest.raises(ValueError, match="25 and 24|24 and 25"):
+        model.train_on_batch(X, Y[:24])
     uneven = tf.data.Dataset.zip(
         *(tf.data.Dataset.from_tensor_slices(part).batch(rows) for part, rows in ((X, 8), (Y, 9)))
     )

@@ -69,27 +69,22 @@ def test_a_decorated_step_is_split(mode):
 
 
 @pytest.mark.parametrize(
-    ("kind", "action", "replicas"),
-    [
-        (Guarded, "calls the optimizer", 1),
-        (WithHelper, "computes its loss", 1),
-        (AllInHelper, "computes its loss", 1),
-        (WithHelper, "computes its loss", 2),
-    ],
+    ("kind", "replicas"), [(Guarded, 1), (WithHelper, 1), (AllInHelper, 1), (WithHelper, 2)]
 )
-def test_a_step_that_cannot_be_split_stays_exact(kind, action, replicas):
+def test_a_step_with_inner_graphs_is_split(kind, replicas):
     y = np.where(np.arange(24)[:, None] == 13, np.float32(100 if kind is Guarded else 1), Y)
     model, plain = pair(lambda: mlp(kind), strategy=mirrored() if replicas > 1 else None)
-    with pytest.warns(UserWarning) as caught:
-        fit(model, (X, y), 10)
-    assert f"whole, because the model's step {action} inside" in "".join(
-        str(w.message) for w in caught
-    )
-    # Replicas still share out the rows, and the helper hides what they count for.
-    assert any(w.category is tf_accum.InexactWarning for w in caught) == (replicas > 1)
+    fit(model, (X, y), 10)
     fit(plain, (X, y), 10)
     assert_same_weights(model, plain)
-    assert most_rows(model) == 10 // replicas
+    assert most_rows(model) == 4
+
+
+@pytest.mark.filterwarnings("ignore::tf_accum.InexactWarning")
+def test_one_pass_cannot_be_forced_on_them():
+    model, _ = pair(lambda: mlp(WithHelper), component="OnePass")
+    with pytest.raises(ValueError, match="computes its loss inside"):
+        model.train_on_batch(X, Y)
 
 
 @pytest.mark.parametrize("kind", [Decorated, Guarded, AllInHelper])

@@ -1,12 +1,12 @@
-"""Where rows interact, split mode names the cause; where they do not, it is silent and exact."""
-
-import warnings
+"""Where rows interact, split mode takes two passes; where they do not, one. Both are exact."""
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import tf_accum
+from tests.split import coupled
 from tests.split.comparing import (
     Gauge,
     assert_fits_alike,
@@ -15,55 +15,85 @@ from tests.split.comparing import (
     mlp,
     most_rows,
     pair,
+    plan_of,
     slow,
 )
 from tests.support import assert_same_weights, mirrored, regression, sentences
 
+pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 layers, ops = keras.layers, keras.ops
-X, Y = regression(12)
+X, Y = regression(16)
 both = pytest.mark.parametrize("mode", ["eager", slow("graph")])
 
 
-def told(make, loss="mse", mode="eager", data=(X, Y), method="train_on_batch", **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model, _ = pair(make, loss=loss, mode=mode, **options)
-        getattr(model, method)(*data)
-    return [str(w.message) for w in caught if w.category is tf_accum.InexactWarning]
+def explained(make, loss="mse", mode="eager", data=(X, Y), **options):
+    """Checks two steps against plain Keras."""
+    twins = pair(make, loss=loss, mode=mode, **options)
+    assert_fits_alike(twins, *data, batch_size=16)
+    return tf_accum.explain(twins[0])
 
 
 def around(fn):
     return lambda: gauged(layers.Dense(4), layers.Lambda(fn, (4,), name="own"), layers.Dense(2))
 
 
+@tf.function
+def centred(x):
+    return x - tf.reduce_mean(x, 0)
+
+
+@tf.custom_gradient
+def with_normalised_gradient(x):
+    return tf.identity(x), lambda grad: grad / tf.norm(grad)
+
+
+@tf.custom_gradient
+def with_clipped_gradient(x):
+    return tf.identity(x), lambda grad: tf.clip_by_value(grad, -0.01, 0.01)
+
+
+MIXERS = {
+    "deviation": coupled.standardised,
+    "maximum": lambda x: x - tf.reduce_max(x),
+    "softmax": lambda x: tf.nn.softmax(x, axis=0),
+    "cumsum": lambda x: tf.cumsum(x) / 4,
+    "shuffle": lambda x: x + keras.random.shuffle(x, seed=1),
+    "einsum": lambda x: tf.einsum("bd,cd,ce->be", x, x, x) / 50,
+    "matmul": lambda x: x @ (tf.transpose(x) @ x) / 50,
+    "pairs": lambda x: x + tf.reduce_mean(tf.abs(x[:, None] - x[None]), 1),
+    "reverse": lambda x: x + x[::-1] * tf.reverse(x, [0]),
+    "first": lambda x: x - x[0] * x[:1],
+    "shift": lambda x: tf.concat([x[1:], x[:1]], 0),
+    "halves": lambda x: tf.reshape(tf.nn.softmax(tf.reshape(x, [2, -1, 4]), 0), [-1, 4]),
+    "neighbours": lambda x: tf.reshape(tf.nn.softmax(tf.reshape(x, [-1, 32])), [-1, 4]),
+    "count": lambda x: x * 8 / tf.cast(tf.shape(x)[0], x.dtype),
+    "position": lambda x: x + tf.cast(tf.range(tf.shape(x)[0]), x.dtype)[:, None] / 16,
+    "table": lambda x: x * np.linspace(0, 1, 16, dtype="float32")[:, None],
+    "indices": lambda x: tf.gather(x, tf.argmax(x, 1)),
+    "integer maximum": lambda x: x / tf.cast(1 + tf.reduce_max(tf.cast(x, tf.int32) ** 2), x.dtype),
+    "function": centred,
+    "branch": lambda x: tf.cond(x[0, 0] > 99, lambda: x, lambda: centred(x)),
+    "loop": lambda x: tf.scan(lambda total, row: total / 2 + row, x),
+    "python": lambda x: tf.ensure_shape(tf.py_function(centred, [x], x.dtype), x.shape),
+    "gradient": with_normalised_gradient,
+    "clipped gradient": with_clipped_gradient,
+    "static rows": lambda x: x / (x.shape[0] / 8),
+    "stateful draw": lambda x: x + tf.random.normal(tf.shape(x)),
+}
+
+
+@pytest.mark.parametrize("name", [next(iter(MIXERS)), *map(slow, list(MIXERS)[1:])])
 @both
-@pytest.mark.parametrize(
-    "fn",
-    [
-        lambda x: x / ops.std(x, axis=0),
-        lambda x: x - tf.reduce_max(x),
-        lambda x: tf.nn.softmax(x, axis=0),
-        lambda x: tf.cumsum(x),
-        lambda x: 0.7 * x + 0.3 * tf.gather(x, tf.random.shuffle(tf.range(tf.shape(x)[0]))),
-        lambda x: tf.einsum("bd,cd,ce->be", x, x, x),
-        lambda x: x @ (tf.transpose(x) @ x),
-        lambda x: x + tf.reduce_mean(tf.abs(x[:, None] - x[None]), 1),
-        lambda x: x + tf.reverse(x, [0]),
-        lambda x: x + x[::-1],
-        lambda x: x - x[0],
-        lambda x: x - x[:1],
-        lambda x: tf.concat([x[1:], x[:1]], 0),
-        lambda x: x + keras.random.shuffle(x, seed=1),
-    ],
-)
-def test_a_layer_that_mixes_rows(fn, mode):
-    (message,) = told(around(fn), mode=mode)
-    assert "layer 'own' mixes the rows" in message
+def test_a_layer_that_mixes_rows(name, mode):
+    # TensorFlow's stateful generator draws other numbers in a graph than eagerly.
+    twins = pair(around(MIXERS[name]), mode=mode)
+    twins[1].run_eagerly = mode == "eager"
+    assert_fits_alike(twins, X, Y, batch_size=16)
+    assert "Why two: layer 'own' " in tf_accum.explain(twins[0])
 
 
 @both
-@pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
-def test_work_within_rows_is_silent_though_sizes_coincide(mode):
+def test_work_within_rows_takes_one_pass_though_sizes_coincide(mode):
     def fn(x):
         x = (x - ops.mean(x, -1, keepdims=True)) / ops.std(x, 1)[:, None]
         grid = tf.nn.softmax(x[:, :, None] @ x[:, None, :])
@@ -73,239 +103,297 @@ def test_work_within_rows_is_silent_though_sizes_coincide(mode):
         x += tf.reshape(tf.nn.softmax(tf.reshape(grid, [-1, 4])), [-1, 4, 4])[:, 0]
         x += tf.gather(x, tf.argsort(x), batch_dims=1) + tf.concat(tf.split(x, 2, 1)[::-1], 1)
         tf.debugging.assert_less(x, 1e9)
-        x += tf.concat([x, 2 * x], 0)[: tf.shape(x)[0]]
+        x += tf.function(tf.nn.silu)(x)[: tf.shape(x)[0]] + tf.ones([tf.shape(x)[0], 4])
         return tf.tanh(0.05 * x)
 
-    assert_fits_alike(pair(around(fn), mode=mode), X, Y, batch_size=12)
+    assert "OnePass" in explained(around(fn), mode=mode)
 
 
-def dice_and_cross_entropy(y, logits):
-    y, p = tf.cast(y > 0, tf.float32), tf.sigmoid(logits)
-    dice = 1 - 2 * tf.reduce_sum(y * p) / tf.reduce_sum(y + p)
-    return keras.losses.binary_crossentropy(y, p) + dice
-
-
-def cox(y, risk):
-    at_risk = tf.cast(y[None, :, 0] >= y[:, None, 0], tf.float32)
-    return tf.math.log(tf.reduce_sum(at_risk * tf.exp(risk[:, 0]), 1)) - risk[:, 0]
-
-
-def info_nce(y, embedded):
-    logits = tf.matmul(embedded, y, transpose_b=True)
-    return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.range(tf.shape(y)[0]), logits)
-
-
-def by_positives(y, predicted):
-    return (y - predicted) ** 2 / (1 + tf.reduce_sum(tf.cast(y > 0, tf.float32)))
-
-
-@both
-@pytest.mark.parametrize("loss", [dice_and_cross_entropy, cox, info_nce, by_positives])
+@pytest.mark.parametrize("mode", ["eager", slow("graph"), slow("xla")])
+@pytest.mark.parametrize("loss", coupled.LOSSES)
 def test_a_loss_that_mixes_rows(loss, mode):
-    (message,) = told(mlp, loss, mode)
-    assert f"the loss '{loss.__name__}' mixes the rows" in message
+    assert f"Why two: the loss '{loss.__name__}' " in explained(mlp, loss, mode)
 
 
-def stepping(
-    change_gradient=lambda grad: grad,
-    afterwards=lambda model: None,
-    change_loss=lambda loss, _: loss,
-    log=lambda loss: loss,
-):
-    class Own(keras.Sequential):
-        def train_step(self, data):
-            with tf.GradientTape() as tape:
-                predicted = self(data[0])
-                loss = change_loss(self.compute_loss(*data[:2], predicted), predicted)
-            grads = map(change_gradient, tape.gradient(loss, self.weights))
-            self.optimizer.apply(list(grads), self.weights)
-            afterwards(self)
-            return {"loss": log(loss)}
-
-    return lambda: mlp(Own)
-
-
-class Running(layers.Layer):
-    def build(self, shape):
-        self.seen = self.add_weight([], "zeros", trainable=False)
-
-    def call(self, x):
-        self.seen.assign(0.9 * self.seen + tf.reduce_mean(x))
-        return x
-
-
-class Annealing(Running):
-    def call(self, x):
-        self.seen.assign_add(1.0)
-        return x
-
-
-class Penalised(layers.Layer):
-    def call(self, x):
-        self.add_loss(tf.reduce_sum(tf.reduce_mean(x, 0) ** 2))
-        return x
-
-
-@both
-@pytest.mark.parametrize(
-    ("make", "cause"),
-    [
-        (lambda: gauged(layers.Dense(2), layers.BatchNormalization(name="bn")), "layer 'bn'"),
-        (lambda: gauged(layers.Dense(2), Penalised(name="p")), "add_loss in 'p'"),
-        (lambda: gauged(layers.Dense(2), Running(name="r")), "layer 'r' changes a variable"),
-        (lambda: gauged(layers.Dense(2), Annealing(name="a")), "layer 'a' changes a variable"),
-        (lambda: gauged(layers.Dense(2), layers.Softmax(0, name="s")), "'s' works along axis 0"),
-        (stepping(afterwards=lambda m: tf.norm(m.weights[0])), "reads a variable after"),
-        (stepping(log=tf.exp), "the log 'loss' is taken to be a mean"),
-        (stepping(change_loss=lambda loss, _: tf.sqrt(loss)), "changes what compute_loss"),
-        (stepping(change_loss=lambda loss, p: loss + tf.reduce_sum(p)), "what compute_loss"),
-        (stepping(lambda g: g / tf.norm(g) if g.shape == [2] else g), "micro-batch's gradients"),
-        (stepping(lambda grad: tf.clip_by_norm(grad, 0.1)), "changes each micro-batch's gradients"),
-        (
-            stepping(afterwards=lambda m: m.weights[0].assign(m.weights[0] / 2)),
-            "changes a variable",
-        ),
-    ],
-)
-def test_other_causes(make, cause, mode):
-    (message,) = told(make, mode=mode)
-    assert cause in message
-
-
-@both
-@pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
-def test_a_step_may_scale_its_loss_and_add_a_constant(mode):
-    twins = pair(stepping(change_loss=lambda loss, _: 1 + loss / 2), mode=mode)
-    assert_fits_alike(twins, X, Y, batch_size=12)
-
-
-@both
-@pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss",
     [
-        lambda y, p: tf.reduce_mean((y - p) ** 2),
+        keras.losses.Dice(),
+        keras.losses.Tversky(reduction="sum"),
+        lambda y, p: tf.sqrt(tf.reduce_mean((y - p) ** 2)),
+        lambda y, p: tf.reduce_sum((y - p) ** 2) / 20,
         lambda y, p: tf.boolean_mask((y - p) ** 2, y > 0),
-        lambda y, p: tf.reduce_mean(tf.boolean_mask((y - p) ** 2, y > -0.5)),
+        lambda y, p: tf.reshape((y - p) ** 2, [p.shape[0], -1]),
     ],
 )
-def test_a_loss_that_picks_values_or_takes_their_mean_is_exact(loss, mode):
-    assert_fits_alike(pair(mlp, loss=loss, mode=mode), X[:11], Y[:11], batch_size=11)
+def test_a_loss_that_reduces_or_picks_by_itself(loss):
+    def make():
+        return gauged(layers.Dense(2, "sigmoid"))
 
-
-def test_a_loss_that_reduces_in_another_way():
-    for loss, taken in ((keras.losses.Dice(), "mean"), (keras.losses.Dice("sum"), "sum")):
-        (message,) = told(mlp, loss)
-        assert f"is taken to be a {taken}" in message
-
-
-def test_text_that_is_padded_to_the_longest():
-    def make(mask_zero, *more):
-        words = layers.TextVectorization(vocabulary=list("abc"), name="words")
-        stack = words, layers.Embedding(5, 2, mask_zero=mask_zero)
-        return keras.Sequential([keras.Input([], dtype="string"), *stack, *more])
-
-    text = tf.constant(["a", "b c", "c"] * 3 + ["a b c a b"] * 3)
-    (message,) = told(lambda: make(False, layers.GlobalAveragePooling1D()), data=(text, Y))
-    assert "layer 'words' pads" in message
-    model, plain = pair(lambda: make(True))
-    with pytest.warns(UserWarning, match="as wide as the batch's longest row"):
-        assert_same_logs(model.predict_on_batch(text), plain.predict_on_batch(text))
+    assert "TwoPasses" in explained(make, loss, "graph", (X, np.abs(Y)))
 
 
 @both
-@pytest.mark.filterwarnings("error:.*gets each batch whole")
-def test_rows_are_followed_through_text_and_recurrent_layers(mode):
-    def make(*more):
-        words = layers.TextVectorization(vocabulary=list("abc"), output_sequence_length=3)
-        stack = words, layers.Embedding(5, 2), layers.GRU(2), Gauge()
-        return keras.Sequential([keras.Input([], dtype="string"), *stack, *more])
+def test_a_loss_that_takes_the_plain_mean_stays_in_one_pass(mode):
+    def loss(y, predicted):
+        return tf.reduce_mean((y - predicted) ** 2) + 0.5 * ops.mean(tf.abs(y - predicted))
 
-    text = tf.constant(["a", "b c", "c"] * 4)
-    twins = pair(make, mode=mode)
-    assert_same_logs(*(model.predict_on_batch(text) for model in twins))
-    assert most_rows(twins[0]) == 4
-    centring = layers.Lambda(lambda x: x - tf.reduce_mean(x, 0), name="own")
-    (message,) = told(lambda: make(centring), mode=mode, data=[text], method="predict_on_batch")
-    assert "layer 'own' mixes" in message
+    assert "OnePass" in explained(mlp, loss, mode)
 
 
-def test_metrics_that_need_the_whole_batch():
-    class Spread(keras.metrics.Mean):
-        def update_state(self, y_true, y_pred, sample_weight=None):
-            super().update_state(tf.reduce_max(y_pred))
+class Counting(layers.Layer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.calls = 0
 
-    (message,) = told(mlp, mode="graph", compiling=lambda: {"metrics": [Spread(name="spread")]})
-    assert "the metric 'spread' counts its updates" in message
-    correlation = keras.metrics.PearsonCorrelation(axis=0, name="r")
-    (message,) = told(mlp, compiling=lambda: {"metrics": [correlation]})
-    assert "the metric 'r' mixes" in message
+    def call(self, x):
+        self.calls += 1
+        return x / self.calls
 
 
-def test_causes_are_found_under_xla_and_in_evaluate_and_predict():
-    make = around(lambda x: x - ops.mean(x, 0))
-    assert len(told(make, mode="xla")) == 1
-    assert len(told(make, method="test_on_batch")) == 1
-    assert len(told(make, method="predict_on_batch", data=[X])) == 1
+@both
+@pytest.mark.parametrize(
+    ("layer", "cause"),
+    [
+        (coupled.Router, "adds a loss"),
+        (coupled.Running, "sums over rows"),
+        slow(coupled.Annealing, "keeps state"),
+        slow(layers.BatchNormalization, "sums over rows"),
+        slow(lambda name: layers.Softmax(0, name=name), "compares rows"),
+        slow(lambda name: layers.SpectralNormalization(layers.Dense(2), name=name), "keeps state"),
+    ],
+)
+def test_other_layers(layer, cause, mode):
+    text = explained(lambda: gauged(layers.Dense(2), layer(name="it")), mode=mode)
+    assert f"Why two: layer 'it' {cause}" in text
 
 
-def test_an_op_of_a_functional_model():
+def test_python_state_moves_once_for_each_eager_batch():
+    twins = pair(lambda: gauged(layers.Dense(2), Counting()), mode="eager")
+    twins[1].run_eagerly = True
+    assert_fits_alike(twins, X, Y, batch_size=16)
+    assert twins[0].layers[-1].calls == twins[1].layers[-1].calls
+
+
+@pytest.mark.slow
+def test_a_stateful_recurrent_layer_keeps_each_rows_state():
     def make():
+        stack = layers.Reshape([3, 1]), layers.GRU(2, stateful=True)
+        return keras.Sequential([keras.Input([3], 16), layers.Dense(3), Gauge(), *stack])
+
+    assert "TwoPasses" in explained(make, mode="graph")
+
+
+def test_a_layer_that_needs_values_runs_whole_and_its_layers_are_split():
+    class Peeking(keras.Model):
+        def __init__(self):
+            super().__init__(name="peeking")
+            self.body = mlp()
+
+        def call(self, x):
+            x = self.body(x)
+            return x / float(np.abs(x.numpy()).max())
+
+    twins = pair(Peeking, mode="eager")
+    twins[1].run_eagerly = True
+    assert_fits_alike(twins, X, Y, batch_size=16)
+    assert "model 'peeking' cannot be traced" in tf_accum.explain(twins[0])
+
+
+class Spread(keras.metrics.Mean):
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        super().update_state(tf.reduce_max(y_pred))
+
+
+class Distance(keras.metrics.Mean):
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        super().update_state(tf.norm(y_true - y_pred, axis=1))
+
+
+def largest(y, predicted):
+    return tf.reduce_max(y - predicted)
+
+
+@pytest.mark.parametrize(
+    ("metric", "plan"),
+    [
+        (Spread, "TwoPasses"),
+        (Distance, "OnePass"),
+        slow(lambda: largest, "TwoPasses"),
+        slow(lambda: keras.metrics.PearsonCorrelation(axis=0), "TwoPasses"),
+    ],
+)
+def test_metrics(metric, plan):
+    assert plan in explained(mlp, compiling=lambda: {"metrics": [metric()]})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+def test_evaluate_and_predict(mode):
+    twins = pair(around(coupled.standardised), loss=coupled.cox, mode=mode)
+    assert_same_logs(*(model.evaluate(X, Y, 11, verbose=0) for model in twins))
+    assert_same_logs(*(model.predict(X, 11, verbose=0) for model in twins))
+    assert most_rows(twins[0]) == 4
+
+
+@pytest.mark.slow
+def test_an_op_of_a_functional_model_and_an_unreduced_loss():
+    def make(fn):
         inputs = keras.Input([3])
-        return keras.Model(inputs, layers.Dense(2)(inputs - ops.mean(inputs, 0)), name="centred")
+        x = Gauge()(fn(inputs))
+        return keras.Model(inputs, [layers.Dense(2)(x) for _ in range(2)], name="own")
 
-    (message,) = told(make)
-    assert "model 'centred' mixes" in message
-
-
-def test_a_metric_and_an_unreduced_loss():
-    def largest(y, predicted):
-        return tf.reduce_max(y - predicted)
-
-    (message,) = told(mlp, compiling=lambda: {"metrics": [largest]})
-    assert "the metric 'largest'" in message
-
-    def twice():
-        inputs = keras.Input([3])
-        return keras.Model(inputs, [layers.Dense(2)(inputs) for _ in range(2)])
-
-    (message,) = told(twice, [keras.losses.Huber(reduction=None), "mse"], data=(X, [Y, Y]))
-    assert "reduction=None" in message
+    data = X, [Y, Y]
+    text = explained(lambda: make(lambda x: x - ops.mean(x, 0)), ["mse"] * 2, data=data)
+    assert "model 'own' sums over rows" in text
+    loss = [keras.losses.Huber(reduction=None), "mse"]
+    assert "reduction=None" in explained(lambda: make(ops.tanh), loss, "graph", data)
 
 
-def test_ragged_rows_that_are_padded_without_a_mask():
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [None, 5])
+def test_text_that_is_padded(length):
+    def make():
+        words = layers.TextVectorization(vocabulary=list("abc"), output_sequence_length=length)
+        stack = words, layers.Embedding(5, 2), Gauge(), layers.GRU(2)
+        return keras.Sequential([keras.Input([], dtype="string"), *stack])
+
+    text = tf.constant(["a", "b c", "c"] * 4 + ["a b c a b"] * 4)
+    twins = pair(make)
+    assert_fits_alike(twins, text, Y, batch_size=16)
+    assert plan_of(twins[0]) == ("OnePass" if length else "TwoPasses")
+    assert_same_logs(*(model.predict_on_batch(text) for model in twins))
+
+
+@both
+def test_ragged_rows_that_are_padded_without_a_mask(mode):
     class Padding(keras.Model):
-        def __init__(self, mask_zero):
+        def __init__(self):
             super().__init__()
-            table = layers.Embedding(20, 2, mask_zero=mask_zero)
-            self.rest = keras.Sequential([table, layers.GlobalAveragePooling1D()])
+            stack = layers.Embedding(20, 2), Gauge(), layers.GlobalAveragePooling1D()
+            self.rest = keras.Sequential(stack)
 
         def call(self, x):
             return self.rest(x.to_tensor())
 
-    data = tf.RaggedTensor.from_tensor(sentences(12)[0], padding=0), Y
-    (message,) = told(lambda: Padding(False), data=data)
-    assert "pads ragged rows" in message
-    assert told(lambda: Padding(True), data=data) == []
+    explained(Padding, mode=mode, data=(tf.RaggedTensor.from_tensor(sentences()[0], padding=0), Y))
 
 
-@pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
+def by_loop(y, predicted):
+    return tf.map_fn(lambda row: tf.reduce_sum(row**2), y - predicted)
+
+
+class Looping(layers.Layer):
+    def call(self, x):
+        return tf.map_fn(tf.tanh, x)
+
+
+@pytest.mark.parametrize("mode", ["graph", slow("eager")])
+def test_a_declaration_gives_one_pass(mode):
+    def run(declare):
+        loss = declare(lambda y, predicted: by_loop(y, predicted))
+        return explained(lambda: gauged(layers.Dense(2), declare(Looping())), loss, mode)
+
+    assert "TwoPasses" in run(lambda thing: thing)
+    assert "OnePass" in run(tf_accum.row_wise)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_a_declared_layer_is_split_within_two_passes(mode):
+    seen = []
+
+    @tf_accum.row_wise
+    def outside(x):
+        result = tf.py_function(lambda x: seen.append(len(x)) or tf.sin(x), [x], x.dtype)
+        return tf.ensure_shape(result, x.shape)
+
+    twins = pair(around(outside), loss=coupled.cox, mode=mode)
+    twins[0].train_on_batch(X, Y)
+    assert max(seen) == 4
+    twins[1].train_on_batch(X, Y)
+    assert_same_weights(*twins)
+
+
+def test_a_declaration_does_not_cover_state_or_subclasses():
+    kind = tf_accum.row_wise(type("Declared", (coupled.Running,), {}))
+    assert "TwoPasses" in explained(lambda: gauged(layers.Dense(2), kind()))
+
+    class Centring(Gauge):
+        def call(self, x):
+            return centred(x)
+
+    assert "TwoPasses" in explained(lambda: gauged(layers.Dense(2), Centring()))
+    with pytest.raises(TypeError, match="row_wise takes a layer"):
+        tf_accum.row_wise("mse")
+
+
+@pytest.mark.parametrize("mode", ["graph", slow("xla")])
+def test_a_language_model_stays_in_one_pass(mode):
+    def make():
+        ids = keras.Input([None], dtype="int32")
+        x = Gauge()(layers.Embedding(20, 4, mask_zero=True)(ids))
+        x = x + layers.MultiHeadAttention(2, 2, dropout=0.2)(x, x, use_causal_mask=True)
+        return keras.Model(ids, layers.Dense(20)(layers.LayerNormalization()(x)))
+
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=3)
+    twins = pair(make, loss=loss, mode=mode, compiling=lambda: {"metrics": ["accuracy"]})
+    twins[1].jit_compile = mode == "xla"
+    assert_fits_alike(twins, *sentences(16), batch_size=16)
+    assert plan_of(twins[0]) == "OnePass"
+
+
+def test_one_pass_warns_if_it_is_forced_against_a_cause():
+    model, _ = pair(mlp, loss=coupled.cox, mode="eager", component="OnePass")
+    with pytest.warns(tf_accum.InexactWarning, match="the loss 'cox' compares rows, but OnePass"):
+        model.train_on_batch(X, Y)
+    assert "May be inexact: the loss 'cox'" in tf_accum.explain(model)
+
+
 def test_a_batch_that_needs_no_splitting_is_plain_training():
     def make():
         return gauged(layers.Dense(2), layers.BatchNormalization())
 
-    twins = pair(make, loss=info_nce, size=12)
+    twins = pair(make, loss=coupled.info_nce, size=16)
     for model in twins:
         model.train_on_batch(X, Y)
     assert_same_weights(*twins)
+    assert plan_of(twins[0]) == "WholeBatch"
 
 
-def test_replicas_that_exchange_values_are_refused():
+def test_explain():
+    model, plain = pair(mlp, loss=coupled.info_nce, mode="eager", size=5)
+    assert "plain Keras" in tf_accum.explain(plain)
+    assert "micro-batches of 5" in tf_accum.explain(model)
+    model.train_on_batch(X, Y)
+    assert tf_accum.explain(model).splitlines() == [
+        "Training batches of 16 run as 4 micro-batches of 5, in two passes (TwoPasses).",
+        "  Why two: the loss 'info_nce' compares rows.",
+        "Why 5: it is the micro_batch_size that was given.",
+    ]
+    model.compile("sgd", "mse", run_eagerly=True)
+    model.test_on_batch(X, Y)
+    assert tf_accum.explain(model).startswith("Evaluation batches of 16 run as 4 micro-batches")
+    assert "An update takes 3 batches" in tf_accum.explain(tf_accum.accumulate(plain, 3))
+    with pytest.raises(TypeError, match="must be a Keras 3 model"):
+        tf_accum.explain(model.optimizer)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: layers.Dropout(0.3),
+        coupled.Router,
+        layers.BatchNormalization,
+        lambda: layers.BatchNormalization(synchronized=True),
+    ],
+)
+def test_replicas_give_what_plain_keras_gives_on_them(layer, mode):
     def make():
-        return gauged(layers.Dense(2), layers.BatchNormalization(synchronized=True))
+        return gauged(layers.Dense(2), layer())
 
-    with (
-        pytest.warns(tf_accum.InexactWarning),
-        pytest.raises(ValueError, match="synchronized=True"),
-    ):
-        pair(make, strategy=mirrored())[0].fit(X, Y, verbose=0)
+    twins = pair(make, None, coupled.info_nce, 3, mode, mirrored(), shares_strategy=True)
+    assert_fits_alike(twins, X, Y, batch_size=16, size=3)

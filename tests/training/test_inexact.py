@@ -68,7 +68,7 @@ class OtherOptimizer(keras.Sequential):
         (lambda: OwnLoss([mlp()]), "mse", ["compute_loss has terms"]),
         (lambda: HiddenWeight([mlp()]), "mse", ["train_step", "weight="]),
         (lambda: OtherOptimizer([mlp()]), "mse", ["model.optimizer 0 times"]),
-        (mlp, losses.Dice(), ["'dice'", "reduces the batch by itself"]),
+        (mlp, losses.Dice(), ["'dice'", "sums over rows", "micro_batch_size"]),
         (
             lambda: mlp(activity_regularizer="l2"),
             losses.Huber(reduction="sum" if activity_is_averaged() else "mean"),

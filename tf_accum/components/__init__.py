@@ -3,6 +3,7 @@
 from tf_accum.components import step, window
 from tf_accum.plans.one_pass import OnePass
 from tf_accum.plans.plan import Batch, Gathered
+from tf_accum.plans.two_passes import TwoPasses
 from tf_accum.plans.whole_batch import WholeBatch
 from tf_accum.updates.fused import FusedAdam, FusedSgd
 from tf_accum.updates.generic import GenericUpdate
@@ -29,6 +30,7 @@ __all__ = [
     "Result",
     "Step",
     "Taken",
+    "TwoPasses",
     "WholeBatch",
     "Window",
     "step",

@@ -101,3 +101,8 @@ def coordinator_of(strategy: tf.distribute.Strategy) -> Any:
     coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
     coordinator._cluster.stop = lambda: None
     return coordinator
+
+
+def gradients(outputs: Any, sources: Any, seeds: Any, stops: Any = ()) -> list[Any]:
+    """Differentiates ops of the current graph, in that graph, as far as `sources` and `stops`."""
+    return tf.gradients(outputs, sources, seeds, stop_gradients=[*sources, *stops])

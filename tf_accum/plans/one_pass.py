@@ -10,6 +10,8 @@ from tf_accum import gradients, replicas
 from tf_accum.distribute.placement import Contribution
 from tf_accum.frameworks.keras3 import models, optimizers
 from tf_accum.hooks import noise_scale
+from tf_accum.internals import copies
+from tf_accum.plans.pieces import Pieces
 from tf_accum.plans.plan import Batch, Gathered, Plan, check_slices, regulariser_share
 from tf_accum.plans.slices import Slices
 from tf_accum.registry import ComponentSpec, register
@@ -24,8 +26,12 @@ from tf_accum.windows.window import NEGLIGIBLE_WEIGHT, Kind, MicroBatch, kinds_o
 class OnePass(Plan):
     """Its micro-batches gather in a window of their own, so a batch counts whole or not at all."""
 
+    better_than = ("TwoPasses",)
+
     def objection(self, spec: ComponentSpec) -> str | None:
-        return None if spec.options["micro_batch_size"] else "there is no micro_batch_size"
+        if not spec.options["micro_batch_size"]:
+            return "there is no micro_batch_size"
+        return spec.options["coupling"]
 
     def run(self, batch: Batch) -> Gathered:
         try:
@@ -35,8 +41,8 @@ class OnePass(Plan):
                 raise
             raise ValueError(
                 "The model's step exchanges values between replicas, as BatchNormalization does "
-                "with synchronized=True, but each replica splits its own rows. Turn that off, or "
-                "use steps= in place of micro_batch_size. No weight has moved."
+                "with synchronized=True, but each replica splits its own rows. Do not force "
+                "OnePass. No weight has moved."
             ) from error
 
 
@@ -54,15 +60,20 @@ class _Pass:
     """One batch on one replica."""
 
     def __init__(self, batch: Batch) -> None:
-        assert batch.pieces is not None
-        self._batch, self._pieces, self._source = batch, batch.pieces, batch.source
+        assert batch.splitter is not None
+        self._batch, self._source = batch, batch.source
+        self._pieces = Pieces(batch.data, batch.splitter.size)
+        # Each micro-batch finds the seeds as the batch does, and so leaves them as the batch would.
+        self._counters = [(each, copies.read(each)) for each in batch.source.survey.counters]
         self._windows: Any = batch.windows
         self._rows = tf.cast(self._pieces.rows, tf.float64)
         self._kinds: list[Kind] = []
         self._is_weighed_by_step = False
 
     def run(self) -> Gathered:
-        self._share = self._survey()._replace(regularisers=regulariser_share(self._batch))
+        self._share = self._count()._replace(
+            regularisers=regulariser_share(self._batch, self._pieces.spec())
+        )
         if self._has_window:
             self._window  # noqa: B018 (one that a graph makes must be made outside the loop)
         parts = self._pieces.map(self._micro_batch, before=self._empty_window)
@@ -82,7 +93,7 @@ class _Pass:
         if self._has_window:
             self._window.reset()
 
-    def _survey(self) -> Share:
+    def _count(self) -> Share:
         """Counts the batch's rows, and what its terms divide by where one weight cannot say."""
         source, divisors = self._source, {}
         by_weight = any(
@@ -92,16 +103,23 @@ class _Pass:
         regularised = any(each.activity_regularizer for each in models.layers_of(source.model))
         outputs = models.output_count(source.model)
         if not source.is_own and outputs != 0 and (by_weight or regularised or outputs != 1):
-            terms = self._pieces.preview(source.terms)
+            terms = self._pieces.preview(lambda piece: source.terms(piece, self._rewound(0)))
             # A weight cannot be negative, as a sum of sample weights can.
             if any(term.varies for term in terms) and (by_weight or len(terms) > 1):
-                found = self._pieces.map(lambda piece, _: _varying(source.terms(piece)))
+                found = self._pieces.map(
+                    lambda piece, start, _: _varying(source.terms(piece, self._rewound(start)))
+                )
                 divisors = {place: tf.reduce_sum(each) for place, each in found.items()}
         rows, *totals = replicas.all_sum([self._rows, *divisors.values()])
         return Share(None, rows, dict(zip(divisors, totals, strict=True)))
 
-    def _micro_batch(self, piece: Any, is_last: Any) -> _Part:
-        report = self._source.run(piece, self._share)
+    def _rewound(self, start: Any) -> Any:
+        for handle, value in self._counters:
+            copies.assign(handle, value)
+        return start
+
+    def _micro_batch(self, piece: Any, start: Any, is_last: Any) -> _Part:
+        report = self._source.run(piece, self._share._replace(start=self._rewound(start)))
         weight = self._weigh(report)
         terms = {(i, term.name): term for i, term in enumerate(report.terms)}
         part = _Part(weight, terms, logs.weighted(report.logs, weight), {}, {})
@@ -119,11 +137,6 @@ class _Pass:
             return tf.convert_to_tensor(given[0], tf.float64)
         hidden = any(not applied.computed_loss for applied in report.applied)
         weighing.check_doubts(terms, exactness, hidden=hidden)
-        if len({term.unreduced for term in terms}) > 1:
-            exactness.warn(
-                "a loss with reduction=None stands beside a reduced one, which Keras then counts "
-                "once for each row. Give both a reduction."
-            )
         # A mean that stands alone is best weighed by its own divisor, whatever that counts.
         is_alone = len(terms) == 1 and not terms[0].summed
         varying = [term for term in terms if term.varies or is_alone]

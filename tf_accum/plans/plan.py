@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
+from tf_accum.blocks.splitter import Splitter
 from tf_accum.distribute.placement import Contribution
-from tf_accum.plans.pieces import Pieces
 from tf_accum.registry import ComponentSpec, VariableStore, Workspace
 from tf_accum.registry.builtin import Builtin
 from tf_accum.sources.source import GradientSource
@@ -49,13 +49,13 @@ class Batch(NamedTuple):
 
     Attributes:
         data: One replica's part of what the user passed.
-        pieces: The same, ready to be cut, if there is a `micro_batch_size`.
+        splitter: Runs the model's layers in micro-batches, if there is a `micro_batch_size`.
         source: Runs the model's step.
         windows: Where gradients go; None in evaluation.
     """
 
     data: Any
-    pieces: Pieces | None
+    splitter: Splitter | None
     source: GradientSource
     windows: Windows | None
 
@@ -89,10 +89,13 @@ class Plan(Builtin):
     def run(self, batch: Batch) -> Gathered: ...
 
 
-def regulariser_share(batch: Batch, *, lazily: bool = False) -> Callable[[], tf.Tensor] | None:
+def regulariser_share(
+    batch: Batch, example: Any, *, lazily: bool = False
+) -> Callable[[], tf.Tensor] | None:
     """Gives the part of the weight regularisers that a batch carries; None stands for all.
 
-    It is read now, outside XLA and any loop; or `lazily`, in whatever graph needs it.
+    It is read now, outside XLA and any loop; or `lazily`, in whatever graph needs it. `example`
+    is like what the step will be given.
     """
     source, windows = batch.source, batch.windows
     if windows is None or not (source.summing and windows.spans_batches):
@@ -106,14 +109,14 @@ def regulariser_share(batch: Batch, *, lazily: bool = False) -> Callable[[], tf.
         return read
     if not (tf.executing_eagerly() or windows.optimizer.built):
         # A graph can read the window only once it exists.
-        source.build(batch.pieces.spec() if batch.pieces else batch.data)
+        source.build(example)
     share = windows.regulariser_share()
     return lambda: share
 
 
 def check_slices(batch: Batch, grads: Sequence[Gradient]) -> None:
     sparse = any(isinstance(grad, tf.IndexedSlices) for grad in grads)
-    if sparse and batch.pieces and batch.windows and batch.windows.loses_slices:
+    if sparse and batch.splitter and batch.windows and batch.windows.loses_slices:
         batch.source.exactness.warn(
             "a window of several batches, or on parameter servers, adds up the repeated ids of a "
             "sparse gradient first, where Keras's optimizer would square or clip each by itself. "

@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_accum import tracing
 from tf_accum.distribute.placement import Contribution
 from tf_accum.plans.plan import Batch, Gathered, Plan, check_slices, regulariser_share
 from tf_accum.registry import ComponentSpec, register
-from tf_accum.sources import tracing
 from tf_accum.sources.divisors import Share
 from tf_accum.sources.source import Applied
 from tf_accum.sources.weighing import weigh
@@ -18,7 +18,7 @@ from tf_accum.sources.weighing import weigh
 class WholeBatch(Plan):
     """Runs the step once. It serves `steps=`, and a batch that is no larger than the size."""
 
-    better_than = ("OnePass",)
+    better_than = ("OnePass", "TwoPasses")
 
     def objection(self, spec: ComponentSpec) -> str | None:
         return "the batch may be larger than micro_batch_size" if spec.options["cut"] else None
@@ -30,20 +30,22 @@ class WholeBatch(Plan):
         # Code that follows the optimizer's call may use the weights, and expects them updated. A
         # trace shows whether any does; if so, XLA has to compile the window and update too.
         if source.needs_update_within(batch.data):
-            compiles = source.compiles and batch.pieces is None
-            through = functools.partial(_run_through, batch)
+            compiles = source.compiles and batch.splitter is None
+            through = functools.partial(run_through, batch)
             return Gathered([], tracing.call(through, batch.data, jit_compile=compiles))
-        report = source.run(batch.data, Share(regulariser_share(batch)))
+        report = source.run(batch.data, Share(regulariser_share(batch, batch.data)))
         own = [_contribution(batch, applied, report.rows) for applied in report.applied]
         return Gathered(own, report.logs)
 
 
-def _run_through(batch: Batch, data: Any) -> Any:
+def run_through(batch: Batch, data: Any) -> Any:
+    """Runs the step, whose call of the optimizer adds to the window. Returns the logs."""
+
     def add(applied: Applied, rows: tf.Tensor) -> None:
         assert batch.windows is not None
         batch.windows.add(_contribution(batch, applied, rows))
 
-    return batch.source.run_through(data, Share(regulariser_share(batch, lazily=True)), add)
+    return batch.source.run_through(data, Share(regulariser_share(batch, data, lazily=True)), add)
 
 
 def _contribution(batch: Batch, applied: Applied, rows: tf.Tensor) -> Contribution:

@@ -1,8 +1,7 @@
 """Finds what a Keras loss divides by, by watching it run."""
 
-import contextlib
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -11,13 +10,8 @@ import tensorflow as tf
 from tf_accum import replicas
 from tf_accum.frameworks.keras3 import models
 from tf_accum.overrides import overriding
-from tf_accum.sources.flow import Flow
 
 _MEANS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
-_SUMS_BY_ITSELF = (
-    "reduces the batch by itself, and is taken to be a sum over its rows. Return one value for "
-    "each row or token, and let Keras reduce them"
-)
 # Keeps the replicas of a batch that divides by zero in proportion, for the sake of its other terms.
 _LEAST_DIVISOR = 1e-6
 
@@ -32,7 +26,6 @@ class Term(NamedTuple):
         doubt: Why `divisor` is a guess, if it is.
         counts_padding: Whether `divisor` counts tokens to which sample weights may give 0.
         varies: Whether it is a mean whose `divisor` differs from row to row, as with a mask.
-        unreduced: Whether it is left as a value for each row, which the tape adds up.
     """
 
     name: str
@@ -41,7 +34,6 @@ class Term(NamedTuple):
     doubt: str | None = None
     counts_padding: bool = False
     varies: bool = False
-    unreduced: bool = False
 
 
 def is_summed(loss: Any) -> bool:
@@ -58,11 +50,13 @@ class Share(NamedTuple):
         regularisers: Gives the part of the weight regularisers to keep; None keeps all.
         batch_rows: Those of the batch on all replicas, as a float64; None if it was not cut.
         divisors: The batch's own, for the terms at these places.
+        start: The rows of this replica's batch that come before the micro-batch.
     """
 
     regularisers: Callable[[], tf.Tensor] | None = None
     batch_rows: tf.Tensor | None = None
     divisors: Mapping[int, tf.Tensor] = types.MappingProxyType({})
+    start: Any = 0
 
     def as_mean(self, total: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         """A sum over `rows` rows, as a mean that stands for the batch's sum."""
@@ -77,7 +71,10 @@ class Share(NamedTuple):
 
 
 class WatchedLoss:
-    """Stands in for one output's loss, and appends its term to `terms` when called."""
+    """Stands in for one output's loss, and appends its term to `terms` when called.
+
+    Of a loss that is among the `judged` it has no doubts: a survey has cleared it, or warned.
+    """
 
     def __init__(
         self,
@@ -86,11 +83,12 @@ class WatchedLoss:
         rows: tf.Tensor,
         terms: list[Term],
         share: Share,
-        flow: Flow | None,
+        judged: Container[str],
     ) -> None:
         self._loss, self._rows, self._terms = loss, rows, terms
-        self._share, self._flow = share, flow
+        self._share = share
         self._name = f"the loss {output!r}"
+        self._is_judged = self._name in judged
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loss, name)
@@ -99,8 +97,7 @@ class WatchedLoss:
         loss, call, seen = self._loss, self._loss.call, []
 
         def watched_call(*args: Any, **kwargs: Any) -> Any:
-            with self._flow.within(self._name) if self._flow else contextlib.nullcontext():
-                seen.append(call(*args, **kwargs))
+            seen.append(call(*args, **kwargs))
             return seen[-1]
 
         mask = models.mask_of(y_pred)
@@ -113,7 +110,7 @@ class WatchedLoss:
             mask = own_mask if mask is None else mask & own_mask
         if len(seen) != 1 or not is_stock or len(seen[0].shape) == 0:
             reduced = is_stock and sample_weight is None and mask is None
-            result = self._guess(result, reduced, seen[0] if len(seen) == 1 else None)
+            result = self._guess(result, reduced)
         else:
             term = self._term(seen[0], sample_weight, mask)
             # Such as a loss that picks some values with tf.boolean_mask.
@@ -124,9 +121,7 @@ class WatchedLoss:
         return self._share.as_mean(result, self._rows) if is_summed(loss) else result
 
     def _term(self, values: Any, sample_weight: Any, mask: Any) -> Term:
-        loss, doubt = self._loss, None
-        if isinstance(loss, getattr(keras.losses, "Circle", ())):
-            doubt = "compares the rows of a batch with one another. Use a loss of single rows"
+        loss = self._loss
         by_weight = loss.reduction == "mean_with_sample_weight"
         by_size = mask is None and not by_weight
         varies = mask is not None or (by_weight and sample_weight is not None)
@@ -134,10 +129,8 @@ class WatchedLoss:
             self._name,
             _divisor(values, sample_weight, mask, loss.reduction),
             summed=is_summed(loss),
-            doubt=doubt,
             counts_padding=by_size and len(getattr(sample_weight, "shape", ())) > 1,
             varies=(varies or not isinstance(values, tf.Tensor)) and not is_summed(loss),
-            unreduced=loss.reduction in (None, "none"),
         )
 
     def _divide(self, total: tf.Tensor, batch_divisor: tf.Tensor) -> tf.Tensor:
@@ -148,7 +141,7 @@ class WatchedLoss:
         divisor = batch_divisor * part * replicas.count()
         return tf.math.divide_no_nan(total, tf.cast(divisor, total.dtype))
 
-    def _guess(self, result: Any, reduced: bool, scalar: Any) -> Any:
+    def _guess(self, result: Any, reduced: bool) -> Any:
         doubt = (
             "reduces the batch by itself, and is taken to be a mean over its rows. Return one "
             "value for each row or token, and let Keras reduce them"
@@ -159,14 +152,9 @@ class WatchedLoss:
                 "gradients are now too small by that factor"
             )
         summed = is_summed(self._loss)
-        term = Term(self._name, self._rows, summed, None if summed else doubt)
-        if self._flow and self._share.batch_rows is not None:
-            if summed:
-                term = term._replace(doubt=_SUMS_BY_ITSELF)
-            elif reduced and (values := self._flow.averaged(scalar)) is not None:
-                picks = values.shape[0] != self._flow.rows
-                term = Term(self._name, _size(values), varies=picks)
-        self._terms.append(term)
+        self._terms.append(
+            Term(self._name, self._rows, summed, None if summed or self._is_judged else doubt)
+        )
         if reduced and not summed and replicas.count() > 1:
             # Keras shares out a mean among the replicas only if it has taken that mean itself.
             return tf.where(self._rows > 0, result / replicas.count(), tf.zeros_like(result))

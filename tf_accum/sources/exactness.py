@@ -1,7 +1,7 @@
 """Says so, once, where micro-batches cannot give the large batch's weights."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import keras
 import numpy as np
@@ -9,8 +9,13 @@ import tensorflow as tf
 
 from tf_accum.frameworks.keras3 import models, optimizers
 from tf_accum.internals import graphs
+from tf_accum.rowwise.marks import Cause
 
 _TOLERANCE = 1e-5
+USE_SPLIT_MODE = (
+    "Split mode is exact: pass the whole batch, to accumulate(model, micro_batch_size=...) with no "
+    "steps."
+)
 
 
 class InexactWarning(UserWarning):
@@ -39,22 +44,27 @@ class Exactness:
     def forget(self, message: str) -> None:
         self._told.discard(message)
 
+    def warn_of_rows(self, message: str) -> None:
+        """For a cause that the whole batch, split, would not have."""
+        self.warn(f"{message} {USE_SPLIT_MODE}")
+
+    def check_causes(self, causes: Sequence[Cause]) -> None:
+        """Warns of the first certain cause of each culprit that `check_layers` does not know."""
+        for cause in causes:
+            is_new = cause.culprit not in self._told and not _problem_with(cause.layer)
+            if cause.is_certain and is_new:
+                self.warn_of_rows(f"{cause}, and sees only one micro-batch.")
+                self._told.update([cause.culprit] * self.splits)
+
     def check_layers(self) -> None:
-        self._check_each(_problem_with)
-
-    def check_cut_layers(self, *, training: bool) -> None:
-        """For the layers of Keras's whose ops are not followed."""
-        self._check_each(lambda layer: _mixing_by(layer, training))
-
-    def _check_each(self, problem_with: Callable[[keras.layers.Layer], str | None]) -> None:
         found: dict[str, list[str]] = {}
         for layer in models.layers_of(self._model):
-            if problem := problem_with(layer):
+            if problem := _problem_with(layer):
                 found.setdefault(problem, []).append(layer.name)
         for problem, names in found.items():
             if problem not in self._told:
                 more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-                self.warn(problem.format(", ".join(map(repr, names[:3])) + more))
+                self.warn_of_rows(problem.format(", ".join(map(repr, names[:3])) + more))
                 self._told.update([problem] * self.splits)
 
     def watch_proportions(self, message: str, numbers: Sequence[tf.Tensor]) -> None:
@@ -76,7 +86,7 @@ class Exactness:
         for message, extremes in self._shares.items():
             least, most = extremes.numpy()
             if np.any(most > least * (1 + _TOLERANCE)):
-                self.warn(message)
+                self.warn_of_rows(message)
             if window_is_empty:
                 extremes.assign(_no_extremes(len(least)))
 
@@ -85,19 +95,9 @@ def _no_extremes(count: int) -> np.ndarray:
     return np.array([[np.inf] * count, [-np.inf] * count])
 
 
-def _mixing_by(layer: keras.layers.Layer, training: bool) -> str | None:
-    kinds = keras.layers
-    if training and isinstance(layer, kinds.MixUp | kinds.CutMix):
-        return "layer {} pairs each row with one of its own micro-batch. Use it in the dataset."
-    along_axis = (
-        kinds.Softmax | kinds.UnitNormalization | kinds.LayerNormalization | kinds.RMSNormalization
-    )
-    if isinstance(layer, along_axis) and 0 in np.ravel(layer.axis):
-        return "layer {} works along axis 0, and sees only the rows of one micro-batch."
-    return None
-
-
-def _problem_with(layer: keras.layers.Layer) -> str | None:
+def _problem_with(layer: keras.layers.Layer | None) -> str | None:
+    if layer is None:
+        return None
     if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
         return (
             "BatchNormalization layer {} normalises each micro-batch by itself. Use "

@@ -14,10 +14,9 @@ import keras
 import tensorflow as tf
 
 from tf_accum import replicas
-from tf_accum.frameworks.keras3 import metrics, models
-from tf_accum.internals import graphs
+from tf_accum.frameworks.keras3 import metrics
 from tf_accum.overrides import overriding
-from tf_accum.sources.flow import KERAS, Flow, Op
+from tf_accum.sources.flow import Flow
 from tf_accum.sources.scope import Scope
 
 
@@ -60,7 +59,6 @@ class MetricWatcher:
 
     def __init__(self, model: keras.Model, flow: Flow, scope: Scope, *, holds_back: bool) -> None:
         self._model, self._flow, self._scope, self._holds_back = model, flow, scope, holds_back
-        flow.metric_listeners.append(self._check_counting)
         self._updates: dict[tuple[int, int], _Update] = {}
         # The results are kept too, so that no later tensor takes the id of one.
         self._readings: dict[int, tuple[Any, _Reading]] = {}
@@ -81,21 +79,8 @@ class MetricWatcher:
         ):
             yield
 
-    def _check_counting(self, op: Op) -> None:
-        is_add = op.type in ("AddV2", "AssignAddVariableOp") and op.culprit != KERAS
-        if not is_add or self._flow.rows == 1 or not _is_scalar(op.inputs[1]):
-            return
-        # Eagerly, a sum of weights or of hits can happen to be 1 too, so only a graph tells.
-        if tf.is_symbolic_tensor(op.inputs[1]) and graphs.constant_value(op.inputs[1]) == 1:
-            self._flow.report(
-                f"{op.culprit} counts its updates, and gets one for each micro-batch. Give it a "
-                "value for each row. No weight is affected"
-            )
-
     def _update_state(self, metric: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
-        # Keras's own metrics that count their steps are held back.
-        name = KERAS if models.is_stock(metric) else _name(metric)
-        with self._flow.within(name, is_metric=True):
+        with self._flow.within_metric():
             if self._holds_back and metrics.is_mean(metric):
                 return self._update_mean(metric, original, *args, **kwargs)
             if self._holds_back and metrics.wraps_function(metric):
@@ -113,16 +98,10 @@ class MetricWatcher:
     def _update_function(
         self, metric: Any, original: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
     ) -> Any:
-        with self._flow.within(_name(metric)):
-            values = metrics.values_of(metric, y_true, y_pred)
+        values = metrics.values_of(metric, y_true, y_pred)
         if sample_weight is not None or not _is_scalar(values):
             with metrics.giving(metric, values):
                 return original(y_true, y_pred, sample_weight)
-        if self._flow.averaged(values) is None:
-            self._flow.report(
-                f"{_name(metric)} reduces the batch by itself, and is taken to be a mean over its "
-                "rows or tokens. Return a value for each. No weight is affected"
-            )
         return self._hold_back(metric, values, None)
 
     def _hold_back(self, metric: Any, values: Any, sample_weight: Any) -> None:
@@ -133,12 +112,10 @@ class MetricWatcher:
         self._updates[place, earlier] = _Update(metric, _wide(values), weight)
 
     def _result(self, original: Any) -> Any:
-        with self._flow.within(is_metric=True):
+        with self._flow.within_metric():
             result = original()
         for path, leaf in keras.tree.flatten_with_path(result):
             self._readings[id(leaf)] = leaf, _Reading(original, path)
-            if isinstance(leaf, tf.Tensor):
-                self._flow.note_summary(leaf)
         return result
 
     def logged(self, logs: Any) -> Logged:
@@ -219,10 +196,6 @@ def _map_entries(fn: Callable[[Any], Any], nest: Any) -> Any:
         return {key: _map_entries(fn, part) for key, part in nest.items()}
     parts = [_map_entries(fn, part) for part in nest]
     return type(nest)(*parts) if hasattr(nest, "_fields") else type(nest)(parts)
-
-
-def _name(metric: Any) -> str:
-    return f"the metric {metric.name!r}"
 
 
 def _is_scalar(value: Any) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import keras
@@ -14,7 +14,6 @@ from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import graphs
 from tf_accum.overrides import override
 from tf_accum.sources.divisors import Share, Term, WatchedLoss, is_summed
-from tf_accum.sources.flow import KERAS, Flow
 from tf_accum.sources.scope import Scope
 
 
@@ -27,8 +26,7 @@ class LossRecord:
         summing: Whether the window adds up summed losses.
         share: Where the micro-batch stands.
         scope: The graph that the step runs in.
-        flow: What follows its rows, if anything does.
-        on_loss: Is given what `compute_loss` returns.
+        judged: The losses about which a survey has said all that there is to say.
         terms: Those computed so far.
         computed: Whether `compute_loss` has been called.
     """
@@ -37,8 +35,7 @@ class LossRecord:
     summing: bool
     share: Share
     scope: Scope = dataclasses.field(default_factory=Scope)
-    flow: Flow | None = None
-    on_loss: Callable[[Any], Any] = id
+    judged: Container[str] = ()
     terms: list[Term] = dataclasses.field(default_factory=list)
     computed: bool = False
     compiled_loss: Any = None
@@ -49,9 +46,6 @@ class LossRecord:
 
     def reachable_terms(self) -> list[Term]:
         return [term for term in self.terms if graphs.is_reachable(term.divisor)]
-
-    def within(self, culprit: str = KERAS) -> contextlib.AbstractContextManager[None]:
-        return self.flow.within(culprit) if self.flow else contextlib.nullcontext()
 
 
 def reduction_of(model: keras.Model) -> str:
@@ -90,10 +84,8 @@ class LossWatcher:
         if record is None:
             return original(*args, **kwargs)
         record.check_scope()
-        with record.within("compute_loss" if is_own else KERAS):
-            loss = graphs.inlined(original)(*args, **kwargs)
+        loss = graphs.inlined(original)(*args, **kwargs)
         record.computed = True
-        record.on_loss(loss)
         if is_own and loss is not record.compiled_loss:
             record.terms.append(_own_term(record))
         return loss
@@ -107,10 +99,10 @@ class LossWatcher:
             rows=record.rows,
             terms=record.terms,
             share=record.share,
-            flow=record.flow,
+            judged=record.judged,
         )
         record.check_scope()
-        with models.calling_losses_through(compiled, watch), record.within():
+        with models.calling_losses_through(compiled, watch):
             record.compiled_loss = original(*args, **kwargs)
         return record.compiled_loss
 

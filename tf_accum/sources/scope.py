@@ -7,7 +7,7 @@ from tf_accum.internals import graphs
 
 
 class CannotSplit(ValueError):
-    """The step must be given the whole batch. The message says why."""
+    """What the step does cannot be taken out of it. The message says why."""
 
 
 class Scope:

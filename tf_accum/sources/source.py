@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_accum import replicas, rows
+from tf_accum import replicas, rows, tracing
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import graphs
-from tf_accum.sources import logs, lookups, tracing
-from tf_accum.sources.conduct import Conduct
+from tf_accum.rowwise import draws
+from tf_accum.sources import logs, lookups
 from tf_accum.sources.divisors import Share, Term
 from tf_accum.sources.exactness import Exactness
 from tf_accum.sources.flow import Flow
 from tf_accum.sources.losses import LossRecord, LossWatcher
 from tf_accum.sources.scope import CannotSplit
+from tf_accum.sources.survey import Survey
 from tf_accum.windows.window import Gradient
 
 
@@ -50,6 +51,10 @@ class Applied(NamedTuple):
     trace: _Untouched
 
 
+# Is given a call of the optimizer as it is made, and the step's rows.
+AtOnce = Callable[[Applied, tf.Tensor], None]
+
+
 class Report(NamedTuple):
     """What a step did with a micro-batch.
 
@@ -73,14 +78,14 @@ class Receiver:
     """Takes the optimizer's place while a step runs.
 
     Attributes:
-        at_once: Is told of each call as it is made.
+        at_once: Without one, the calls are only noted.
         wants_keys: Whether sparse gradients need their keys.
     """
 
     record: LossRecord
-    at_once: Callable[[Applied, tf.Tensor], None] | None
+    at_once: AtOnce | None
     wants_keys: bool
-    conduct: Conduct | None
+    flow: Flow | None = None
     applied: list[Applied] = dataclasses.field(default_factory=list)
     _shrunk: Any = 1.0
 
@@ -100,11 +105,11 @@ class Receiver:
         keys: dict[int, tf.Tensor] = {}
         if self.at_once is None:
             record.scope.require("calls the optimizer")
-        if record.flow and self.conduct:
-            self.conduct.note_apply(grads)
+        if self.flow:
+            self.flow.has_applied = True
             for i, grad in enumerate(grads):
                 if self.wants_keys and isinstance(grad, tf.IndexedSlices):
-                    own = lookups.keys_of(grad, record.flow, record.rows)
+                    own = lookups.keys_of(grad, self.flow, record.rows)
                     keys |= {} if own is None else {i: own}
         reachable = record.reachable_terms()
         terms = reachable[sum(len(each.terms) for each in self.applied) :]
@@ -121,7 +126,7 @@ class GradientSource:
     """Runs a model's step with the optimizer's calls diverted, so it moves no weight.
 
     Attributes:
-        name: "train_step", "test_step" or "predict_step". Only the first gives gradients.
+        name: "train_step" or "test_step". Only the first gives gradients.
         step: That method, as it was before it was overridden.
         summing: Whether the window adds up summed losses.
         diverting: Gives the context in which the optimizer's calls go to a receiver.
@@ -133,6 +138,7 @@ class GradientSource:
     step: Callable[[Any], Any]
     losses: LossWatcher
     exactness: Exactness
+    survey: Survey
     summing: bool = False
     diverting: Callable[[Receiver], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     wants_keys: bool = False
@@ -153,9 +159,15 @@ class GradientSource:
             lambda inner: self._run(inner, share, follows), data, jit_compile=self.compiles
         )
 
-    def run_through(self, data: Any, share: Share, at_once: Callable[[Applied, Any], None]) -> Any:
+    def run_through(self, data: Any, share: Share, at_once: AtOnce) -> Any:
         """Has `at_once` update the weights from within the step, and returns the logs."""
         return self._run(data, share, False, at_once).logs
+
+    def run_unwatched(self, data: Any, at_once: AtOnce | None = None) -> Any:
+        """Likewise, with the loss just as Keras computes it, and with no XLA."""
+        record = LossRecord(_rows_of(data), self.summing, Share())
+        with self.diverting(Receiver(record, at_once, self.wants_keys)):
+            return graphs.inlined(self.step)(data)
 
     def run_plainly(self, data: Any) -> Any:
         return tracing.call(graphs.inlined(self.step), data, jit_compile=self.compiles)
@@ -173,88 +185,60 @@ class GradientSource:
         except CannotSplit:
             return True
 
-    def terms(self, data: Any) -> list[Term]:
+    def terms(self, data: Any, start: Any) -> list[Term]:
         """The terms of the loss of Keras's own step. A graph prunes what they do not need."""
 
         def run(inner: Any) -> list[Term]:
             rows = _rows_of(inner)
             record = LossRecord(rows, self.summing, Share(batch_rows=rows))
-            muted = logs.muted(self.model, record.scope)
-            with record.scope.unwrapping(), muted, self.losses.recording(record):
+            with (
+                record.scope.unwrapping(),
+                logs.muted(self.model, record.scope),
+                self.losses.recording(record),
+                draws.replacing(self.survey.draws, start, rows),
+                # As in the step itself, an observer keeps `micro_batched` layers from splitting.
+                Flow(inner).observing(),
+            ):
                 models.forward_loss(self.model, inner, training=self.name == "train_step")
             return record.terms
 
         return tracing.call(run, data, jit_compile=self.compiles)
 
-    def _run(
-        self,
-        data: Any,
-        share: Share,
-        follows: bool,
-        at_once: Callable[[Applied, Any], None] | None = None,
-    ) -> Report:
-        is_cut, trains = share.batch_rows is not None, self.name == "train_step"
-        record, conduct = LossRecord(_rows_of(data), self.summing, share), None
+    def _run(self, data: Any, share: Share, follows: bool, at_once: AtOnce | None = None) -> Report:
+        is_cut = share.batch_rows is not None
+        record = LossRecord(_rows_of(data), self.summing, share, judged=self._judged(is_cut))
+        flow = Flow(data) if follows else None
         with contextlib.ExitStack() as stack:
             stack.enter_context(record.scope.unwrapping())
             stack.enter_context(self.losses.recording(record))
-            if follows:
-                flow = Flow(data, masked=_can_mask(self.model), step_is_own=self.is_own)
-                conduct = Conduct(flow)
-                record.flow, record.on_loss = flow, conduct.note_loss
+            if is_cut:
+                stack.enter_context(draws.replacing(self.survey.draws, share.start, record.rows))
+            if flow:
                 watcher = logs.MetricWatcher(self.model, flow, record.scope, holds_back=is_cut)
                 stack.enter_context(watcher.watching())
                 stack.enter_context(flow.observing())
-            receiver = Receiver(record, at_once, self.wants_keys, conduct)
+            receiver = Receiver(record, at_once, self.wants_keys, flow)
             stack.enter_context(self.diverting(receiver))
             result = graphs.inlined(self.step)(data)
         if is_cut:
-            if self.name == "predict_step":
-                _check_joinable(result, flow)
             result = watcher.logged(result)
-            # A step that hides its loss has been warned of, or has given its weight.
-            if conduct and record.computed and self.name != "predict_step":
-                conduct.check_logs(result.logs)
-            self.exactness.check_cut_layers(training=trains)
-            for problem in flow.problems:
-                self.exactness.warn(f"{problem}.")
         elif graphs.under_xla():
             result = tf.nest.map_structure(logs.as_tensor, result)
-        if trains:
+        if self.name == "train_step":
             self._check(len(receiver.applied))
-        looks_back = conduct is not None and conduct.looks_back
+        looks_back = flow is not None and flow.looks_back
         return Report(record.rows, receiver.applied, record.reachable_terms(), result, looks_back)
 
+    def _judged(self, is_cut: bool) -> set[str]:
+        means = {name for name, is_even in self.survey.means.items() if is_even or is_cut}
+        return means | {cause.culprit for cause in self.survey.causes if cause.is_certain}
+
     def _check(self, applies: int) -> None:
-        self.exactness.check_layers()
         if applies != 1 and self.model.trainable_weights:
-            self.exactness.warn(
+            self.exactness.warn_of_rows(
                 f"train_step calls model.optimizer {applies} times, and each call is one "
-                "micro-batch. Call it once, and wrap other optimizers in AccumulatingOptimizer."
+                "micro-batch. Any other optimizer updates after every micro-batch."
             )
-
-
-def _check_joinable(outputs: Any, flow: Flow) -> None:
-    for path, output in keras.tree.flatten_with_path(outputs):
-        if not isinstance(output, tf.Tensor):
-            continue
-        name, shape = "the model's output" + "".join(f"[{key!r}]" for key in path), output.shape
-        fits = shape.rank is None or (shape.rank > 0 and shape[0] in (None, flow.rows))
-        if not fits or not flow.has_rows(output, first=True):
-            raise CannotSplit(f"{name}, of shape {shape}, does not have one entry for each row")
-        if (
-            flow.pads
-            and shape.rank != 1
-            and (tf.executing_eagerly() or not shape[1:].is_fully_defined())
-        ):
-            raise CannotSplit(f"{name} may be as wide as the batch's longest row")
-
-
-def _can_mask(model: keras.Model) -> bool:
-    return any(
-        isinstance(layer, keras.layers.Masking) or getattr(layer, "mask_zero", False)
-        for layer in models.layers_of(model)
-    )
 
 
 def _rows_of(data: Any) -> tf.Tensor:

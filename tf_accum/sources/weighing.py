@@ -35,13 +35,13 @@ def weight_of(terms: Sequence[Term], rows: tf.Tensor, summing: bool) -> Any:
 def check_doubts(terms: Sequence[Term], exactness: Exactness, *, hidden: bool) -> None:
     """`hidden` says that a gradient did not come from `compute_loss`."""
     if hidden:
-        exactness.warn(
+        exactness.warn_of_rows(
             "train_step computes its loss without compute_loss, which hides the weight, so "
             "micro-batches count by their rows. Pass weight= to the optimizer."
         )
     for term in terms:
         if term.doubt:
-            exactness.warn(f"{term.name} {term.doubt}.")
+            exactness.warn_of_rows(f"{term.name} {term.doubt}.")
 
 
 def check_terms(terms: Sequence[Term], rows: tf.Tensor, exactness: Exactness) -> None:
@@ -49,7 +49,7 @@ def check_terms(terms: Sequence[Term], rows: tf.Tensor, exactness: Exactness) ->
     means = [term for term in terms if not term.summed]
     sums = [term for term in terms if term.summed]
     if means and sums:
-        exactness.warn(
+        exactness.warn_of_rows(
             f"{sums[0].name} is a sum and {means[0].name} a mean, and a micro-batch has only "
             "one weight. Give them the same reduction."
         )

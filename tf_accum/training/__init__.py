@@ -4,10 +4,10 @@ from typing import Any
 
 import tf_accum
 from tf_accum.sources.exactness import InexactWarning
-from tf_accum.training.fit import accumulate
+from tf_accum.training.fit import accumulate, explain
 from tf_accum.training.optimizer import AccumulatingOptimizer
 
-__all__ = ["AccumulatingOptimizer", "InexactWarning", "accumulate"]
+__all__ = ["AccumulatingOptimizer", "InexactWarning", "accumulate", "explain"]
 
 
 def __getattr__(name: str) -> Any:

@@ -7,8 +7,9 @@ import keras
 import tensorflow as tf
 
 from tf_accum.accumulators import arguments
-from tf_accum.plans.pieces import checked_size
 from tf_accum.registry import Registry, default_registry
+from tf_accum.rows import checked_size
+from tf_accum.training import explanation
 from tf_accum.training.accumulation import Settings
 from tf_accum.training.keras_loop import KerasLoop
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, check_backend
@@ -81,6 +82,25 @@ def accumulate(
     )
     prepare(model, options, flushes=leftover == "flush")
     return model
+
+
+def explain(model: keras.Model) -> str:
+    """Says how a model's batches run: the plan, the size, and the layer or loss that caused them.
+
+    The plan is chosen when a step is first traced, so ask after one batch.
+
+    Example:
+        >>> print(tf_accum.explain(model))
+        Training batches of 4,096 run as 64 micro-batches of 64, in two passes (TwoPasses).
+          Why two: the loss 'info_nce' compares rows.
+        Why 64: it is the micro_batch_size that was given.
+    """
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"model must be a Keras 3 model, but is a {type(model).__name__}.")
+    if _ATTRIBUTE not in vars(model):
+        return f"Model {model.name!r} runs as under plain Keras. Give it to tf_accum.accumulate."
+    step = vars(model)[_ATTRIBUTE].step
+    return explanation.describe(step.settings, step.choices)
 
 
 class Options:

@@ -50,6 +50,7 @@ class KerasLoop:
         """`flushes` says whether an epoch's end applies what is left in the window."""
         model, step = self._model, self.step
         did_split, step.settings, self._flushes = step.splits, settings, flushes
+        step.choices.clear()
         step.attach()
         step.exactness.forget(_COMPILED_AGAIN)
         models.retrace(model)
@@ -60,6 +61,7 @@ class KerasLoop:
 
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
+        self.step.choices.clear()
         if self.step.splits:
             self.step.attach()
         return result
@@ -95,7 +97,7 @@ class KerasLoop:
         if accumulation is None:
             if step.spans_calls:
                 step.exactness.warn(_COMPILED_AGAIN)
-            return original(force)
+            return self._make_other_function(original, force)
         if model.train_function is not None and not force:
             return original(force)
         # The model may have been compiled again, with this optimizer and another loss.

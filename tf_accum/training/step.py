@@ -2,26 +2,30 @@
 
 import dataclasses
 import functools
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from tf_accum import replicas
+from tf_accum import replicas, rows
+from tf_accum.blocks.splitter import Splitter
 from tf_accum.frameworks.keras3 import models
 from tf_accum.frameworks.keras3.optimizers import loss_scaler
+from tf_accum.internals import graphs
 from tf_accum.overrides import override
-from tf_accum.plans import prediction
-from tf_accum.plans.pieces import Pieces
+from tf_accum.plans.one_pass import OnePass
 from tf_accum.plans.plan import Batch, Gathered, Plan
 from tf_accum.registry import ComponentSpec, default_registry
 from tf_accum.registry.declared import DeclaredState
+from tf_accum.rowwise.marks import Cause
+from tf_accum.sources import survey
 from tf_accum.sources.exactness import Exactness
 from tf_accum.sources.losses import LossWatcher, reduction_of
-from tf_accum.sources.scope import CannotSplit
 from tf_accum.sources.source import GradientSource
+from tf_accum.sources.survey import Survey
 from tf_accum.training.accumulation import Accumulation, Settings
+from tf_accum.training.explanation import Choice
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, caller_of
 from tf_accum.training.stage import Stage
 
@@ -29,89 +33,111 @@ Method = Callable[[Any], Any]
 
 
 class TrainStep:
-    """Takes the place of `train_step`, `test_step` and `predict_step` on one model instance."""
+    """Takes the place of `train_step`, `test_step` and `predict_step` on one model instance.
+
+    Attributes:
+        choices: How the first two have last run, by their names.
+    """
 
     def __init__(self, model: keras.Model, settings: Settings) -> None:
         self.model, self.settings = model, settings
         self.exactness = Exactness(model)
+        self.choices: dict[str, Choice] = {}
         self._losses = LossWatcher(model)
         self._plan = Stage(DeclaredState())
-        self._kept_whole: set[str] = set()
+        self._eager_survey: Survey | None = None
         override(model, "train_step", self._train)
         override(model, "test_step", self._test)
         override(model, "predict_step", self._predict)
 
     def _train(self, train_step: Method, data: Any) -> Any:
         accumulation = self.accumulation
-        if accumulation is None:
+        if accumulation is None and not self.splits:
             return train_step(data)
         # Split and gradient: the plan cuts the batch, has the source find each micro-batch's
         # gradient, and gathers those into the batch's.
-        gathered = self._run("train_step", train_step, data, accumulation, self._through_plan)
+        gathered = self._run("train_step", train_step, data, accumulation)
         # Window and update: the weights move if that fills the window.
         for contribution in gathered.contributions:
+            assert accumulation is not None
             accumulation.add(contribution)
         return gathered.logs
 
     def _test(self, test_step: Method, data: Any) -> Any:
-        if not self.splits:
-            return test_step(data)
-        return self._run("test_step", test_step, data, None, self._through_plan).logs
+        return (
+            self._run("test_step", test_step, data, None).logs if self.splits else test_step(data)
+        )
 
     def _predict(self, predict_step: Method, data: Any) -> Any:
-        if not self.splits:
+        if (splitter := self._splitter(predict_step)) is None:
             return predict_step(data)
-        if not models.has_own(self.model, "predict_step"):
-            # Keras drops any targets, which need not have the inputs' rows.
-            data = keras.utils.unpack_x_y_sample_weight(data)[:1]
-        return self._run("predict_step", predict_step, data, None, _predicted)
+        with splitter.splitting():
+            return graphs.inlined(predict_step)(data)
 
-    def _run(
-        self,
-        name: str,
-        step: Method,
-        data: Any,
-        to: Accumulation | None,
-        run: Callable[[Batch, bool], Any],
-    ) -> Any:
-        """Returns `run(batch, cut)`. A step that cannot be cut costs memory, and stays exact."""
-        size = self.settings.micro_batch_size
-        pieces = None if size is None else Pieces(data, size)
-        data = data if pieces is None else pieces.data
-        # Replicas must all take one plan, whatever their own rows.
-        is_large = pieces is not None and (not pieces.fits or replicas.count() > 1)
-        if is_large and name not in self._kept_whole:
-            try:
-                return run(
-                    Batch(data, pieces, self._source(name, step, to, self.exactness), to), True
-                )
-            except CannotSplit as error:
-                self._kept_whole.add(name)
-                warnings.warn(
-                    f"{name} gets each batch whole, because {error}. The result is exact, but "
-                    "needs the whole batch's memory.",
-                    stacklevel=2,
-                )
-        is_split = to is not None and self._splits_calls
-        exactness = self.exactness if is_split else Exactness(self.model, splits=False)
-        return run(Batch(data, pieces, self._source(name, step, to, exactness), to), False)
-
-    def _source(
-        self, name: str, step: Method, to: Accumulation | None, exactness: Exactness
-    ) -> GradientSource:
+    def _run(self, name: str, step: Method, data: Any, to: Accumulation | None) -> Gathered:
+        splitter, size = self._splitter(step), self.settings.micro_batch_size
+        data, most, cut = rows.as_tensors(data), None, False
+        if size is not None:
+            most = rows.most_known(data)
+            # Replicas must all take one plan, whatever their own rows.
+            cut = most is None or most > size or replicas.count() > 1
+        found = survey.of_step(self.model, name, data) if cut else Survey()
+        if to is None and name == "train_step":
+            found = Survey([Cause("the model", "has no optimizer"), *found.causes])
+        is_inexact = to is not None and self._splits_calls
+        if is_inexact:
+            found = self._check_windows(data, found, cut)
+        plan, is_forced = self._choose(cut, found.causes)
+        self.choices[name] = Choice(plan, is_forced, most, found.causes, splitter)
+        is_loud = is_inexact or (to is not None and to.spans_batches and cut)
+        exactness = self.exactness if is_loud else Exactness(self.model, splits=False)
         make = functools.partial(GradientSource, self.model, name, step, self._losses, exactness)
         if to is None:
-            return make(reduction_of(self.model) == "SUM")
-        return make(to.summing, to.diverting, to.keeps_slices)
+            source = make(found, reduction_of(self.model) == "SUM")
+        else:
+            source = make(found, to.summing, to.diverting, to.keeps_slices)
+        return self._plan.evaluate(Batch(data, splitter, source, to))
 
-    def _through_plan(self, batch: Batch, cut: bool) -> Gathered:
+    def _splitter(self, step: Method) -> Splitter | None:
+        if (size := self.settings.micro_batch_size) is None:
+            return None
+        wants_xla = bool(self.model.jit_compile) or graphs.asks_for_xla(step)
+        return Splitter(self.model, size, compiles=wants_xla and not graphs.under_xla())
+
+    def _check_windows(self, data: Any, found: Survey, cut: bool) -> Survey:
+        """Warns of what keeps several batches from adding up to a large one."""
+        self.exactness.check_layers()
+        # Only a built model can be called in a way that its own step may not call it.
+        if not self.model.built and models.has_own(self.model, "train_step"):
+            return found
+        training = self._eager_survey if tf.executing_eagerly() else None
+        training = training or survey.of_training(self.model, data)
+        if tf.executing_eagerly():
+            self._eager_survey = dataclasses.replace(training, counters=())
+        self.exactness.check_causes(training.causes)
+        return found if cut else training
+
+    def _choose(self, cut: bool, causes: Sequence[Cause]) -> tuple[str, bool]:
+        """Returns the plan's name, and whether it was forced."""
         settings, registry = self.settings, self.settings.registry
         if not any(isinstance(registry.create(name), Plan) for name in registry.names()):
             registry = default_registry
-        options = {"model": self.model, "micro_batch_size": settings.micro_batch_size, "cut": cut}
+        options = {
+            "model": self.model,
+            "micro_batch_size": settings.micro_batch_size,
+            "cut": cut,
+            "coupling": str(causes[0]) if causes and cut else None,
+        }
         spec = ComponentSpec(f"{self.model.name}'s plan", "Plan", options=options)
-        self._plan.choose(registry, spec, settings.forced(spec))
-        return self._plan.evaluate(batch)
+        forced = settings.forced(spec)
+        if forced and options["coupling"] and isinstance(registry.create(forced), OnePass):
+            self.exactness.warn(
+                f"{options['coupling']}, but {forced} was asked for. Its result is exact only if "
+                "rows do not interact; if they do not, you may filter this warning."
+            )
+            options["coupling"] = None
+        self._plan.choose(registry, spec, forced)
+        return self._plan.name, forced is not None
 
     @property
     def splits(self) -> bool:
@@ -124,7 +150,9 @@ class TrainStep:
 
     @property
     def _splits_calls(self) -> bool:
-        return self.spans_calls or self.model.distribute_strategy.num_replicas_in_sync > 1
+        """Whether the reference is a larger batch than any that the step sees."""
+        has_replicas = self.model.distribute_strategy.num_replicas_in_sync > 1
+        return self.spans_calls or (has_replicas and not self.splits)
 
     @property
     def accumulation(self) -> Accumulation | None:
@@ -139,7 +167,7 @@ class TrainStep:
 
     def attach(self) -> None:
         """Makes the compiled optimizer, if there is one, accumulate as `settings` say."""
-        model = self.model
+        model, self._eager_survey = self.model, None
         if getattr(model, "optimizer", None) is None:
             return
         optimizer = accumulating(model.optimizer)
@@ -164,12 +192,6 @@ class TrainStep:
         # Reading the count raises what XLA could not.
         held = int(self.model.optimizer.num_accumulated()) if self.accumulation else 0
         self.exactness.check_proportions(window_is_empty=held == 0)
-
-
-def _predicted(batch: Batch, cut: bool) -> Any:
-    if batch.pieces is None or not cut:
-        return batch.source.run_plainly(batch.data)
-    return prediction.predict(batch.source, batch.pieces)
 
 
 def accumulating(optimizer: Any) -> AccumulatingOptimizer:

@@ -40,6 +40,17 @@ def overriding_each(model: keras.Model, methods: Callable[[Any], dict[str, Any]]
         yield
 
 
+def is_compiled(model: keras.Model, metric: keras.metrics.Metric) -> bool:
+    """Whether it is one that was given to `compile`."""
+    compiled = model._compile_metrics
+    return compiled is not None and any(metric is each for each in compiled.metrics)
+
+
+def update_compiled(model: keras.Model, y_true: Any, y_pred: Any, sample_weight: Any) -> None:
+    if model._compile_metrics is not None:
+        model._compile_metrics.update_state(y_true, y_pred, sample_weight)
+
+
 def is_mean(metric: keras.metrics.Metric) -> bool:
     """Whether it averages the values that it is given."""
     return type(metric).update_state is keras.metrics.Mean.update_state

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import global_state, masking, symbolic_scope
+from keras.src.backend.common import masking, stateless_scope, symbolic_scope
 from keras.src.losses import loss as reductions
 from keras.src.random import seed_generator
 
@@ -16,11 +16,13 @@ from tf_accum.internals import graphs
 from tf_accum.overrides import overriding
 
 in_shape_inference = symbolic_scope.in_symbolic_scope
+in_stateless_scope = stateless_scope.in_stateless_scope
 mask_of = masking.get_keras_mask
 apply_mask = reductions.apply_mask
 to_same_rank = reductions.squeeze_or_expand_to_same_rank
 global_seed_generator = seed_generator.global_seed_generator
 
+_FROM_LOGITS = ("Sigmoid", "Softmax")
 # The method through which `compute_loss` passes each regulariser and `add_loss` term.
 EXTRA_LOSS_METHOD = "_aggregate_additional_loss"
 # The method with which `fit` and `evaluate` build a model under a strategy.
@@ -43,6 +45,21 @@ def added_losses(layer: keras.layers.Layer) -> list[Any]:
 def logits_of(tensor: tf.Tensor) -> Any:
     """The input of the softmax or sigmoid that made `tensor`, or None. A cross-entropy uses it."""
     return getattr(tensor, "_keras_logits", None)
+
+
+def notes_of(tensor: Any) -> tuple[Any, Any]:
+    """The mask and the logits that Keras would find for `tensor`. Either may be None."""
+    logits = logits_of(tensor)
+    if logits is None and tf.is_symbolic_tensor(tensor) and tensor.op.type in _FROM_LOGITS:
+        logits = tensor.op.inputs[0]
+    return mask_of(tensor), logits
+
+
+def set_notes(tensor: Any, mask: Any, logits: Any) -> None:
+    if mask is not None:
+        masking.set_keras_mask(tensor, mask)
+    if logits is not None:
+        tensor._keras_logits = logits
 
 
 def copy_notes(source: tf.Tensor, target: tf.Tensor, replace: Callable[[Any], Any]) -> None:
@@ -126,18 +143,16 @@ def output_count(model: keras.Model) -> int | None:
     return len(known.outputs) if isinstance(known, keras.Function) else None
 
 
+def forward(model: keras.Model, x: Any, *, training: bool) -> Any:
+    """As Keras's own steps call the model."""
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
 def forward_loss(model: keras.Model, data: Any, *, training: bool) -> None:
     """The part of Keras's own steps that leads to the loss."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-    predicted = model(x, training=training) if model._call_has_training_arg else model(x)
+    predicted = forward(model, x, training=training)
     model._compute_loss(x, y, predicted, sample_weight, training=training)
-
-
-def running_layer() -> keras.layers.Layer | None:
-    """The innermost layer whose name scope is open: the one that an op made now is named after."""
-    scopes = global_state.get_global_attribute("name_scope_stack") or ()
-    callers = (scope.caller for scope in reversed(scopes))
-    return next((each for each in callers if isinstance(each, keras.layers.Layer)), None)
 
 
 def is_stock(thing: Any) -> bool:

@@ -1,0 +1,159 @@
+"""Takes over the calls of a layer, and of the layers in it, to run them as blocks."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_accum import rows
+from tf_accum.blocks.program import Program
+from tf_accum.frameworks.keras3 import models
+from tf_accum.internals import copies, tapes
+from tf_accum.overrides import overriding
+from tf_accum.rowwise import attributes, trace
+from tf_accum.rowwise.analysis import Analysis
+from tf_accum.rowwise.effects import Effect
+from tf_accum.rowwise.marks import Cause
+from tf_accum.rowwise.trace import Trace, Untraceable
+
+
+class Splitter:
+    """A call that cannot be traced runs as it is, and the calls within it are tried in turn.
+
+    Attributes:
+        causes: For the parts of the calls so far that have had the whole batch.
+    """
+
+    def __init__(self, layer: keras.Layer, size: int, *, compiles: bool = False) -> None:
+        self.size, self.causes = size, dict[str, Cause]()
+        self._layer, self._compiles = layer, compiles
+        self._users, self._overrides = 0, contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def splitting(self) -> Iterator[None]:
+        """Replicas take turns within this, so the last to leave cleans up."""
+        if not self._users:
+            for layer in models.layers_of(self._layer):
+                self._overrides.enter_context(overriding(layer, call=self._in_place_of(layer)))
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users:
+                self._overrides.close()
+
+    def _in_place_of(self, layer: keras.Layer) -> Callable[..., Any]:
+        call = layer.call
+
+        @tapes.hide_from_autograph
+        @functools.wraps(call, updated=())
+        def split(*args: Any, **kwargs: Any) -> Any:
+            return self.call(layer, call, args, kwargs)
+
+        return split
+
+    def call(self, layer: keras.Layer, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Returns `call(*args, **kwargs)`, which is the layer's."""
+        parts = self._parts_of([args, kwargs]) if _can_split() else []
+        if not parts:
+            return call(*args, **kwargs)
+        with overriding(layer, call=call):
+            attempt = _Attempt(layer, args, kwargs, parts)
+        for cause in attempt.causes:
+            self.causes.setdefault(str(cause), cause)
+        if attempt.analysis is None:
+            return call(*args, **kwargs)
+        return attempt.run(self.size, self._compiles and not tf.executing_eagerly())
+
+    def _parts_of(self, arguments: Any) -> list[Any]:
+        """The tensors that may have more rows than a micro-batch, and their masks."""
+        given = tf.nest.flatten(arguments)
+        tensors = [x for x in given if isinstance(x, tf.Tensor) or trace.is_composite(x)]
+        tensors += [mask for each in tensors if (mask := models.mask_of(each)) is not None]
+        large = [
+            x for x in tensors if x.shape.rank and (x.shape[0] is None or x.shape[0] > self.size)
+        ]
+        return list({id(each): each for each in large}.values())
+
+
+def _can_split() -> bool:
+    """An observer of ops, such as saved-tensor hooks or one pass has, would miss a block's."""
+    is_aside = models.in_shape_inference() or models.in_stateless_scope() or trace.is_running()
+    return not (is_aside or tapes.op_observers())
+
+
+class _Attempt:
+    """One call, traced.
+
+    Attributes:
+        analysis: None if the trace cannot be run, and has been undone.
+    """
+
+    def __init__(self, layer: keras.Layer, args: Any, kwargs: Any, parts: list[Any]) -> None:
+        self._parts, self._trace = parts, Trace(models.layers_of(layer), cuts_composites=False)
+        self.analysis: Analysis | None = None
+        self.causes: list[Cause] = []
+
+        def call(*inner: Any) -> Any:
+            stand_ins = {id(part): own for part, own in zip(parts, inner, strict=True)}
+            for part, own in zip(parts, inner, strict=True):
+                mask = models.mask_of(part)
+                models.set_notes(own, stand_ins.get(id(mask), mask), models.logits_of(part))
+            own_args, own_kwargs = keras.tree.map_structure(
+                lambda each: stand_ins.get(id(each), each), (args, kwargs)
+            )
+            return layer.call(*own_args, **own_kwargs)
+
+        try:
+            self._result = self._trace.record(call, parts)
+        except Untraceable as error:
+            self.causes.append(error.cause)
+            return
+        graph = self._trace.graph
+        left = self._trace.attributes.tensors(graph)
+        self._exposed = trace.tensors_in([self._result, left], graph)
+        analysis = Analysis.of(self._trace, self._exposed)
+        self.causes += [step.cause for step in analysis.results(self._exposed) if step.cause]
+        self._values = self._given()
+        if analysis.opaque or not self._can_run(analysis):
+            self.causes += filter(None, [analysis.opaque])
+            self._trace.undo()
+        else:
+            self.analysis = analysis
+
+    def _given(self) -> dict[str, tf.Tensor]:
+        graph = self._trace.graph
+        inner = [*self._trace.inputs, *graph.internal_captures]
+        outer = [*tf.nest.flatten(self._parts, expand_composites=True), *graph.external_captures]
+        return {own.name: value for own, value in zip(inner, outer, strict=True)}
+
+    def _can_run(self, analysis: Analysis) -> bool:
+        # Eagerly, the seeds that a trace gives to stateful random ops would be the same each time.
+        draws = any(step.effect == Effect.DRAWS for step in analysis.steps.values())
+        return not (
+            (draws and tf.executing_eagerly())
+            or self._trace.graph.deferred_internal_captures
+            or copies.has_tangents(list(self._values.values()))
+        )
+
+    def run(self, size: int, compiles: bool) -> Any:
+        assert self.analysis is not None
+        graph = self._trace.graph
+        copies.watch_variables(graph)
+        copies.continue_op_seeds(graph)
+        most = tf.reduce_max([rows.count(part) for part in self._parts])
+        results = Program(self.analysis, self._values, most, size, compiles).run(self._exposed)
+        wholes = {own.name: each for own, each in zip(self._exposed, results, strict=True)}
+
+        def whole(tensor: Any) -> Any:
+            is_own = tf.is_symbolic_tensor(tensor) and tensor.graph is graph
+            return wholes.get(tensor.name) if is_own else tensor
+
+        for own in self._exposed:
+            models.set_notes(whole(own), *map(whole, models.notes_of(own)))
+        self._trace.attributes.replace(graph, whole)
+        return attributes.substituted(self._result, graph, whole)

@@ -1,0 +1,62 @@
+"""What is known of Keras's own layers, losses and metrics."""
+
+from typing import Any
+
+import keras
+
+from tf_accum.frameworks.keras3 import models
+
+# Row-wise, but through loops, ragged tensors or ops that move the rows about.
+_OPAQUE = frozenset(
+    [
+        "CTC",
+        "CategoryEncoding",
+        "Conv1D",
+        "Conv2D",
+        "Conv3D",
+        "ConvLSTM1D",
+        "ConvLSTM2D",
+        "ConvLSTM3D",
+        "DepthwiseConv1D",
+        "DepthwiseConv2D",
+        "Discretization",
+        "GRU",
+        "HashedCrossing",
+        "Hashing",
+        "IntegerLookup",
+        "LSTM",
+        "RNN",
+        "SeparableConv1D",
+        "SeparableConv2D",
+        "SimpleRNN",
+        "StringLookup",
+    ]
+)
+_ACTIVATIONS = ("activation", "recurrent_activation")
+
+
+def function_of(thing: Any) -> Any:
+    """The function that a `Lambda` layer, or a loss or metric made from one, wraps; or None."""
+    if isinstance(thing, keras.layers.Lambda):
+        return thing.function
+    return getattr(thing, "_fn" if isinstance(thing, keras.Metric) else "fn", None)
+
+
+def is_opaque_row_wise(thing: Any) -> bool:
+    """Whether it is one of Keras's that keeps rows apart, though its ops may not show it."""
+    if not models.is_stock(type(thing)) or getattr(thing, "stateful", False):
+        return False
+    if isinstance(thing, keras.layers.TextVectorization):
+        config = thing.get_config()
+        has_width = config["output_mode"] != "int" or config["output_sequence_length"]
+        return bool(has_width) and not any(callable(config[k]) for k in ("split", "standardize"))
+    parts = models.layers_of(thing) if isinstance(thing, keras.Layer) else []
+    functions = [getattr(part, key, None) for part in parts for key in _ACTIVATIONS]
+    if not all(models.is_stock(each) for each in [*parts, *functions] if each is not None):
+        return False
+    return type(thing).__name__ in _OPAQUE
+
+
+def is_sum_over_rows(regulariser: Any) -> bool:
+    kinds = keras.regularizers
+    return type(regulariser) in (kinds.L1, kinds.L2, kinds.L1L2)

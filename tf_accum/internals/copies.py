@@ -1,0 +1,122 @@
+"""The private names behind reading a traced graph's ops, and running them somewhere else."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context, execute, forwardprop_util
+from tensorflow.python.framework import random_seed
+from tensorflow.python.ops import handle_data_util, resource_variable_ops
+
+# They tie an op to its own graph.
+_LOCAL_ATTRIBUTES = ("_class", "_gradient_op_type", "_output_shapes")
+
+
+def is_stateful(op: tf.Operation) -> bool:
+    return bool(op._is_stateful)
+
+
+def has_custom_gradient(op: tf.Operation) -> bool:
+    """Whether the op ends a `tf.custom_gradient`, or the like."""
+    if op.type not in ("Identity", "IdentityN"):
+        return False
+    return op._gradient_function is not None or "_gradient_op_type" in op.node_def.attr
+
+
+def inner_graphs(op: tf.Operation) -> list[Any]:
+    """Those of the functions that a call, a branch or a loop runs."""
+    return [function.graph for function in _functions(op)]
+
+
+def _functions(op: tf.Operation) -> list[Any]:
+    names = []
+    for attribute in op.op_def.attr:
+        if attribute.type in ("func", "list(func)"):
+            names += [each.name for each in tf.nest.flatten(op.get_attr(attribute.name))]
+    return [op.graph._get_function(name) for name in names]
+
+
+def run(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Does what `op` does, on other inputs: eagerly, or in the current graph. No tape sees it."""
+    with tf.device(op.device) if op.device else contextlib.nullcontext():
+        if not tf.executing_eagerly():
+            return _copy(op, inputs)
+        if op.type == "Const":
+            return [tf.constant(tf.make_ndarray(op.get_attr("value")), op.outputs[0].dtype)]
+        arguments = list(inputs), _attributes(op), context.context()
+        return list(execute.quick_execute(op.type.encode(), len(op.outputs), *arguments) or ())
+
+
+def record(op: tf.Operation, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]) -> None:
+    """Shows the tapes what `run` did, with the gradient that is registered for that type of op."""
+    if inputs and outputs and execute.must_record_gradient():
+        execute.record_gradient(op.type, list(inputs), _attributes(op), list(outputs))
+
+
+def _copy(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    graph = tf.compat.v1.get_default_graph()
+    for function in _functions(op):
+        graph._add_function_recursive(function)
+    attributes = {k: v for k, v in op.node_def.attr.items() if k not in _LOCAL_ATTRIBUTES}
+    dtypes = [output.dtype for output in op.outputs]
+    copy = graph._create_op_internal(op.type, list(inputs), dtypes, None, op.name, attributes)
+    for old, new in zip(op.outputs, copy.outputs, strict=True):
+        new.set_shape(old.shape)
+        handle_data_util.copy_handle_data(old, new)
+    return list(copy.outputs)
+
+
+def _attributes(op: tf.Operation) -> tuple[Any, ...]:
+    def plain(kind: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [plain(kind[5:-1], each) for each in value]
+        if kind == "shape":
+            return None if value.unknown_rank else tf.TensorShape(value).as_list()
+        if kind == "type":
+            return value.as_datatype_enum
+        return value.name if kind == "func" else value
+
+    pairs = ((each.name, plain(each.type, op.get_attr(each.name))) for each in op.op_def.attr)
+    return tuple(part for pair in pairs for part in pair)
+
+
+def placeholder_like(tensor: tf.Tensor) -> tf.Tensor:
+    placeholder = tf.compat.v1.placeholder(tensor.dtype, tensor.shape)
+    handle_data_util.copy_handle_data(tensor, placeholder)
+    return placeholder
+
+
+def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
+    """That of the variable behind a resource handle. None for any other tensor."""
+    if handle.dtype != tf.resource:
+        return None
+    data = resource_variable_ops.get_eager_safe_handle_data(handle)
+    parts = data.shape_and_type if data is not None else ()
+    return tf.as_dtype(parts[0].dtype) if len(parts) == 1 else None
+
+
+def read(handle: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=variable_dtype(handle))
+
+
+def assign(handle: tf.Tensor, value: tf.Tensor) -> None:
+    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+
+def watch_variables(graph: Any) -> None:
+    """Has the tapes, and the graph being traced, treat the variables of `graph` as used."""
+    for variable in graph.variables:
+        resource_variable_ops.variable_accessed(variable)
+
+
+def has_tangents(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether a `ForwardAccumulator` follows any of them."""
+    return bool(forwardprop_util.pack_tangents(list(tensors)).tangents)
+
+
+def continue_op_seeds(earlier: Any) -> None:
+    """Has the current graph's stateful random ops go on from the seeds of another graph's."""
+    counts = random_seed._graph_to_seed_dict
+    if earlier is not None and not tf.executing_eagerly():
+        counts[tf.compat.v1.get_default_graph()] = counts.get(earlier, 0)

@@ -1,0 +1,49 @@
+"""The plan that is always right: the step runs whole, and the model's blocks in micro-batches."""
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from tf_accum import gradients, replicas
+from tf_accum.plans import whole_batch
+from tf_accum.plans.plan import Batch, Gathered, Plan, check_slices
+from tf_accum.registry import ComponentSpec, register
+from tf_accum.sources.source import Applied
+from tf_accum.sources.weighing import weigh
+from tf_accum.windows.window import MicroBatch
+
+
+@register
+class TwoPasses(Plan):
+    """The optimizer gets the batch's gradient from within the step, as under plain Keras."""
+
+    def objection(self, spec: ComponentSpec) -> str | None:
+        return None if spec.options["micro_batch_size"] else "there is no micro_batch_size"
+
+    def run(self, batch: Batch) -> Gathered:
+        assert batch.splitter is not None
+        source, windows = batch.source, batch.windows
+        with batch.splitter.splitting():
+            if windows is None:
+                logs = source.run_unwatched(batch.data)
+            elif windows.spans_batches:
+                logs = whole_batch.run_through(batch, batch.data)
+            else:
+                logs = source.run_unwatched(batch.data, functools.partial(_update, batch))
+        return Gathered([], logs)
+
+
+def _update(batch: Batch, applied: Applied, rows: tf.Tensor) -> None:
+    """Keras adds up the replicas' gradients, whatever their rows."""
+    source, windows = batch.source, batch.windows
+    assert windows is not None
+    check_slices(batch, applied.grads)
+    grads: Any = applied.grads
+    if applied.weight is not None:
+        own = weigh(applied, rows, source.summing, source.exactness)
+    else:
+        if replicas.count() > 1:  # A loss of no rows may have a gradient of NaN.
+            grads = [None if g is None else gradients.times(g, rows > 0) for g in grads]
+        own = MicroBatch(grads, 1.0, float(1 if source.summing else replicas.count()))
+    windows.add(windows.contribution(own, applied.trace.value))

@@ -1,0 +1,145 @@
+"""Traces code for any number of rows, and notes whose code made each op. The graph is never run."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_accum.frameworks.keras3 import models
+from tf_accum.internals import copies, graphs
+from tf_accum.overrides import overriding
+from tf_accum.rowwise import declared
+from tf_accum.rowwise.attributes import Attributes
+from tf_accum.rowwise.marks import Cause
+
+_LOCAL = threading.local()
+
+
+def is_running() -> bool:
+    """Whether this thread is making a `Trace`, which wants a layer's own ops and no others."""
+    return getattr(_LOCAL, "is_running", False)
+
+
+@dataclasses.dataclass(eq=False)
+class Span:
+    """The ops of one call of a layer, a loss or a metric.
+
+    Attributes:
+        name: What messages call it.
+        start: The place of its first op in the graph.
+        stop: One past that of its last.
+        outputs: What it returned, with any masks and logits.
+    """
+
+    name: str
+    owner: Any
+    is_trusted: bool
+    start: int
+    stop: int = 0
+    outputs: Sequence[tf.Tensor] = ()
+
+
+class Untraceable(Exception):
+    """The code needs values, or a known number of rows."""
+
+    def __init__(self, culprit: str, error: Exception) -> None:
+        super().__init__(culprit)
+        deed = f"cannot be traced for an unknown number of rows ({type(error).__name__})"
+        self.cause = Cause(culprit, deed)
+
+
+class Trace:
+    """Call `record` once; then `attributes.replace` or `undo`.
+
+    Attributes:
+        graph: What was traced.
+        ops: Its ops, in the order that they were made.
+        inputs: Its tensors for those that were given.
+        components: Those of them that make up a ragged or sparse tensor.
+        spans: In the order that they began.
+    """
+
+    def __init__(self, layers: Iterable[keras.Layer], *, cuts_composites: bool) -> None:
+        """`cuts_composites` says whether ragged and sparse tensors will be cut by their rows."""
+        self._layers, self._cuts_composites = list(layers), cuts_composites
+        self.attributes = Attributes(self._layers)
+        self.graph: Any = None
+        self.spans: list[Span] = []
+
+    def record(self, fn: Callable[..., Any], parts: Sequence[Any]) -> Any:
+        """Returns `fn(*parts)`, for stand-ins that do not know their number of rows."""
+        outer, results = graphs.current_graph(), []
+
+        def traced(*inner: Any) -> None:
+            self.undo()  # A function that makes variables is traced twice.
+            self.graph, self.spans = graphs.current_graph(), []
+            copies.continue_op_seeds(outer)
+            results.append(fn(*inner))
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(overriding(_LOCAL, is_running=True))
+            for layer in self._layers:
+                stack.enter_context(overriding(layer, call=self._noting(layer)))
+            try:
+                function = tf.function(traced, autograph=False)
+                self._function = function.get_concrete_function(*map(_for_any_rows, parts))
+            except Exception as error:
+                self.undo()
+                failed = [span.name for span in self.spans if not span.stop]
+                who = failed[-1] if failed else "the model's step"
+                raise Untraceable(who, error) from error
+        self.ops: list[tf.Operation] = self.graph.get_operations()
+        owners = [part for part in parts for _ in tf.nest.flatten(part, expand_composites=True)]
+        self.inputs: list[tf.Tensor] = self.graph.inputs[: len(owners)]
+        pairs = zip(self.inputs, owners, strict=True)
+        self.components = [own for own, part in pairs if is_composite(part)]
+        return results[-1]
+
+    def undo(self) -> None:
+        if self.graph is not None:
+            self.attributes.restore(self.graph)
+
+    def within(self, name: str, owner: Any, fn: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+        """Calls `fn` as the code of `owner`."""
+        if graphs.current_graph() is not self.graph:
+            return fn(*args, **kw)
+        span = Span(name, owner, declared.is_trusted(owner), self.graph.num_operations())
+        self.spans.append(span)
+        result = fn(*args, **kw)
+        span.stop, span.outputs = self.graph.num_operations(), tensors_in(result, self.graph)
+        if not self._cuts_composites and any(
+            map(is_composite, tf.nest.flatten([args, kw, result]))
+        ):
+            span.is_trusted = False
+        return result
+
+    def _noting(self, layer: keras.Layer) -> Callable[..., Any]:
+        name = f"{'model' if isinstance(layer, keras.Model) else 'layer'} {layer.name!r}"
+        call = graphs.inlined(layer.call)
+        noting = functools.partial(self.within, name, layer, call)
+        return functools.wraps(call, updated=())(lambda *args, **kw: noting(*args, **kw))
+
+
+def is_composite(part: Any) -> bool:
+    return isinstance(part, tf.RaggedTensor | tf.SparseTensor)
+
+
+def tensors_in(result: Any, graph: tf.Graph) -> list[tf.Tensor]:
+    """The graph's tensors in a nest, and the masks and logits that Keras finds through them."""
+    leaves = [x for x in tf.nest.flatten(result) if isinstance(x, tf.Tensor) or is_composite(x)]
+    leaves += [note for leaf in leaves for note in models.notes_of(leaf) if note is not None]
+    flat = tf.nest.flatten(leaves, expand_composites=True)
+    return list({x.name: x for x in flat if tf.is_symbolic_tensor(x) and x.graph is graph}.values())
+
+
+def _for_any_rows(part: Any) -> Any:
+    shape = [None, *part.shape[1:]] if part.shape.rank else part.shape
+    if isinstance(part, tf.RaggedTensor):
+        return tf.RaggedTensorSpec(shape, part.dtype, part.ragged_rank, part.row_splits.dtype)
+    kind = tf.SparseTensorSpec if isinstance(part, tf.SparseTensor) else tf.TensorSpec
+    return kind(shape, part.dtype)

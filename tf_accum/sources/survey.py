@@ -1,0 +1,208 @@
+"""Finds out whether Keras's own step on a batch is the sum of its steps on micro-batches."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_accum import rows
+from tf_accum.frameworks.keras3 import metrics, models, stock
+from tf_accum.overrides import overriding
+from tf_accum.rowwise import declared, sums
+from tf_accum.rowwise.analysis import Analysis, is_counter
+from tf_accum.rowwise.effects import Effect
+from tf_accum.rowwise.marks import Cause
+from tf_accum.rowwise.trace import Span, Trace, Untraceable, tensors_in
+from tf_accum.sources.divisors import is_summed
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """What a trace of the forward pass, the losses and the metrics has shown.
+
+    Attributes:
+        causes: The reasons why one pass may not give the batch's result.
+        draws: For each random op in turn, whether it has numbers for each row.
+        counters: The handles of the integer variables that the step moves, such as seeds.
+        means: The losses that return the plain mean of their rows; and whether each row is known to
+            have as many values in every batch.
+    """
+
+    causes: Sequence[Cause] = ()
+    draws: Sequence[bool] = ()
+    counters: Sequence[tf.Tensor] = ()
+    means: Mapping[str, bool] = dataclasses.field(default_factory=dict)
+
+
+def of_step(model: keras.Model, name: str, data: Any) -> Survey:
+    """`name` is "train_step" or "test_step"."""
+    for method in (name, "compute_loss", "compute_metrics"):
+        if models.has_own(model, method):
+            return Survey([Cause(f"the model's own {method}", "may compare rows")])
+    if len(set(rows.known_counts(data).values())) > 1:
+        return Survey([Cause("the batch", "has parts with different numbers of rows")])
+    return _Surveyor(model, training=name == "train_step", with_metrics=True).survey(data)
+
+
+def of_training(model: keras.Model, data: Any) -> Survey:
+    """For what moves the weights in Keras's own step, whether or not the model runs that one."""
+    return _Surveyor(model, training=True, with_metrics=False).survey(data)
+
+
+@dataclasses.dataclass
+class _Values:
+    """What a loss or a metric's function has returned."""
+
+    name: str
+    tensor: Any
+    may_be_mean: bool
+
+
+class _Surveyor:
+    def __init__(self, model: keras.Model, *, training: bool, with_metrics: bool) -> None:
+        self._model, self._training, self._with_metrics = model, training, with_metrics
+        self._trace = Trace(models.layers_of(model), cuts_composites=True)
+
+    def survey(self, data: Any) -> Survey:
+        flat, trace = tf.nest.flatten(data), self._trace
+        places = [i for i, part in enumerate(flat) if rows.has_rows(part)]
+
+        def step(*parts: Any) -> None:
+            given = dict(zip(places, parts, strict=True))
+            self._step(tf.nest.pack_sequence_as(data, [given.get(*x) for x in enumerate(flat)]))
+
+        try:
+            trace.record(step, [flat[i] for i in places])
+        except Untraceable as error:
+            return Survey([error.cause])
+        self._note_added_losses()
+        if tf.executing_eagerly():
+            for layer in trace.attributes.with_new_numbers():
+                self._causes.append(Cause(f"layer {layer.name!r}", "keeps state in Python"))
+        trace.undo()
+        return self._judge()
+
+    def _step(self, data: Any) -> None:
+        self._causes: list[Cause] = []
+        self._values: list[_Values] = []
+        self._needed: list[tf.Tensor] = []
+        self._reductions: list[Any] = []
+        model = self._model
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+        predicted = models.forward(model, x, training=self._training)
+        self._needed += tensors_in(
+            list(map(models.mask_of, tf.nest.flatten(predicted))), self._graph
+        )
+        if (compiled := models.compiled_loss(model)) is not None:
+            with models.calling_losses_through(compiled, functools.partial(_Loss, self._on_loss)):
+                compiled(y, predicted, weights)
+        if self._with_metrics:
+            with metrics.overriding_each(model, self._metric_methods):
+                metrics.update_compiled(model, y, predicted, weights)
+
+    @property
+    def _graph(self) -> Any:
+        return self._trace.graph
+
+    def _on_loss(self, loss: Any, name: str, y_true: Any, y_pred: Any, weights: Any) -> Any:
+        name, call = f"the loss {name!r}", loss.call
+        if not models.is_stock(type(loss).__call__):
+            self._causes.append(Cause(name, "has its own __call__"))
+        is_plain = weights is None and models.mask_of(y_pred) is None and not is_summed(loss)
+
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            values = self._trace.within(name, loss, call, *args, **kwargs)
+            self._values.append(_Values(name, values, is_plain))
+            self._needed += tensors_in(models.mask_of(values), self._graph)
+            return values
+
+        self._reductions.append(loss.reduction)
+        with overriding(loss, call=noting):
+            return loss(y_true, y_pred, weights)
+
+    def _metric_methods(self, metric: Any) -> dict[str, Any]:
+        name, update = f"the metric {metric.name!r}", metric.update_state
+
+        def update_state(y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+            within = functools.partial(self._trace.within, name, metric)
+            if metrics.wraps_function(metric):
+                values = within(metrics.values_of, metric, y_true, y_pred)
+                self._values.append(_Values(name, values, sample_weight is None))
+            elif not (models.is_stock(metric) or declared.is_trusted(metric)):
+                within(update, y_true, y_pred, sample_weight=sample_weight)
+
+        return {"update_state": update_state} if metrics.is_compiled(self._model, metric) else {}
+
+    def _note_added_losses(self) -> None:
+        """An activity regulariser adds its term after the layer's call, and `add_loss` within."""
+        places = {op.name: place for place, op in enumerate(self._trace.ops)}
+        for layer in models.layers_of(self._model):
+            own = [span for span in self._trace.spans if span.owner is layer]
+            for loss in models.added_losses(layer):
+                place = places.get(loss.op.name, -1) if tf.is_symbolic_tensor(loss) else -1
+                is_within = any(span.start <= place < span.stop for span in own)
+                if is_within or not stock.is_sum_over_rows(layer.activity_regularizer):
+                    self._causes.append(Cause(f"layer {layer.name!r}", "adds a loss of its own"))
+                else:
+                    self._needed += [output for span in own for output in span.outputs]
+        is_unreduced = [reduction in (None, "none") for reduction in self._reductions]
+        has_more = any(map(models.added_losses, models.layers_of(self._model))) or any(
+            variable.regularizer for variable in self._model.trainable_weights
+        )
+        if any(is_unreduced) and (has_more or not all(is_unreduced)):
+            deed = "stands beside a reduced term, which Keras then counts for each row"
+            self._causes.append(Cause("a loss with reduction=None", deed))
+
+    def _judge(self) -> Survey:
+        values = tensors_in([each.tensor for each in self._values], self._graph)
+        analysis = Analysis.of(self._trace, [*values, *self._needed])
+        needed, means, late = list(self._needed), {}, []
+        for each in self._values:
+            tensors = tensors_in(each.tensor, self._graph)
+            is_scalar = len(tensors) == 1 and tensors[0].shape.rank == 0
+            averaged = each.may_be_mean and is_scalar and sums.averaged_rows(analysis, tensors[0])
+            if averaged:
+                means[each.name] = all(x.shape.as_list().count(None) == 1 for x in averaged)
+            elif not tensors or any(analysis.axis_of(tensor) != 0 for tensor in tensors):
+                late.append(Cause(each.name, "does not return values for each row"))
+            needed += averaged or tensors
+        targets, counters = [each.op for each in needed], {}
+        for step in analysis.steps.values():
+            if step.span is None or step.effect <= Effect.CHECKS:
+                continue
+            summed = sums.summed_rows(analysis, step.op) if _is_metric(step.span) else None
+            targets += [step.op] if summed is None else [each.op for each in summed]
+            if summed is None and is_counter(step.op) and not step.cause:
+                counters[step.op.inputs[0].name] = step.op.inputs[0]
+        found = [step.cause for step in analysis.needed_by(targets) if step.cause]
+        graph = self._graph
+        outer = {
+            x.name: y for x, y in zip(graph.internal_captures, graph.external_captures, strict=True)
+        }
+        causes = [*filter(None, [analysis.opaque]), *found, *self._causes, *late]
+        return Survey(
+            list({str(cause): cause for cause in causes}.values()),
+            list(analysis.draws.values()),
+            [outer[name] for name in counters if name in outer],
+            means,
+        )
+
+
+class _Loss:
+    """Stands in for one output's loss."""
+
+    def __init__(self, on_call: Callable[..., Any], loss: Any, name: str) -> None:
+        self._loss, self._call = loss, functools.partial(on_call, loss, name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loss, name)
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        return self._call(y_true, y_pred, sample_weight)
+
+
+def _is_metric(span: Span) -> bool:
+    return isinstance(span.owner, keras.Metric)

@@ -1,0 +1,82 @@
+"""Says in words how a model's batches run, and why."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from tf_accum.blocks.splitter import Splitter
+from tf_accum.rowwise.marks import Cause
+from tf_accum.training.accumulation import Settings
+
+_MOST_CAUSES = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The plan of one of a model's steps, as of its latest trace.
+
+    Attributes:
+        plan: The component's name.
+        rows: The batch's on one replica, if the trace knew them.
+        causes: What speaks against one pass.
+        splitter: Has since noted what gets the whole batch.
+    """
+
+    plan: str
+    is_forced: bool
+    rows: int | None
+    causes: Sequence[Cause]
+    splitter: Splitter | None
+
+
+def describe(settings: Settings, choices: dict[str, Choice]) -> str:
+    """`choices` are by the names of the steps."""
+    size = settings.micro_batch_size
+    lines = [_window(settings)] if settings.size.steps != 1 else []
+    if size is None:
+        lines.append("Each batch runs as it is given (WholeBatch): there is no micro_batch_size.")
+        causes = [cause for each in choices.values() for cause in each.causes if cause.is_certain]
+        return "\n".join(lines + [f"Not exact: {_listed(causes)}."] * bool(causes))
+    if not choices:
+        lines.append(f"Batches will run in micro-batches of {size:,}. The first decides the plan.")
+    for name, title in (("train_step", "Training"), ("test_step", "Evaluation")):
+        if name in choices:
+            lines += _choice(title, choices[name], size)
+    return "\n".join([*lines, f"Why {size:,}: it is the micro_batch_size that was given."])
+
+
+def _window(settings: Settings) -> str:
+    steps, weight = settings.size.steps, settings.size.weight
+    limits = [] if steps is None else ["a varying number of" if callable(steps) else f"{steps:,}"]
+    limits = [f"{each} batches" for each in limits]
+    limits += [f"batches with a weight of {weight:,g}"] * (weight != float("inf"))
+    return f"An update takes {', or '.join(limits)}."
+
+
+def _choice(title: str, choice: Choice, size: int) -> list[str]:
+    batches, count = f"{title} batches", ""
+    if choice.rows is not None:
+        batches, count = f"{batches} of {choice.rows:,}", f"{-(-choice.rows // size):,} "
+    if choice.plan == "WholeBatch":
+        return [f"{batches} run whole (WholeBatch), as they are no larger than {size:,}."]
+    passes = {"OnePass": "in one pass (OnePass)", "TwoPasses": "in two passes (TwoPasses)"}
+    how = passes.get(choice.plan, f"through {choice.plan}")
+    lines = [f"{batches} run as {count}micro-batches of {size:,}, {how}."]
+    if choice.is_forced:
+        lines.append("  Why: component= asks for it.")
+    if choice.causes:
+        lead = "Why two" if choice.plan == "TwoPasses" else "May be inexact"
+        lines.append(f"  {lead}: {_listed(choice.causes)}.")
+    elif not choice.is_forced:
+        lines.append("  Why one: every layer, loss and metric works row by row.")
+    if choice.splitter and choice.splitter.causes:
+        whole = _listed(list(choice.splitter.causes.values()))
+        lines.append(f"  Within the model, the whole batch is held where {whole}.")
+    return lines
+
+
+def _listed(causes: Sequence[Cause]) -> str:
+    """The first for each culprit, since the rest follow from it as a rule."""
+    first = {cause.culprit: cause for cause in reversed(causes)}
+    named = [str(first[each]) for each in dict.fromkeys(cause.culprit for cause in causes)]
+    more = len(named) - _MOST_CAUSES
+    return "; ".join(named[:_MOST_CAUSES] + [f"and {more} more"] * (more > 0))
