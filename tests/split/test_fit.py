@@ -367,7 +367,7 @@ def test_a_bad_size_leaves_the_model(size, error):
 def test_parts_that_disagree_on_their_rows_are_named():
     model, _ = pair(mlp, compiling=lambda: {"steps_per_execution": 2})
     before = weights_of(model)
-    with pytest.raises(ValueError, match="25 and 24|24 and 25"):
+    with pytest.raises(ValueError, match=r"25 and 24|24 and 25"):
         model.train_on_batch(X, Y[:24])
     uneven = tf.data.Dataset.zip(
         *(tf.data.Dataset.from_tensor_slices(part).batch(rows) for part, rows in ((X, 8), (Y, 9)))

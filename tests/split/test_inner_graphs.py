@@ -83,7 +83,10 @@ def test_a_step_with_inner_graphs_is_split(kind, replicas):
 @pytest.mark.filterwarnings("ignore::tf_accum.InexactWarning")
 def test_one_pass_cannot_be_forced_on_them():
     model, _ = pair(lambda: mlp(WithHelper), component="OnePass")
-    with pytest.raises(ValueError, match="computes its loss inside"):
+    with (
+        pytest.warns(tf_accum.InexactWarning, match="but OnePass was asked for"),
+        pytest.raises(ValueError, match="computes its loss inside"),
+    ):
         model.train_on_batch(X, Y)
 
 

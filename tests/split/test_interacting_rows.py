@@ -67,7 +67,7 @@ MIXERS = {
     "halves": lambda x: tf.reshape(tf.nn.softmax(tf.reshape(x, [2, -1, 4]), 0), [-1, 4]),
     "neighbours": lambda x: tf.reshape(tf.nn.softmax(tf.reshape(x, [-1, 32])), [-1, 4]),
     "count": lambda x: x * 8 / tf.cast(tf.shape(x)[0], x.dtype),
-    "position": lambda x: x + tf.cast(tf.range(tf.shape(x)[0]), x.dtype)[:, None] / 16,
+    "position": lambda x: x * tf.cast(tf.range(tf.shape(x)[0]), x.dtype)[:, None] / 16,
     "table": lambda x: x * np.linspace(0, 1, 16, dtype="float32")[:, None],
     "indices": lambda x: tf.gather(x, tf.argmax(x, 1)),
     "integer maximum": lambda x: x / tf.cast(1 + tf.reduce_max(tf.cast(x, tf.int32) ** 2), x.dtype),
@@ -242,7 +242,7 @@ def test_an_op_of_a_functional_model_and_an_unreduced_loss():
     def make(fn):
         inputs = keras.Input([3])
         x = Gauge()(fn(inputs))
-        return keras.Model(inputs, [layers.Dense(2)(x) for _ in range(2)], name="own")
+        return keras.Model(inputs, [layers.Dense(2, name=n)(x) for n in "ab"], name="own")
 
     data = X, [Y, Y]
     text = explained(lambda: make(lambda x: x - ops.mean(x, 0)), ["mse"] * 2, data=data)
@@ -301,19 +301,18 @@ def test_a_declaration_gives_one_pass(mode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["eager", "graph"])
-def test_a_declared_layer_is_split_within_two_passes(mode):
-    seen = []
-
+def test_declared_layers_within_two_passes(mode):
     @tf_accum.row_wise
     def outside(x):
-        result = tf.py_function(lambda x: seen.append(len(x)) or tf.sin(x), [x], x.dtype)
-        return tf.ensure_shape(result, x.shape)
+        return tf.ensure_shape(tf.py_function(tf.sin, [x], x.dtype), x.shape)
 
-    twins = pair(around(outside), loss=coupled.cox, mode=mode)
-    twins[0].train_on_batch(X, Y)
-    assert max(seen) == 4
-    twins[1].train_on_batch(X, Y)
-    assert_same_weights(*twins)
+    assert "held where" not in explained(
+        lambda: gauged(layers.Dense(2), tf_accum.row_wise(Looping())), coupled.cox, mode
+    )
+    assert "OnePass" in explained(around(outside), mode=mode)
+    assert "held where layer 'own' uses EagerPyFunc" in explained(
+        around(outside), coupled.cox, mode
+    )
 
 
 def test_a_declaration_does_not_cover_state_or_subclasses():

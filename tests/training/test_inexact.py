@@ -8,7 +8,8 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
-from tests.support import assert_same_weights, fit, mlp, regression, sentences
+from tests.split import coupled
+from tests.support import assert_same_weights, fit, mirrored, mlp, regression, sentences
 from tests.training.test_accumulate import two_heads
 from tf_accum.frameworks.keras3.models import activity_is_averaged
 
@@ -147,3 +148,70 @@ def test_backups_within_an_epoch(tmp_path):
     assert told(mlp(), callbacks=[backup(str(tmp_path))]) == []
     (message,) = told(mlp(), callbacks=[backup(str(tmp_path), save_freq=3)])
     assert "BackupAndRestore" in message
+
+
+@pytest.mark.parametrize("loss", coupled.LOSSES)
+def test_a_loss_that_mixes_rows_points_to_split_mode(loss):
+    (message,) = told(mlp(), loss)
+    assert f"the loss '{loss.__name__}'" in message and "micro_batch_size" in message
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [lambda name: layers.Lambda(coupled.standardised, name=name), coupled.Router],
+    ids=["deviation", "router"],
+)
+def test_a_layer_that_mixes_rows_points_to_split_mode(layer):
+    messages = told(keras.Sequential([mlp(), layer(name="own")]))
+    assert messages
+    assert all("'own'" in each and "micro_batch_size" in each for each in messages)
+
+
+def test_a_masked_output_beside_an_unmasked_one_points_to_split_mode():
+    tokens, tags = sentences()
+    ids = keras.Input([8], dtype="int32")
+    x = layers.Embedding(20, 4, mask_zero=True)(ids)
+    model = keras.Model(ids, [layers.Dense(4, "softmax")(x), layers.GlobalAveragePooling1D()(x)])
+    loss = ["sparse_categorical_crossentropy", "mse"]
+    (message,) = told(model, loss, (tokens, [tags, tags[:, :4]]))
+    assert "not proportional" in message and "micro_batch_size" in message
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y, p: tf.reduce_sum(tf.math.softplus(y - p) * (1 - tf.nn.softmax(p)), -1),
+        lambda y, p: tf.reduce_mean((y - p) ** 2),
+    ],
+)
+def test_a_users_row_wise_loss_is_silent_and_exact(loss):
+    model, plain = mlp(), mlp()
+    assert told(model, loss) == []
+    plain.compile(keras.optimizers.SGD(0.1), loss)
+    fit(plain, (X, Y), 16, epochs=2)
+    assert_same_weights(model, plain)
+
+
+def windowed_gan(**options):
+    parts = (keras.Sequential([keras.Input([3]), layers.Dense(width)]) for width in (3, 1))
+    gan = coupled.Gan(*parts, wrap=lambda own: tf_accum.AccumulatingOptimizer(own, 4), **options)
+    gan.options = lambda rows: {"weight": rows}
+    gan.compile()
+    return gan
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_gan_whose_optimizers_have_windows_points_to_split_mode(replicas):
+    with (mirrored() if replicas > 1 else tf.distribute.get_strategy()).scope():
+        gan = windowed_gan()
+    with pytest.warns(tf_accum.InexactWarning, match="after another optimizer.*micro_batch_size"):
+        fit(gan, (X, Y), 4)
+
+
+@pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
+def test_optimizers_whose_gradients_come_before_any_update_are_silent():
+    gan = windowed_gan(shares_tape=True)
+    fit(gan, (X[:8], Y[:8]), 1, epochs=2)
+    twice = tf.function(lambda data: [gan.train_step(data) for _ in range(2)])
+    twice((X, Y))
+    assert [each.iterations.numpy() for each in gan.optimizers] == [4, 4]

@@ -32,6 +32,10 @@ class Splitter:
         self._layer, self._compiles = layer, compiles
         self._users, self._overrides = 0, contextlib.ExitStack()
 
+    @property
+    def is_in_use(self) -> bool:
+        return self._users > 0
+
     @contextlib.contextmanager
     def splitting(self) -> Iterator[None]:
         """Replicas take turns within this, so the last to leave cleans up."""
@@ -94,7 +98,7 @@ class _Attempt:
     """
 
     def __init__(self, layer: keras.Layer, args: Any, kwargs: Any, parts: list[Any]) -> None:
-        self._parts, self._trace = parts, Trace(models.layers_of(layer), cuts_composites=False)
+        self._parts, self._trace = parts, Trace(models.layers_of(layer), in_one_pass=False)
         self.analysis: Analysis | None = None
         self.causes: list[Cause] = []
 

@@ -92,7 +92,7 @@ def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
     if handle.dtype != tf.resource:
         return None
     data = resource_variable_ops.get_eager_safe_handle_data(handle)
-    parts = data.shape_and_type if data is not None else ()
+    parts = data.shape_and_type if data is not None else []
     return tf.as_dtype(parts[0].dtype) if len(parts) == 1 else None
 
 

@@ -1,7 +1,7 @@
 """The private TensorFlow names behind tracing, XLA, cancellation, variables and clusters."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -54,14 +54,17 @@ def current_graph() -> tf.Graph | None:
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
+def enclosing_graphs() -> Iterator[tf.Graph]:
+    """The current graph, and then those that it is within."""
+    graph = current_graph()
+    while graph is not None:
+        yield graph
+        graph = getattr(graph, "outer_graph", None)
+
+
 def is_reachable(tensor: Any) -> bool:
     """Whether an op made now can use it, which it cannot if it is from an inner graph."""
-    if not tf.is_symbolic_tensor(tensor):
-        return True
-    graph = current_graph()
-    while graph is not None and graph is not tensor.graph:
-        graph = getattr(graph, "outer_graph", None)
-    return graph is not None
+    return not tf.is_symbolic_tensor(tensor) or tensor.graph in enclosing_graphs()
 
 
 def outermost_function_graph() -> tf.Graph | None:

@@ -17,6 +17,7 @@ from tf_accum.plans.slices import Slices
 from tf_accum.registry import ComponentSpec, register
 from tf_accum.sources import logs, weighing
 from tf_accum.sources.divisors import Share, Term
+from tf_accum.sources.scope import CannotSplit
 from tf_accum.sources.source import Applied, Report
 from tf_accum.windows.lazy import LazyWindow
 from tf_accum.windows.window import NEGLIGIBLE_WEIGHT, Kind, MicroBatch, kinds_of, widest
@@ -36,6 +37,8 @@ class OnePass(Plan):
     def run(self, batch: Batch) -> Gathered:
         try:
             return _Pass(batch).run()
+        except CannotSplit as error:
+            raise ValueError(f"Do not force OnePass: {error}. No weight has moved.") from None
         except RuntimeError as error:
             if "`merge_call` called while defining" not in str(error):
                 raise

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,18 +11,20 @@ import keras
 import tensorflow as tf
 
 from tf_accum.frameworks.keras3 import models
+from tf_accum.gradients import is_differentiable
 from tf_accum.internals import copies, graphs
 from tf_accum.overrides import overriding
 from tf_accum.rowwise import declared
 from tf_accum.rowwise.attributes import Attributes
+from tf_accum.rowwise.effects import Effect, effect_of
 from tf_accum.rowwise.marks import Cause
 
-_LOCAL = threading.local()
+_GRAPHS: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
 
 
 def is_running() -> bool:
-    """Whether this thread is making a `Trace`, which wants a layer's own ops and no others."""
-    return getattr(_LOCAL, "is_running", False)
+    """Whether an op made now is in a `Trace`, which wants a layer's own ops and no others."""
+    return any(graph in _GRAPHS for graph in graphs.enclosing_graphs())
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,9 +66,9 @@ class Trace:
         spans: In the order that they began.
     """
 
-    def __init__(self, layers: Iterable[keras.Layer], *, cuts_composites: bool) -> None:
-        """`cuts_composites` says whether ragged and sparse tensors will be cut by their rows."""
-        self._layers, self._cuts_composites = list(layers), cuts_composites
+    def __init__(self, layers: Iterable[keras.Layer], *, in_one_pass: bool) -> None:
+        """`in_one_pass` says whether the code itself will run on micro-batches, or as blocks."""
+        self._layers, self._in_one_pass = list(layers), in_one_pass
         self.attributes = Attributes(self._layers)
         self.graph: Any = None
         self.spans: list[Span] = []
@@ -78,11 +80,11 @@ class Trace:
         def traced(*inner: Any) -> None:
             self.undo()  # A function that makes variables is traced twice.
             self.graph, self.spans = graphs.current_graph(), []
+            _GRAPHS.add(self.graph)
             copies.continue_op_seeds(outer)
             results.append(fn(*inner))
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(overriding(_LOCAL, is_running=True))
             for layer in self._layers:
                 stack.enter_context(overriding(layer, call=self._noting(layer)))
             try:
@@ -106,16 +108,16 @@ class Trace:
 
     def within(self, name: str, owner: Any, fn: Callable[..., Any], *args: Any, **kw: Any) -> Any:
         """Calls `fn` as the code of `owner`."""
-        if graphs.current_graph() is not self.graph:
+        graph = graphs.current_graph()
+        if graph is None or graph is not self.graph:
             return fn(*args, **kw)
-        span = Span(name, owner, declared.is_trusted(owner), self.graph.num_operations())
+        span = Span(name, owner, declared.is_trusted(owner), graph.num_operations())
         self.spans.append(span)
         result = fn(*args, **kw)
-        span.stop, span.outputs = self.graph.num_operations(), tensors_in(result, self.graph)
-        if not self._cuts_composites and any(
-            map(is_composite, tf.nest.flatten([args, kw, result]))
-        ):
-            span.is_trusted = False
+        span.stop, span.outputs = graph.num_operations(), tensors_in(result, graph)
+        if span.is_trusted and not self._in_one_pass:
+            ops = graph.get_operations()[span.start :]
+            span.is_trusted = _suits_a_block(ops, [args, kw, result])
         return result
 
     def _noting(self, layer: keras.Layer) -> Callable[..., Any]:
@@ -123,6 +125,13 @@ class Trace:
         call = graphs.inlined(layer.call)
         noting = functools.partial(self.within, name, layer, call)
         return functools.wraps(call, updated=())(lambda *args, **kw: noting(*args, **kw))
+
+
+def _suits_a_block(ops: Sequence[tf.Operation], values: Any) -> bool:
+    """A block cuts only dense tensors. And a `tf.py_function` keeps the tape of its latest run."""
+    return not any(map(is_composite, tf.nest.flatten(values))) and not any(
+        effect_of(op) == Effect.CALLS_OUT and any(map(is_differentiable, op.outputs)) for op in ops
+    )
 
 
 def is_composite(part: Any) -> bool:

@@ -64,7 +64,7 @@ class _Values:
 class _Surveyor:
     def __init__(self, model: keras.Model, *, training: bool, with_metrics: bool) -> None:
         self._model, self._training, self._with_metrics = model, training, with_metrics
-        self._trace = Trace(models.layers_of(model), cuts_composites=True)
+        self._trace = Trace(models.layers_of(model), in_one_pass=True)
 
     def survey(self, data: Any) -> Survey:
         flat, trace = tf.nest.flatten(data), self._trace
@@ -184,7 +184,7 @@ class _Surveyor:
         }
         causes = [*filter(None, [analysis.opaque]), *found, *self._causes, *late]
         return Survey(
-            list({str(cause): cause for cause in causes}.values()),
+            list(dict.fromkeys(causes)),
             list(analysis.draws.values()),
             [outer[name] for name in counters if name in outer],
             means,

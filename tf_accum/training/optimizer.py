@@ -13,6 +13,7 @@ from tf_accum.frameworks.keras3.optimizers import loss_scaler, parts_of, unwrapp
 from tf_accum.hooks.gradient_hooks import HasHooks, Hooks
 from tf_accum.internals import checkpoints
 from tf_accum.registry import Registry, declared, default_registry
+from tf_accum.training import turns
 from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.caller import Caller
 from tf_accum.training.keras_window import KerasComponentState, KerasWindow
@@ -108,12 +109,13 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         receiver = accumulation.receiver
         if any(grad is None for grad in grads):
             self._check_missing(grads, in_train_step=receiver is not None)
-        if receiver is not None:
-            receiver.receive(grads, weight, trace)
-        else:
-            scaled = loss_scaler(accumulation.optimizer) is not None
-            weighed = self._caller.weigh(weight, form, has_scaler=scaled)
-            accumulation.add(accumulation.contribution(MicroBatch(grads, *weighed), trace))
+        with turns.taking(accumulation, grads, self._caller.tell):
+            if receiver is not None:
+                receiver.receive(grads, weight, trace)
+            else:
+                scaled = loss_scaler(accumulation.optimizer) is not None
+                weighed = self._caller.weigh(weight, form, has_scaler=scaled)
+                accumulation.add(accumulation.contribution(MicroBatch(grads, *weighed), trace))
 
     @unconverted
     def apply_gradients(self, pairs: Iterable[tuple[Any, Any]], *, weight: Any = None) -> Any:

@@ -46,6 +46,7 @@ class TrainStep:
         self._losses = LossWatcher(model)
         self._plan = Stage(DeclaredState())
         self._eager_survey: Survey | None = None
+        self._latest_splitter: Splitter | None = None
         override(model, "train_step", self._train)
         override(model, "test_step", self._test)
         override(model, "predict_step", self._predict)
@@ -101,8 +102,12 @@ class TrainStep:
     def _splitter(self, step: Method) -> Splitter | None:
         if (size := self.settings.micro_batch_size) is None:
             return None
-        wants_xla = bool(self.model.jit_compile) or graphs.asks_for_xla(step)
-        return Splitter(self.model, size, compiles=wants_xla and not graphs.under_xla())
+        # Replicas take turns in one step, and share its layers.
+        if not (self._latest_splitter and self._latest_splitter.is_in_use):
+            wants_xla = bool(self.model.jit_compile) or graphs.asks_for_xla(step)
+            compiles = wants_xla and not graphs.under_xla()
+            self._latest_splitter = Splitter(self.model, size, compiles=compiles)
+        return self._latest_splitter
 
     def _check_windows(self, data: Any, found: Survey, cut: bool) -> Survey:
         """Warns of what keeps several batches from adding up to a large one."""
