@@ -30,9 +30,9 @@ split: library
 faults: library
 	$(PYTEST) -m slow tests/distributed $(ARGS)
 
-# oneDNN's allocator never gives memory back, so one huge tensor would leave none for the next test.
+# These allocators never give memory back, so one huge tensor would leave none for the next test.
 stress: library
-	TF_ENABLE_ONEDNN_OPTS=0 $(PYTEST) -m slow tests/stress $(ARGS)
+	TF_ENABLE_ONEDNN_OPTS=0 TF_CPU_ALLOCATOR_USE_BFC=false $(PYTEST) -m slow tests/stress $(ARGS)
 
 installs: $(VENV)/.installed
 	$(PYTEST) -m slow tests/native/test_install.py $(ARGS)

@@ -93,10 +93,7 @@ def plan_of(model):
 def peak_bytes(fn, *args):
     """The most that TensorFlow's allocator holds during a second call, above what it held."""
     fn(*args)
-    try:
-        tf.config.experimental.reset_memory_stats("CPU:0")
-    except ValueError:
-        pytest.skip("only oneDNN's allocator counts the CPU's memory")
+    tf.config.experimental.reset_memory_stats("CPU:0")
     before = tf.config.experimental.get_memory_info("CPU:0")["current"]
     fn(*args)
     return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before

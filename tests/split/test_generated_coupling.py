@@ -63,9 +63,9 @@ class Case:
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
         self.size = int(self.random.integers(3, 9))
-        self.batch = 24 * self.size + int(self.random.integers(self.size))
+        self.batch = 24 * self.size + 2 * int(self.random.integers(self.size))
         together = self.pick(*LAYERS), self.pick(*LOSSES)
-        self.layer, self.loss = ALONE[seed % len(ALONE)] if seed < 2 * len(ALONE) else together
+        self.layer, self.loss = ALONE[seed] if seed < len(ALONE) else together
         self.depth, self.is_shared = self.pick(2, 3), self.pick(True, False)
         self.place = self.pick(*range(self.depth))
         self.rate, self.activation = self.pick(0, 0.2), self.pick("tanh", "silu", "gelu")
@@ -95,7 +95,7 @@ class Case:
         return x, y
 
 
-@pytest.mark.parametrize("seed", [5, *(slow(seed) for seed in range(36) if seed != 5)])
+@pytest.mark.parametrize("seed", [5, *(slow(seed) for seed in range(24) if seed != 5)])
 def test_a_generated_case(seed):
     case = Case(seed)
     mode, strategy = ["eager", "graph", "xla", "graph"][seed % 4], None
@@ -111,9 +111,11 @@ def test_a_generated_case(seed):
         strategy,
         shares_strategy=True,
     )
+    # XLA draws other numbers.
+    twins[1].jit_compile = mode == "xla"
     assert_fits_alike(twins, x, y, size=case.size, batch_size=case.batch, epochs=1)
     assert plan_of(twins[0]) == "TwoPasses"
     ours, plain = (
         peak_bytes(lambda model=model: model.fit(x, y, case.batch, verbose=0)) for model in twins
     )
-    assert ours < 0.25 * plain
+    assert ours < 0.2 * plain

@@ -396,3 +396,15 @@ def test_replicas_give_what_plain_keras_gives_on_them(layer, mode):
 
     twins = pair(make, None, coupled.info_nce, 3, mode, mirrored(), shares_strategy=True)
     assert_fits_alike(twins, X, Y, batch_size=16, size=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("clip", ["clipnorm", "global_clipnorm", "clipvalue"])
+@pytest.mark.parametrize("scale", [None, 8.0, 3e38])
+def test_each_replica_clips_its_own_gradient(clip, scale):
+    def optimizer():
+        own = keras.optimizers.SGD(0.1, **{clip: 0.05})
+        return keras.optimizers.LossScaleOptimizer(own, scale) if scale else own
+
+    twins = pair(mlp, optimizer, coupled.info_nce, 3, "graph", mirrored(), shares_strategy=True)
+    assert_fits_alike(twins, X, 50 * Y, batch_size=16, size=3, updates=scale != 3e38)

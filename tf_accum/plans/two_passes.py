@@ -1,17 +1,22 @@
 """The plan that is always right: the step runs whole, and the model's blocks in micro-batches."""
 
+import dataclasses
 import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_accum import gradients, replicas
+from tf_accum.distribute.placement import Contribution
+from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.plans import whole_batch
 from tf_accum.plans.plan import Batch, Gathered, Plan, check_slices
 from tf_accum.registry import ComponentSpec, register
 from tf_accum.sources.source import Applied
 from tf_accum.sources.weighing import weigh
-from tf_accum.windows.window import MicroBatch
+from tf_accum.windows.window import Gradient, MicroBatch
 
 
 @register
@@ -44,6 +49,25 @@ def _update(batch: Batch, applied: Applied, rows: tf.Tensor) -> None:
         own = weigh(applied, rows, source.summing, source.exactness)
     else:
         if replicas.count() > 1:  # A loss of no rows may have a gradient of NaN.
-            grads = [None if g is None else gradients.times(g, rows > 0) for g in grads]
+            grads = _times(grads, rows > 0)
         own = MicroBatch(grads, 1.0, float(1 if source.summing else replicas.count()))
-    windows.add(windows.contribution(own, applied.trace.value))
+    given = windows.contribution(own, applied.trace.value)
+    if applied.weight is None and replicas.count() > 1 and optimizers.clips(windows.optimizer):
+        given = _clipped(given, windows.optimizer, merges=not source.wants_keys)
+    windows.add(given)
+
+
+def _clipped(given: Contribution, optimizer: Any, *, merges: bool) -> Contribution:
+    """Keras clips each replica's gradients before it adds them up."""
+    grads, scale = list(given.batch.grads), optimizers.loss_scale(optimizer)
+    if merges:
+        grads = list(map(gradients.distinct_rows, grads))
+    own = optimizers.clipped(optimizer, _times(grads, 1 / scale))
+    if optimizers.loss_scaler(optimizer):  # Clipping must not hide an overflow.
+        scale = tf.where(gradients.all_finite(grads), scale, math.nan)
+    batch = given.batch._replace(grads=_times(own, scale))
+    return dataclasses.replace(given, batch=batch, is_clipped=True)
+
+
+def _times(grads: Sequence[Gradient], factor: Any) -> list[Gradient]:
+    return [None if grad is None else gradients.times(grad, factor) for grad in grads]

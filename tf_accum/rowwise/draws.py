@@ -5,6 +5,7 @@ the numbers of any rows can be had by moving the counter.
 """
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -38,16 +39,25 @@ def of_rows(op: str, inputs: Sequence[Any], like: tf.Tensor, start: Any, count: 
     skipped = first // group * (group * _COUNTERS_OF_A_TRUNCATED_NUMBER if rejects else 1)
     lowest = tf.one_hot(0, tf.size(counter), dtype=tf.int64)
     moved = tf.bitcast(counter, tf.int64) + lowest * skipped
+    _, *of_a_row = [n for n in like.shape or () if n != 1] or [1]
+    is_aligned = math.prod(filter(None, of_a_row)) % group == 0
     numbers = getattr(tf.raw_ops, op)(
-        shape=[size + group - 1],
+        shape=shape if is_aligned else [size + group - 1],
         key=key,
         counter=tf.bitcast(moved, tf.uint64),
         alg=algorithm,
         **dict(zip(("minval", "maxval"), bounds, strict=False)) or {"dtype": like.dtype},
     )
-    result = tf.reshape(tf.slice(numbers, [first % group], [size]), shape)
-    result.set_shape(like.shape)
-    return result
+    if not is_aligned:
+        numbers = tf.reshape(_part(numbers, first % group, size), shape)
+    numbers.set_shape(like.shape)
+    return numbers
+
+
+def _part(numbers: tf.Tensor, start: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    if graphs.under_xla():  # It would compile a slice anew for each start.
+        return tf.gather(numbers, start + tf.range(size))
+    return tf.slice(numbers, [start], [size])
 
 
 @contextlib.contextmanager

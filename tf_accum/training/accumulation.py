@@ -227,7 +227,10 @@ class Accumulation:
 
     def _step(self, given: list[Contribution]) -> None:
         scale = optimizers.loss_scale(self.optimizer) if self.noise else 1.0
-        result = self.update(given)
+        with contextlib.ExitStack() as stack:
+            if any(each.is_clipped for each in given):
+                stack.enter_context(optimizers.without_clipping(self.optimizer))
+            result = self.update(given)
         measured = None
         if self.noise and given:
             pairs = zip(given, result.squared_norms, strict=True)

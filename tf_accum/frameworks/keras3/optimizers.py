@@ -54,11 +54,25 @@ def loss_scale(optimizer: Any) -> Any:
     return tf.cast(scale, tf.float64) if tf.is_tensor(scale) else float(scale)
 
 
+def clips(optimizer: Any) -> bool:
+    inner = unwrapped(optimizer)
+    return bool(inner.clipnorm or inner.global_clipnorm or inner.clipvalue)
+
+
+def clipped(optimizer: Any, grads: Sequence[Any]) -> list[Any]:
+    """For gradients that have no loss scale."""
+    own = iter(unwrapped(optimizer)._clip_gradients([g for g in grads if g is not None]))
+    return [None if grad is None else next(own) for grad in grads]
+
+
+def without_clipping(optimizer: Any) -> contextlib.AbstractContextManager[None]:
+    return overriding(unwrapped(optimizer), _clip_gradients=list)
+
+
 def is_linear(optimizer: Any) -> bool:
     """Whether it is known to treat a row's slices as it would their sum."""
     inner = unwrapped(optimizer)
-    clips = inner.clipnorm or inner.global_clipnorm or inner.clipvalue
-    return type(inner) is keras.optimizers.SGD and not clips and not replaced_methods(inner)
+    return type(inner) is keras.optimizers.SGD and not (clips(inner) or replaced_methods(inner))
 
 
 def replaced_methods(optimizer: Any) -> list[str]:
