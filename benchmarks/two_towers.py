@@ -56,7 +56,7 @@ def contender(rows: int, name: str) -> Callable[[], Any]:
     options = tf.data.Options()
     options.autotune.enabled = False
     data = tf.data.Dataset.from_tensors((x, np.zeros(rows, "float32"))).with_options(options)
-    return lambda: model.fit(data, verbose=0)
+    return lambda: model.fit(data, shuffle=False, verbose=0)
 
 
 def compare(workload: str, rounds: int) -> tuple[str, ...]:

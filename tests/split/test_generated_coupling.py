@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tf_accum
 from tests.split import coupled
 from tests.split.comparing import Gauge, assert_fits_alike, pair, peak_bytes, plan_of, slow
 from tests.split.test_generated import EXTRAS, OPTIMIZERS
@@ -115,6 +116,8 @@ def test_a_generated_case(seed):
     twins[1].jit_compile = mode == "xla"
     assert_fits_alike(twins, x, y, size=case.size, batch_size=case.batch, epochs=1)
     assert plan_of(twins[0]) == "TwoPasses"
+    if case.layer is layers.Identity:
+        assert f"the loss '{case.loss.__name__}'" in tf_accum.explain(twins[0])
     ours, plain = (
         peak_bytes(lambda model=model: model.fit(x, y, case.batch, verbose=0)) for model in twins
     )

@@ -22,7 +22,7 @@ def test_any_rows_of_a_draw_have_the_whole_draws_bits(dtype):
         return getattr(keras.random, kind)((rows, 3), *bounds, dtype=dtype, seed=1)
 
     for kind in ["randint"] if "int" in dtype else ["uniform", "normal", "truncated_normal"]:
-        for start, count in ((0, 1), (1, 2), (2, 5), (7, 4)):
+        for start, count in ((0, 1), (1, 2), (2, 5), (5, 4), (7, 4)):
             with draws.replacing([True], start, count):
                 part = draw(kind, count)
             np.testing.assert_array_equal(part, draw(kind, 11)[start : start + count])

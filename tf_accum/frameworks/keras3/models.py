@@ -82,14 +82,18 @@ def compiled_loss(model: keras.Model) -> Any:
 
 @contextlib.contextmanager
 def calling_losses_through(compiled: Any, wrap: Callable[[Any, str], Any]) -> Iterator[None]:
-    """Has a compiled loss call `wrap(loss, output_name)` in place of each output's loss."""
+    """Has a compiled loss call `wrap(loss, name)` in place of each output's loss.
+
+    Several losses go by the names of their outputs.
+    """
     originals: list[Any] = []
     build = compiled.build
 
     def swap() -> None:
         originals[:] = compiled._flat_losses
         compiled._flat_losses[:] = [
-            entry._replace(loss=wrap(entry.loss, entry.name)) for entry in originals
+            each._replace(loss=wrap(each.loss, each.name if originals[1:] else each.loss.name))
+            for each in originals
         ]
 
     def build_and_swap(*args: Any) -> None:
