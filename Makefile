@@ -24,15 +24,16 @@ library: $(VENV)/.installed
 test: library
 	$(PYTEST) --numprocesses=2 --dist=worksteal $(ARGS)
 
+# The plain allocator does not count its memory.
 split: library
-	$(PYTEST) --numprocesses=2 --dist=worksteal -m slow tests/split $(ARGS)
+	TF_CPU_ALLOCATOR_USE_BFC=true $(PYTEST) --numprocesses=2 --dist=worksteal -m slow tests/split $(ARGS)
 
 faults: library
 	$(PYTEST) -m slow tests/distributed $(ARGS)
 
-# These allocators never give memory back, so one huge tensor would leave none for the next test.
+# oneDNN's allocator never gives memory back, so one huge tensor would leave none for the next test.
 stress: library
-	TF_ENABLE_ONEDNN_OPTS=0 TF_CPU_ALLOCATOR_USE_BFC=false $(PYTEST) -m slow tests/stress $(ARGS)
+	TF_ENABLE_ONEDNN_OPTS=0 $(PYTEST) -m slow tests/stress $(ARGS)
 
 installs: $(VENV)/.installed
 	$(PYTEST) -m slow tests/native/test_install.py $(ARGS)

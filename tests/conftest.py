@@ -1,8 +1,6 @@
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-# The plain allocator does not count its memory.
-os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
 os.environ["NO_GCE_CHECK"] = "true"
 
 import hypothesis

@@ -218,8 +218,8 @@ ATTRIBUTES = [
         lambda _: trained_model(_).optimizer,
         "_stateful_handle_finite_grads _stateful_handle_non_finite_grads _trainable_variables "
         "_distribution_strategy _all_reduce_sum_gradients _apply_weight_decay _use_weight_decay "
-        "_clip_gradients _var_key _lookup_dependency _learning_rate._value _learning_rate._constraint "
-        "inner_optimizer._momentums inner_optimizer._velocities",
+        "_var_key _lookup_dependency _learning_rate._value _learning_rate._constraint "
+        "_clip_gradients inner_optimizer._momentums inner_optimizer._velocities",
     ),
 ]
 

@@ -1,5 +1,7 @@
 """Replicas on logical devices, against one device with one large batch."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -225,8 +227,11 @@ def test_a_loss_that_takes_its_own_mean(mask_zero):
     with mirrored().scope():
         model = tagger(mask_zero=mask_zero)
         model.compile(optimizers.SGD(1.0), loss)
-    with pytest.warns(tf_accum.InexactWarning, match="number of replicas"):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         fit(tf_accum.accumulate(model, 4), data, 4)
+    # Keras cannot apply a mask to a loss that has already been reduced.
+    assert [each.category for each in caught].count(tf_accum.InexactWarning) == mask_zero
     reference = large_batches(
         lambda: tagger(True, mask_zero), lambda: optimizers.SGD(1.0), loss, data
     )

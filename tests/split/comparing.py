@@ -93,7 +93,10 @@ def plan_of(model):
 def peak_bytes(fn, *args):
     """The most that TensorFlow's allocator holds during a second call, above what it held."""
     fn(*args)
-    tf.config.experimental.reset_memory_stats("CPU:0")
+    try:
+        tf.config.experimental.reset_memory_stats("CPU:0")
+    except ValueError:
+        pytest.skip("this allocator does not count its memory; `make split` sets one that does")
     before = tf.config.experimental.get_memory_info("CPU:0")["current"]
     fn(*args)
     return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before

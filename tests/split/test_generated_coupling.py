@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import tf_accum
 from tests.split import coupled
-from tests.split.comparing import Gauge, assert_fits_alike, pair, peak_bytes, plan_of, slow
+from tests.split.comparing import Gauge, assert_fits_alike, pair, peak_bytes, plan_of
 from tests.split.test_generated import EXTRAS, OPTIMIZERS
 from tests.support import mirrored
 
@@ -96,7 +96,8 @@ class Case:
         return x, y
 
 
-@pytest.mark.parametrize("seed", [5, *(slow(seed) for seed in range(24) if seed != 5)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(24))
 def test_a_generated_case(seed):
     case = Case(seed)
     mode, strategy = ["eager", "graph", "xla", "graph"][seed % 4], None

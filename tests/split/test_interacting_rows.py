@@ -142,16 +142,6 @@ def test_a_loss_that_takes_the_plain_mean_stays_in_one_pass(mode):
     assert "OnePass" in explained(mlp, loss, mode)
 
 
-class Counting(layers.Layer):
-    def __init__(self, **options):
-        super().__init__(**options)
-        self.calls = 0
-
-    def call(self, x):
-        self.calls += 1
-        return x / self.calls
-
-
 @both
 @pytest.mark.parametrize(
     ("layer", "cause"),
@@ -167,13 +157,6 @@ class Counting(layers.Layer):
 def test_other_layers(layer, cause, mode):
     text = explained(lambda: gauged(layers.Dense(2), layer(name="it")), mode=mode)
     assert f"Why two: layer 'it' {cause}" in text
-
-
-def test_python_state_moves_once_for_each_eager_batch():
-    twins = pair(lambda: gauged(layers.Dense(2), Counting()), mode="eager")
-    twins[1].run_eagerly = True
-    assert_fits_alike(twins, X, Y, batch_size=16)
-    assert twins[0].layers[-1].calls == twins[1].layers[-1].calls
 
 
 @pytest.mark.slow
@@ -289,7 +272,7 @@ class Looping(layers.Layer):
         return tf.map_fn(tf.tanh, x)
 
 
-@pytest.mark.parametrize("mode", ["graph", slow("eager")])
+@pytest.mark.parametrize("mode", [slow("graph"), "eager"])
 def test_a_declaration_gives_one_pass(mode):
     def run(declare):
         loss = declare(lambda y, predicted: by_loop(y, predicted))

@@ -74,6 +74,7 @@ def test_second_derivatives_and_forward_mode():
     assert_alike(tangent(ours), tangent(plain))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["eager", "graph"])
 def test_it_holds_one_micro_batchs_activations(way):
     def make():

@@ -131,7 +131,9 @@ class Block:
         # Keras's optimizers tell one slice from two that add up to it, so all are kept.
         parts = [tf.identity(each) for each in (grad.values, grad.indices, grad.dense_shape)]
         layouts.update(
-            zip((x.name for x in parts), (Along(0), Along(0), Sizes(False)), strict=True)
+            zip(
+                (x.name for x in parts), (*[Along(0, is_even=False)] * 2, Sizes(False)), strict=True
+            )
         )
         return parts
 

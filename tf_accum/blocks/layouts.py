@@ -22,10 +22,23 @@ class Shared:
     def cut(self, whole: tf.Tensor, piece: Piece) -> tf.Tensor:
         return whole
 
+    def filled(self, part: tf.Tensor, piece: Piece, size: tf.Tensor) -> tf.Tensor:
+        """As if the micro-batch had `size` rows. `tape.jacobian` needs a loop of one shape."""
+        return part
+
+    def trimmed(self, whole: tf.Tensor, piece: Piece) -> tf.Tensor:
+        """Without what `filled` has added, which lies past `piece`."""
+        return whole
+
+    def shape_of_whole(self, part: tf.TensorShape) -> tf.TensorShape:
+        return part
+
     def begin(self, like: tf.Tensor, turns: tf.Tensor, example: tf.Tensor | None) -> Any:
         """What a loop starts with. `example` is another micro-batch's, if shapes must be fixed."""
         dtype = gradients.sum_dtype(like.dtype) if like.dtype.is_floating else like.dtype
-        return tf.zeros([] if example is None else tf.shape(example), dtype)
+        if example is not None:
+            return tf.zeros(tf.shape(example), dtype)
+        return tf.zeros(like.shape if like.shape.is_fully_defined() else [], dtype)
 
     def add(self, state: Any, turn: tf.Tensor, part: tf.Tensor) -> Any:
         return state + tf.cast(part, state.dtype)
@@ -53,15 +66,40 @@ class Sizes(Shared):
 
 @dataclasses.dataclass
 class Along(Shared):
-    """Each micro-batch has its share of one axis."""
+    """Each micro-batch has its share of one axis.
+
+    Attributes:
+        is_even: Whether each row is known to have as many entries.
+    """
 
     axis: int
+    is_even: bool = True
 
     def cut(self, whole: tf.Tensor, piece: Piece) -> tf.Tensor:
         shape = tf.shape(whole, tf.int64)
         each, here = shape[self.axis] // piece.total, tf.range(tf.size(shape)) == self.axis
         begin = tf.cast(here, tf.int64) * (each * piece.start)
-        return tf.slice(whole, begin, tf.where(here, each * piece.count, shape))
+        part = tf.slice(whole, begin, tf.where(here, each * piece.count, shape))
+        part.set_shape(self.shape_of_whole(whole.shape))
+        return part
+
+    def filled(self, part: tf.Tensor, piece: Piece, size: tf.Tensor) -> tf.Tensor:
+        if not self.is_even:
+            return part
+        shape = tf.shape(part, tf.int64)
+        lacking = shape[self.axis] // piece.count * (size - piece.count)
+        ends = tf.one_hot(self.axis, tf.size(shape), dtype=tf.int64)[:, None] * [0, 1]
+        padded = tf.pad(part, ends * lacking)
+        padded.set_shape(self.shape_of_whole(part.shape))
+        return padded
+
+    def trimmed(self, whole: tf.Tensor, piece: Piece) -> tf.Tensor:
+        return self.cut(whole, piece) if self.is_even else whole
+
+    def shape_of_whole(self, part: tf.TensorShape) -> tf.TensorShape:
+        return tf.TensorShape(
+            [*part[: self.axis], None, *part[self.axis + 1 :]] if part.rank else None
+        )
 
     def begin(self, like: tf.Tensor, turns: tf.Tensor, example: tf.Tensor | None) -> Any:
         shape = like.shape

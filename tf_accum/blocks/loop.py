@@ -55,11 +55,16 @@ def gather(
     rest: Sequence[Any] = [None] * len(outputs)
     if is_fixed:
         rest = fn(Piece(turns * size, total % size, total))
-    turns = tf.cast(turns, tf.int32)
+    real, turns = Piece(0, total, turns * size), tf.cast(turns, tf.int32)
+    shapes: list[tf.TensorShape] = []
 
     def body(turn: tf.Tensor, states: list[Any]) -> tuple[tf.Tensor, list[Any]]:
         start = tf.cast(turn, tf.int64) * size
-        parts = fn(Piece(start, size if is_fixed else tf.minimum(size, total - start), total))
+        piece = Piece(start, size if is_fixed else tf.minimum(size, total - start), total)
+        parts = fn(piece)
+        shapes[:] = [part.shape for part in parts]
+        if not is_fixed:
+            parts = [own.filled(x, piece, size) for own, x in zip(layouts, parts, strict=True)]
         each = zip(layouts, states, parts, strict=True)
         return turn + 1, [layout.add(state, turn, part) for layout, state, part in each]
 
@@ -73,7 +78,9 @@ def gather(
         parallel_iterations=1,
     )
     wholes = []
-    for layout, like, state, last in zip(layouts, outputs, states, rest, strict=True):
-        wholes.append(layout.end(state, like.dtype, last))
-        wholes[-1].set_shape(like.shape)
+    for i, (layout, like) in enumerate(zip(layouts, outputs, strict=True)):
+        whole = layout.end(states[i], like.dtype, rest[i])
+        wholes.append(whole if is_fixed else layout.trimmed(whole, real))
+        # A part may show a size that the trace did not know, such as that of the whole batch.
+        wholes[-1].set_shape(like.shape.merge_with(layout.shape_of_whole(shapes[i])))
     return wholes

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_accum import rows
 from tf_accum.blocks.program import Program
 from tf_accum.frameworks.keras3 import models
-from tf_accum.internals import copies, tapes
+from tf_accum.internals import copies, graphs, tapes
 from tf_accum.overrides import overriding
 from tf_accum.rowwise import attributes, trace
 from tf_accum.rowwise.analysis import Analysis
@@ -87,7 +87,7 @@ class Splitter:
 def _can_split() -> bool:
     """An observer of ops, such as saved-tensor hooks or one pass has, would miss a block's."""
     is_aside = models.in_shape_inference() or models.in_stateless_scope() or trace.is_running()
-    return not (is_aside or tapes.op_observers())
+    return not (is_aside or tapes.op_observers() or graphs.is_being_vectorized())
 
 
 class _Attempt:
@@ -98,7 +98,7 @@ class _Attempt:
     """
 
     def __init__(self, layer: keras.Layer, args: Any, kwargs: Any, parts: list[Any]) -> None:
-        self._parts, self._trace = parts, Trace(models.layers_of(layer), in_one_pass=False)
+        self._parts, self._trace = parts, Trace(layer, in_one_pass=False)
         self.analysis: Analysis | None = None
         self.causes: list[Cause] = []
 
@@ -116,6 +116,10 @@ class _Attempt:
             self._result = self._trace.record(call, parts)
         except Untraceable as error:
             self.causes.append(error.cause)
+            return
+        if kind := attributes.foreign_type([self._result, self._trace.attributes.values()]):
+            self.causes.append(Cause(trace.name_of(layer), f"gives out a {kind.__name__}"))
+            self._trace.undo()
             return
         graph = self._trace.graph
         left = self._trace.attributes.tensors(graph)

@@ -50,7 +50,8 @@ def _tie(
         if tf.executing_eagerly():
             tie = tf.identity(value)
         else:
-            tie = tf.identity_n([tf.stop_gradient(value), *inputs])[0]
+            # A vectorized copy, as for a Jacobian, loses this gradient, and takes `value`'s own.
+            tie = tf.identity_n([value, *inputs])[0]
             every = [True] * len(inputs)
             tapes.set_graph_gradient(tie.op, lambda _, grad, *__: [None, *backward(grad, every)])
     tapes.record_on_tapes("MicroBatched", [tie], list(inputs), lambda g: backward(g, watched))

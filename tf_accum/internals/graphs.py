@@ -22,6 +22,11 @@ def under_xla() -> bool:
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def is_being_vectorized() -> bool:
+    """Whether `tf.vectorized_map` is tracing its function."""
+    return not tf.executing_eagerly() and "loop_body" in tf.get_current_name_scope().split("/")
+
+
 def constant_value(tensor: Any) -> Any:
     """As `tf.get_static_value`, but it also works out ops on constants. None if it cannot."""
     value = tf.get_static_value(tensor)

@@ -1,63 +1,86 @@
-"""What a layer's `call` leaves on the layer, such as `add_loss` terms, while it is traced."""
+"""What traced code leaves on its layer, loss or metric, such as `add_loss` terms or a count."""
 
+import numbers
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_accum.frameworks.keras3 import models
 
+_TENSORS = tf.Tensor, tf.RaggedTensor, tf.SparseTensor
+_SCALARS = numbers.Number, np.generic, str, bytes, tf.DType, type(None)
+_DATA = *_TENSORS, *_SCALARS, np.ndarray, tf.TensorShape
+_OVERRIDDEN = "call", "update_state"
+_VARIABLES = keras.Variable, tf.Variable, keras.random.SeedGenerator, keras.Layer, keras.Metric
+
 
 class Attributes:
-    """Those of some layers, as they were when this was made."""
+    """Those of some owners, as they were before their code ran."""
 
     def __init__(self, layers: Iterable[keras.Layer]) -> None:
-        self._layers = list(layers)
-        self._built = {id(layer) for layer in self._layers if layer.built}
-        self._before = {
-            (id(layer), name): (value, _contents(value)) for layer, name, value in self._entries()
-        }
+        self._owners: dict[int, Any] = {}
+        self._before: dict[tuple[int, str], tuple[Any, Any]] = {}
+        for layer in layers:
+            self.note(layer)
+
+    def note(self, owner: Any) -> None:
+        """Call it before the owner's code runs. What a layer's `build` sets is no change."""
+        if id(owner) not in self._owners and (not isinstance(owner, keras.Layer) or owner.built):
+            self._owners[id(owner)] = owner
+            for name, value in _entries(owner):
+                self._before[id(owner), name] = value, _contents(value)
 
     def tensors(self, graph: tf.Graph) -> list[tf.Tensor]:
-        return [tensor for *_, value in self._entries() for tensor in _tensors(value, graph)]
+        return [tensor for *_, value in self._changes() for tensor in _tensors(value, graph)]
+
+    def values(self) -> list[Any]:
+        """The new ones."""
+        return [value for *_, value in self._changes()]
 
     def replace(self, graph: tf.Graph, replacement: Callable[[tf.Tensor], Any]) -> None:
-        for layer, name, value in self._entries():
-            if _tensors(value, graph):
-                vars(layer)[name] = substituted(value, graph, replacement)
+        for owner, name, value in self._changes():
+            vars(owner)[name] = substituted(value, graph, replacement)
 
-    def with_new_numbers(self) -> list[keras.Layer]:
-        """The layers that have changed a Python number of theirs."""
-        return [layer for layer, name, value in self._entries() if self._moved(layer, name, value)]
+    def with_new_state(self) -> list[Any]:
+        return [
+            owner
+            for owner, _, value in self._changes()
+            if not (_is_added_losses(owner, value) or self._has_built(owner))
+        ]
 
     def restore(self, graph: tf.Graph) -> None:
         """Undoes a trace that will not run. What it has built stays."""
-        for layer, name, value in self._entries():
-            if not (_tensors(value, graph) or self._moved(layer, name, value)):
+        built = {key for key, owner in self._owners.items() if self._has_built(owner)}
+        for owner, name, value in self._changes():
+            if id(owner) in built and not _tensors(value, graph):
                 continue
-            if (id(layer), name) not in self._before:
-                del vars(layer)[name]
-                continue
-            vars(layer)[name], contents = self._before[id(layer), name]
-            if isinstance(contents, list):
-                vars(layer)[name][:] = contents
-            elif contents is not None:
-                vars(layer)[name].clear()
-                vars(layer)[name].update(contents)
+            if (id(owner), name) in self._before:
+                vars(owner)[name] = _refilled(*self._before[id(owner), name])
+            else:
+                del vars(owner)[name]
 
-    def _moved(self, layer: keras.Layer, name: str, value: Any) -> bool:
-        if id(layer) not in self._built or type(value) not in (int, float):
-            return False
-        before = self._before.get((id(layer), name), [value])[0]
-        return before is not value and type(before) in (int, float) and before != value
+    def _changes(self) -> list[tuple[Any, str, Any]]:
+        return [(x, *change) for x in self._owners.values() for change in self._changes_of(x)]
 
-    def _entries(self) -> Iterator[tuple[keras.Layer, str, Any]]:
-        for layer in self._layers:
-            own, losses = not models.is_stock(layer), models.added_losses(layer)
-            for name, value in list(vars(layer).items()):
-                if own or value is losses:
-                    yield layer, name, value
+    def _changes_of(self, owner: Any) -> Iterator[tuple[str, Any]]:
+        for name, value in _entries(owner):
+            before = self._before.get((id(owner), name))
+            if before is None or not _is_same(value, *before):
+                yield name, value
+
+    def _has_built(self, owner: Any) -> bool:
+        """Whether it has made variables on its first call, as some metrics do."""
+        leaves = (leaf for _, value in self._changes_of(owner) for leaf in _leaves(value))
+        return any(isinstance(leaf, _VARIABLES) for leaf in leaves)
+
+
+def foreign_type(value: Any) -> type | None:
+    """That of any part of a nest which may hold tensors that `substituted` cannot reach."""
+    known = *_DATA, *_VARIABLES
+    return next((type(leaf) for leaf in _leaves(value) if not isinstance(leaf, known)), None)
 
 
 def substituted(value: Any, graph: tf.Graph, replacement: Callable[[tf.Tensor], Any]) -> Any:
@@ -76,20 +99,57 @@ def substituted(value: Any, graph: tf.Graph, replacement: Callable[[tf.Tensor], 
     )
 
 
+def _entries(owner: Any) -> list[tuple[str, Any]]:
+    return [
+        (name, value)
+        for name, value in vars(owner).items()
+        if _is_added_losses(owner, value)
+        or not (models.is_stock(owner) or models.is_bookkeeping(name) or name in _OVERRIDDEN)
+    ]
+
+
+def _is_added_losses(owner: Any, value: Any) -> bool:
+    return isinstance(owner, keras.Layer) and value is models.added_losses(owner)
+
+
 def _contents(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(value)
-    return dict(value) if isinstance(value, dict) else None
+    """A copy of a list or dict, and of those in it; or None."""
+    if isinstance(value, dict):
+        return {key: (each, _contents(each)) for key, each in value.items()}
+    return [(each, _contents(each)) for each in value] if isinstance(value, list) else None
 
 
-def _tensors(value: Any, graph: tf.Graph) -> list[tf.Tensor]:
+def _refilled(value: Any, contents: Any) -> Any:
+    if isinstance(contents, list):
+        value[:] = [_refilled(*each) for each in contents]
+    elif contents is not None:
+        value.clear()
+        value.update({key: _refilled(*each) for key, each in contents.items()})
+    return value
+
+
+def _is_same(value: Any, before: Any, contents: Any) -> bool:
+    if contents is None:
+        is_scalar = isinstance(value, _SCALARS) and type(value) is type(before)
+        return value is before or (is_scalar and value == before)
+    if value is not before or len(value) != len(contents):
+        return False
+    keys = contents if isinstance(contents, dict) else range(len(contents))
+    is_complete = isinstance(contents, list) or all(key in value for key in keys)
+    return is_complete and all(_is_same(value[key], *contents[key]) for key in keys)
+
+
+def _leaves(value: Any) -> list[Any]:
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):
-        return [tensor for part in value for tensor in _tensors(part, graph)]
-    if isinstance(value, tf.Tensor | tf.RaggedTensor | tf.SparseTensor):
-        return [x for x in tf.nest.flatten(value, expand_composites=True) if _is_of(x, graph)]
-    return []
+        return [leaf for part in value for leaf in _leaves(part)]
+    return [value]
+
+
+def _tensors(value: Any, graph: tf.Graph) -> list[tf.Tensor]:
+    tensors = [leaf for leaf in _leaves(value) if isinstance(leaf, _TENSORS)]
+    return [x for x in tf.nest.flatten(tensors, expand_composites=True) if _is_of(x, graph)]
 
 
 def _is_of(leaf: Any, graph: tf.Graph) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -66,16 +66,31 @@ class Trace:
         spans: In the order that they began.
     """
 
-    def __init__(self, layers: Iterable[keras.Layer], *, in_one_pass: bool) -> None:
+    def __init__(self, layer: keras.Layer, *, in_one_pass: bool) -> None:
         """`in_one_pass` says whether the code itself will run on micro-batches, or as blocks."""
-        self._layers, self._in_one_pass = list(layers), in_one_pass
-        self.attributes = Attributes(self._layers)
+        self._layer, self._in_one_pass = layer, in_one_pass
         self.graph: Any = None
         self.spans: list[Span] = []
 
     def record(self, fn: Callable[..., Any], parts: Sequence[Any]) -> Any:
         """Returns `fn(*parts)`, for stand-ins that do not know their number of rows."""
-        outer, results = graphs.current_graph(), []
+        is_built = all(layer.built for layer in models.layers_of(self._layer))
+        if not is_built and any(part.shape.rank and part.shape[0] is not None for part in parts):
+            # A layer's `build` may use the number of rows, where plain Keras knows it.
+            with contextlib.suppress(Untraceable):
+                self._record(fn, [_spec_of(part, part.shape) for part in parts])
+                self.undo()
+        result = self._record(fn, [_spec_of(part, _any_rows(part.shape)) for part in parts])
+        self.ops: list[tf.Operation] = self.graph.get_operations()
+        owners = [part for part in parts for _ in tf.nest.flatten(part, expand_composites=True)]
+        self.inputs: list[tf.Tensor] = self.graph.inputs[: len(owners)]
+        pairs = zip(self.inputs, owners, strict=True)
+        self.components = [own for own, part in pairs if is_composite(part)]
+        return result
+
+    def _record(self, fn: Callable[..., Any], specs: Sequence[Any]) -> Any:
+        outer, layers, results = graphs.current_graph(), models.layers_of(self._layer), []
+        self.attributes, self.graph = Attributes(layers), None
 
         def traced(*inner: Any) -> None:
             self.undo()  # A function that makes variables is traced twice.
@@ -85,21 +100,16 @@ class Trace:
             results.append(fn(*inner))
 
         with contextlib.ExitStack() as stack:
-            for layer in self._layers:
+            for layer in layers:
                 stack.enter_context(overriding(layer, call=self._noting(layer)))
             try:
                 function = tf.function(traced, autograph=False)
-                self._function = function.get_concrete_function(*map(_for_any_rows, parts))
+                self._function = function.get_concrete_function(*specs)
             except Exception as error:
                 self.undo()
                 failed = [span.name for span in self.spans if not span.stop]
                 who = failed[-1] if failed else "the model's step"
                 raise Untraceable(who, error) from error
-        self.ops: list[tf.Operation] = self.graph.get_operations()
-        owners = [part for part in parts for _ in tf.nest.flatten(part, expand_composites=True)]
-        self.inputs: list[tf.Tensor] = self.graph.inputs[: len(owners)]
-        pairs = zip(self.inputs, owners, strict=True)
-        self.components = [own for own, part in pairs if is_composite(part)]
         return results[-1]
 
     def undo(self) -> None:
@@ -108,6 +118,8 @@ class Trace:
 
     def within(self, name: str, owner: Any, fn: Callable[..., Any], *args: Any, **kw: Any) -> Any:
         """Calls `fn` as the code of `owner`."""
+        if not models.in_shape_inference():
+            self.attributes.note(owner)
         graph = graphs.current_graph()
         if graph is None or graph is not self.graph:
             return fn(*args, **kw)
@@ -121,10 +133,13 @@ class Trace:
         return result
 
     def _noting(self, layer: keras.Layer) -> Callable[..., Any]:
-        name = f"{'model' if isinstance(layer, keras.Model) else 'layer'} {layer.name!r}"
         call = graphs.inlined(layer.call)
-        noting = functools.partial(self.within, name, layer, call)
+        noting = functools.partial(self.within, name_of(layer), layer, call)
         return functools.wraps(call, updated=())(lambda *args, **kw: noting(*args, **kw))
+
+
+def name_of(layer: keras.Layer) -> str:
+    return f"{'model' if isinstance(layer, keras.Model) else 'layer'} {layer.name!r}"
 
 
 def _suits_a_block(ops: Sequence[tf.Operation], values: Any) -> bool:
@@ -146,8 +161,11 @@ def tensors_in(result: Any, graph: tf.Graph) -> list[tf.Tensor]:
     return list({x.name: x for x in flat if tf.is_symbolic_tensor(x) and x.graph is graph}.values())
 
 
-def _for_any_rows(part: Any) -> Any:
-    shape = [None, *part.shape[1:]] if part.shape.rank else part.shape
+def _any_rows(shape: tf.TensorShape) -> Any:
+    return [None, *shape[1:]] if shape.rank else shape
+
+
+def _spec_of(part: Any, shape: Any) -> Any:
     if isinstance(part, tf.RaggedTensor):
         return tf.RaggedTensorSpec(shape, part.dtype, part.ragged_rank, part.row_splits.dtype)
     kind = tf.SparseTensorSpec if isinstance(part, tf.SparseTensor) else tf.TensorSpec

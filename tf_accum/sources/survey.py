@@ -2,10 +2,13 @@
 
 import dataclasses
 import functools
+import pickle
+import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_accum import rows
@@ -64,7 +67,7 @@ class _Values:
 class _Surveyor:
     def __init__(self, model: keras.Model, *, training: bool, with_metrics: bool) -> None:
         self._model, self._training, self._with_metrics = model, training, with_metrics
-        self._trace = Trace(models.layers_of(model), in_one_pass=True)
+        self._trace = Trace(model, in_one_pass=True)
 
     def survey(self, data: Any) -> Survey:
         flat, trace = tf.nest.flatten(data), self._trace
@@ -74,14 +77,20 @@ class _Surveyor:
             given = dict(zip(places, parts, strict=True))
             self._step(tf.nest.pack_sequence_as(data, [given.get(*x) for x in enumerate(flat)]))
 
+        generators = _python_generators() if self._model.built else None
         try:
             trace.record(step, [flat[i] for i in places])
         except Untraceable as error:
             return Survey([error.cause])
         self._note_added_losses()
         if tf.executing_eagerly():
-            for layer in trace.attributes.with_new_numbers():
-                self._causes.append(Cause(f"layer {layer.name!r}", "keeps state in Python"))
+            # In a graph, Python runs only while it is traced, whatever the plan.
+            names = {id(span.owner): span.name for span in trace.spans}
+            for owner in trace.attributes.with_new_state():
+                name = names.get(id(owner), "the model's step")
+                self._causes.append(Cause(name, "keeps state in Python"))
+            if generators not in (None, _python_generators()):
+                self._causes.append(Cause("the model's step", "draws from Python or NumPy"))
         trace.undo()
         return self._judge()
 
@@ -131,7 +140,7 @@ class _Surveyor:
             if metrics.wraps_function(metric):
                 values = within(metrics.values_of, metric, y_true, y_pred)
                 self._values.append(_Values(name, values, sample_weight is None))
-            elif not (models.is_stock(metric) or declared.is_trusted(metric)):
+            elif not (stock.adds_up(metric, y_pred) or declared.is_trusted(metric)):
                 within(update, y_true, y_pred, sample_weight=sample_weight)
 
         return {"update_state": update_state} if metrics.is_compiled(self._model, metric) else {}
@@ -178,6 +187,7 @@ class _Surveyor:
             if summed is None and is_counter(step.op) and not step.cause:
                 counters[step.op.inputs[0].name] = step.op.inputs[0]
         found = [step.cause for step in analysis.needed_by(targets) if step.cause]
+        found += _checks_of_the_batch(analysis)
         graph = self._graph
         outer = {
             x.name: y for x, y in zip(graph.internal_captures, graph.external_captures, strict=True)
@@ -202,6 +212,20 @@ class _Loss:
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         return self._call(y_true, y_pred, sample_weight)
+
+
+def _checks_of_the_batch(analysis: Analysis) -> list[Cause]:
+    """An assertion about all of the rows holds for any of them. One about their sum may not."""
+    checks = [s.op for s in analysis.steps.values() if s.span and s.effect == Effect.CHECKS]
+    return [
+        step.cause._replace(is_certain=False)
+        for step in analysis.needed_by(checks)
+        if step.cause and step.cause.is_certain and step.op.type != "All"
+    ]
+
+
+def _python_generators() -> bytes:
+    return pickle.dumps([random.getstate(), np.random.get_state()])
 
 
 def _is_metric(span: Span) -> bool:

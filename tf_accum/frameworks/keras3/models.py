@@ -42,6 +42,16 @@ def added_losses(layer: keras.layers.Layer) -> list[Any]:
     return layer._losses
 
 
+def is_bookkeeping(attribute: str) -> bool:
+    """Whether Keras or TensorFlow, and no subclass, keeps an attribute of that name."""
+    return attribute.startswith("_self_") or attribute in _attributes_of_any_layer()
+
+
+@functools.cache
+def _attributes_of_any_layer() -> frozenset[str]:
+    return frozenset(vars(keras.Layer(name="plain")))
+
+
 def logits_of(tensor: tf.Tensor) -> Any:
     """The input of the softmax or sigmoid that made `tensor`, or None. A cross-entropy uses it."""
     return getattr(tensor, "_keras_logits", None)

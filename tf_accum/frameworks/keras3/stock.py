@@ -57,6 +57,12 @@ def is_opaque_row_wise(thing: Any) -> bool:
     return type(thing).__name__ in _OPAQUE
 
 
+def adds_up(metric: Any, predicted: Any) -> bool:
+    """Whether it is one of Keras's whose state is a sum over the rows. `top_k` may rank them."""
+    ranks_rows = getattr(metric, "top_k", None) and len(predicted.shape) < 2
+    return models.is_stock(metric) and not ranks_rows
+
+
 def is_sum_over_rows(regulariser: Any) -> bool:
     kinds = keras.regularizers
     return type(regulariser) in (kinds.L1, kinds.L2, kinds.L1L2)
