@@ -168,6 +168,7 @@ def test_a_stateful_recurrent_layer_keeps_each_rows_state():
     assert "TwoPasses" in explained(make, mode="graph")
 
 
+@pytest.mark.slow
 def test_a_layer_that_needs_values_runs_whole_and_its_layers_are_split():
     class Peeking(keras.Model):
         def __init__(self):
@@ -201,8 +202,8 @@ def largest(y, predicted):
 @pytest.mark.parametrize(
     ("metric", "plan"),
     [
-        (Spread, "TwoPasses"),
-        (Distance, "OnePass"),
+        slow(Spread, "TwoPasses"),
+        slow(Distance, "OnePass"),
         slow(lambda: largest, "TwoPasses"),
         slow(lambda: keras.metrics.PearsonCorrelation(axis=0), "TwoPasses"),
     ],
@@ -249,6 +250,7 @@ def test_text_that_is_padded(length):
     assert_same_logs(*(model.predict_on_batch(text) for model in twins))
 
 
+@pytest.mark.slow
 @both
 def test_ragged_rows_that_are_padded_without_a_mask(mode):
     class Padding(keras.Model):
@@ -272,7 +274,8 @@ class Looping(layers.Layer):
         return tf.map_fn(tf.tanh, x)
 
 
-@pytest.mark.parametrize("mode", [slow("graph"), "eager"])
+@pytest.mark.slow
+@both
 def test_a_declaration_gives_one_pass(mode):
     def run(declare):
         loss = declare(lambda y, predicted: by_loop(y, predicted))
