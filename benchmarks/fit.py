@@ -91,10 +91,14 @@ def contender(workload_name: str, name: str) -> tuple[Callable[[], Any], int]:
 
 def dataset(inputs: np.ndarray, random: np.random.Generator, rows: int) -> tf.data.Dataset:
     data = tf.data.Dataset.from_tensor_slices((inputs, random.integers(0, 10, len(inputs))))
-    # An epoch's end waits for the autotuner to wake, which rounds its time up to 1.3 s, 2.6 s...
+    return without_autotuning(data.batch(rows, drop_remainder=True).cache())
+
+
+def without_autotuning(data: tf.data.Dataset) -> tf.data.Dataset:
+    """An epoch's end waits for the autotuner to wake, and so takes 1.3 s, 2.6 s..."""
     options = tf.data.Options()
     options.autotune.enabled = False
-    return data.batch(rows, drop_remainder=True).cache().with_options(options)
+    return data.with_options(options)
 
 
 def compare(workload: str, rounds: int) -> list[str]:

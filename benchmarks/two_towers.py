@@ -53,9 +53,7 @@ def contender(rows: int, name: str) -> Callable[[], Any]:
     if name == OURS:
         tf_accum.accumulate(model, micro_batch_size=MICRO_BATCH)
     x = tf.random.normal([rows, 32, 32, 3]), tf.random.uniform([rows, 32], 0, 2000, tf.int32)
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    data = tf.data.Dataset.from_tensors((x, np.zeros(rows, "float32"))).with_options(options)
+    data = fit.without_autotuning(tf.data.Dataset.from_tensors((x, np.zeros(rows, "float32"))))
     return lambda: model.fit(data, shuffle=False, verbose=0)
 
 

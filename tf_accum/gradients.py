@@ -48,6 +48,11 @@ def times(grad: Any, factor: tf.Tensor) -> Any:
     )
 
 
+def each_times(grads: Sequence[Any], factor: Any) -> list[Any]:
+    """As `times`, and a missing gradient stays missing."""
+    return [None if grad is None else times(grad, factor) for grad in grads]
+
+
 def distinct_rows(grad: Any) -> Any:
     """Adds up the rows that a sparse gradient repeats. XLA, which fixes shapes, gets it dense."""
     if not isinstance(grad, tf.IndexedSlices):

@@ -29,7 +29,20 @@ EXTRAS = [
 ]
 
 
-class Case:
+class Drawn:
+    """A subclass draws `model`, `optimizer`, `extra`, `loss` and `size` from `random`."""
+
+    def pick(self, *choices):
+        return choices[self.random.integers(len(choices))]
+
+    def twins(self, mode, strategy, **options):
+        def optimizer():
+            return self.optimizer(**self.extra)
+
+        return pair(self.model, optimizer, self.loss, self.size, mode, strategy, **options)
+
+
+class Case(Drawn):
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
         self.size = int(self.random.integers(1, 6))
@@ -44,9 +57,6 @@ class Case:
         self.optimizer, self.extra = self.pick(*OPTIMIZERS), self.pick(*EXTRAS)
         self.loss = {head: self.loss_of(head) for head in self.heads}
         self.loss_weights = {head: self.pick(1.0, 0.3) for head in self.heads}
-
-    def pick(self, *choices):
-        return choices[self.random.integers(len(choices))]
 
     def loss_of(self, head):
         reduction = self.pick(*REDUCTIONS)
@@ -94,15 +104,7 @@ class Case:
 def check(seed, mode, strategy=None):
     case = Case(seed)
     x, y, weights = case.data()
-    twins = pair(
-        case.model,
-        lambda: case.optimizer(**case.extra),
-        case.loss,
-        case.size,
-        mode,
-        strategy,
-        case.compiling,
-    )
+    twins = case.twins(mode, strategy, compiling=case.compiling)
     # Replicas average their logs, and Keras weighs an output's loss by whether it knows the rows.
     logs = strategy is None and (
         mode != "eager" or len(case.heads) == 1 or case.rows % case.batch == 0

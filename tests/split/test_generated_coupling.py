@@ -7,8 +7,8 @@ import tensorflow as tf
 
 import tf_accum
 from tests.split import coupled
-from tests.split.comparing import Gauge, assert_fits_alike, pair, peak_bytes, plan_of
-from tests.split.test_generated import EXTRAS, OPTIMIZERS
+from tests.split.comparing import Gauge, assert_fits_alike, peak_bytes, plan_of
+from tests.split.test_generated import EXTRAS, OPTIMIZERS, Drawn
 from tests.support import mirrored
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
@@ -60,7 +60,7 @@ LOSSES = [
 ALONE = [(layer, "mse") for layer in LAYERS] + [(layers.Identity, loss) for loss in LOSSES]
 
 
-class Case:
+class Case(Drawn):
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
         self.size = int(self.random.integers(3, 9))
@@ -71,9 +71,6 @@ class Case:
         self.place = self.pick(*range(self.depth))
         self.rate, self.activation = self.pick(0, 0.2), self.pick("tanh", "silu", "gelu")
         self.optimizer, self.extra = self.pick(*OPTIMIZERS), self.pick(*EXTRAS)
-
-    def pick(self, *choices):
-        return choices[self.random.integers(len(choices))]
 
     def block(self):
         wide = layers.Dense(WIDE, self.activation), Gauge(), layers.Dropout(self.rate)
@@ -104,15 +101,7 @@ def test_a_generated_case(seed):
     if seed % 4 == 3:
         strategy = mirrored()
     x, y = case.data()
-    twins = pair(
-        case.model,
-        lambda: case.optimizer(**case.extra),
-        case.loss,
-        case.size,
-        mode,
-        strategy,
-        shares_strategy=True,
-    )
+    twins = case.twins(mode, strategy, shares_strategy=True)
     # XLA draws other numbers.
     twins[1].jit_compile = mode == "xla"
     assert_fits_alike(twins, x, y, size=case.size, batch_size=case.batch, epochs=1)

@@ -129,13 +129,10 @@ class Block:
                 layouts[dense.name] = layouts[source.name]
             return [dense]
         # Keras's optimizers tell one slice from two that add up to it, so all are kept.
-        parts = [tf.identity(each) for each in (grad.values, grad.indices, grad.dense_shape)]
-        layouts.update(
-            zip(
-                (x.name for x in parts), (*[Along(0, is_even=False)] * 2, Sizes(False)), strict=True
-            )
-        )
-        return parts
+        values, ids, shape = map(tf.identity, (grad.values, grad.indices, grad.dense_shape))
+        layouts[values.name] = layouts[ids.name] = Along(0, is_even=False)
+        layouts[shape.name] = Sizes(False)
+        return [values, ids, shape]
 
 
 def _gradient_from(parts: Sequence[tf.Tensor]) -> Any:

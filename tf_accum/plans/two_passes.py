@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -16,7 +15,7 @@ from tf_accum.plans.plan import Batch, Gathered, Plan, check_slices
 from tf_accum.registry import ComponentSpec, register
 from tf_accum.sources.source import Applied
 from tf_accum.sources.weighing import weigh
-from tf_accum.windows.window import Gradient, MicroBatch
+from tf_accum.windows.window import MicroBatch
 
 
 @register
@@ -49,7 +48,7 @@ def _update(batch: Batch, applied: Applied, rows: tf.Tensor) -> None:
         own = weigh(applied, rows, source.summing, source.exactness)
     else:
         if replicas.count() > 1:  # A loss of no rows may have a gradient of NaN.
-            grads = _times(grads, rows > 0)
+            grads = gradients.each_times(grads, rows > 0)
         own = MicroBatch(grads, 1.0, float(1 if source.summing else replicas.count()))
     given = windows.contribution(own, applied.trace.value)
     if applied.weight is None and replicas.count() > 1 and optimizers.clips(windows.optimizer):
@@ -62,12 +61,8 @@ def _clipped(given: Contribution, optimizer: Any, *, merges: bool) -> Contributi
     grads, scale = list(given.batch.grads), optimizers.loss_scale(optimizer)
     if merges:
         grads = list(map(gradients.distinct_rows, grads))
-    own = optimizers.clipped(optimizer, _times(grads, 1 / scale))
+    own = optimizers.clipped(optimizer, gradients.each_times(grads, 1 / scale))
     if optimizers.loss_scaler(optimizer):  # Clipping must not hide an overflow.
         scale = tf.where(gradients.all_finite(grads), scale, math.nan)
-    batch = given.batch._replace(grads=_times(own, scale))
+    batch = given.batch._replace(grads=gradients.each_times(own, scale))
     return dataclasses.replace(given, batch=batch, is_clipped=True)
-
-
-def _times(grads: Sequence[Gradient], factor: Any) -> list[Gradient]:
-    return [None if grad is None else gradients.times(grad, factor) for grad in grads]

@@ -86,7 +86,7 @@ class Update(Builtin):
         if len(step.windows) > 1 or tf.is_tensor(factor) or factor != 1:
             # A replica that had no rows adds nothing, even NaN.
             factor = tf.where(weight > 0, tf.convert_to_tensor(factor, tf.float64), 0)
-            grads = [grad if grad is None else gradients.times(grad, factor) for grad in grads]
+            grads = gradients.each_times(grads, factor)
         if not self.unmerged:
             grads = list(map(gradients.distinct_rows, grads))
         return Taken(
