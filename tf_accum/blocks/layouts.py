@@ -3,17 +3,25 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tf_accum import gradients
+from tf_accum.rowwise.analysis import Analysis
+from tf_accum.rowwise.marks import Count
 
 
 class Piece(NamedTuple):
-    """`count` of a block's `total` rows, from `start`. Each is an int64 scalar."""
+    """`count` of a block's `total` rows, from `start`. Each is an int64 scalar.
+
+    Attributes:
+        turn: Its place in a loop, if it is in one.
+    """
 
     start: Any
     count: Any
     total: Any
+    turn: Any = None
 
 
 class Shared:
@@ -21,6 +29,10 @@ class Shared:
 
     def cut(self, whole: tf.Tensor, piece: Piece) -> tf.Tensor:
         return whole
+
+    def weighed(self, part: tf.Tensor, piece: Piece) -> tf.Tensor:
+        """What a micro-batch's value counts for."""
+        return part
 
     def filled(self, part: tf.Tensor, piece: Piece, size: tf.Tensor) -> tf.Tensor:
         """As if the micro-batch had `size` rows. `tape.jacobian` needs a loop of one shape."""
@@ -45,6 +57,27 @@ class Shared:
 
     def end(self, state: Any, dtype: tf.DType, rest: tf.Tensor | None) -> tf.Tensor:
         return tf.cast(state if rest is None else self.add(state, 0, rest), dtype)
+
+
+class Averaged(Shared):
+    """A mean over rows, or its gradient. A micro-batch counts for its share of them."""
+
+    def cut(self, whole: tf.Tensor, piece: Piece) -> tf.Tensor:
+        return tf.cast(self.weighed(whole, piece), whole.dtype)
+
+    def weighed(self, part: tf.Tensor, piece: Piece) -> tf.Tensor:
+        # The mean of no rows is NaN.
+        return tf.math.multiply_no_nan(tf.cast(part, tf.float64), piece.count / piece.total)
+
+    def begin(self, like: tf.Tensor, turns: tf.Tensor, example: tf.Tensor | None) -> Any:
+        return tf.cast(super().begin(like, turns, example), tf.float64)
+
+
+class Same(Shared):
+    """It is the same in every micro-batch."""
+
+    def add(self, state: Any, turn: tf.Tensor, part: tf.Tensor) -> Any:
+        return tf.cast(part, state.dtype)
 
 
 @dataclasses.dataclass
@@ -113,6 +146,15 @@ class Along(Shared):
     def end(self, state: Any, dtype: tf.DType, rest: tf.Tensor | None) -> tf.Tensor:
         whole = _moved(state.concat(), 0, self.axis)
         return whole if rest is None else tf.concat([whole, rest], self.axis)
+
+
+def layout_of(analysis: Analysis, tensor: tf.Tensor) -> Shared:
+    if rows := analysis.rows.get(tensor.name):
+        return Along(rows.axis)
+    if not analysis.counts_of([tensor]):
+        return Same()
+    sizes = analysis.sizes[tensor.name]
+    return Sizes(np.reshape([isinstance(each, Count) for each in sizes.flat], sizes.shape))
 
 
 def _moved(tensor: tf.Tensor, source: int, target: int) -> tf.Tensor:

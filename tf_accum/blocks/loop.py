@@ -43,25 +43,30 @@ def gather(
     cut: Cut,
     outputs: Sequence[tf.Tensor],
     layouts: Sequence[Shared],
-) -> list[tf.Tensor]:
-    """`outputs` show the shapes and dtypes of what `fn` returns.
+) -> tuple[list[Any], tf.Tensor]:
+    """Returns the joined results, and a tensor that is ready once they all are.
 
-    A micro-batch begins only when the last has ended, and so has freed its activations.
+    `outputs` show the shapes and dtypes of what `fn` returns. A micro-batch begins only when the
+    last has ended, and so has freed its activations.
     """
     total, size = cut
     # Within XLA a loop has one shape, so the remainder comes apart, even if it is empty.
     is_fixed = graphs.under_xla()
     turns = total // size if is_fixed else (total + size - 1) // size
     rest: Sequence[Any] = [None] * len(outputs)
+
+    def parts_of(piece: Piece) -> list[tf.Tensor]:
+        return [own.weighed(x, piece) for own, x in zip(layouts, fn(piece), strict=True)]
+
     if is_fixed:
-        rest = fn(Piece(turns * size, total % size, total))
+        rest = parts_of(Piece(turns * size, total % size, total))
     real, turns = Piece(0, total, turns * size), tf.cast(turns, tf.int32)
     shapes: list[tf.TensorShape] = []
 
     def body(turn: tf.Tensor, states: list[Any]) -> tuple[tf.Tensor, list[Any]]:
         start = tf.cast(turn, tf.int64) * size
-        piece = Piece(start, size if is_fixed else tf.minimum(size, total - start), total)
-        parts = fn(piece)
+        piece = Piece(start, size if is_fixed else tf.minimum(size, total - start), total, turn)
+        parts = parts_of(piece)
         shapes[:] = [part.shape for part in parts]
         if not is_fixed:
             parts = [own.filled(x, piece, size) for own, x in zip(layouts, parts, strict=True)]
@@ -70,7 +75,7 @@ def gather(
 
     each = zip(layouts, outputs, rest, strict=True)
     states = [layout.begin(like, turns, example) for layout, like, example in each]
-    _, states = tf.while_loop(
+    done, states = tf.while_loop(
         lambda turn, _: turn < turns,
         body,
         (tf.constant(0), states),
@@ -81,6 +86,7 @@ def gather(
     for i, (layout, like) in enumerate(zip(layouts, outputs, strict=True)):
         whole = layout.end(states[i], like.dtype, rest[i])
         wholes.append(whole if is_fixed else layout.trimmed(whole, real))
-        # A part may show a size that the trace did not know, such as that of the whole batch.
-        wholes[-1].set_shape(like.shape.merge_with(layout.shape_of_whole(shapes[i])))
-    return wholes
+        if tf.is_tensor(whole):
+            # A part may show a size that the trace did not know, such as that of the whole batch.
+            wholes[-1].set_shape(like.shape.merge_with(layout.shape_of_whole(shapes[i])))
+    return wholes, done

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tf_accum.blocks import loop
 from tf_accum.blocks.block import Block
-from tf_accum.blocks.layouts import Along, Shared, Sizes
+from tf_accum.blocks.borders import Borders
 from tf_accum.blocks.replay import Replay
 from tf_accum.blocks.schedule import Task, schedule
+from tf_accum.blocks.summary import Summary
+from tf_accum.blocks.sweep import Means, Sweep
 from tf_accum.gradients import is_differentiable
 from tf_accum.internals import copies
 from tf_accum.rowwise.analysis import Analysis
-from tf_accum.rowwise.marks import Count
 
 
 class Program:
@@ -24,19 +24,20 @@ class Program:
         analysis: That of the graph.
         values: For its inputs and captures, by name.
         rows: The most that an input has, as an int64 scalar.
-        size: The most for a micro-batch.
-        compiles: Whether XLA is to compile the blocks.
+
+    Attributes:
+        summaries: One for each block that has run.
     """
 
     def __init__(
-        self, analysis: Analysis, values: dict[str, tf.Tensor], rows: Any, size: int, compiles: bool
+        self, analysis: Analysis, values: dict[str, tf.Tensor], rows: Any, means: Means
     ) -> None:
-        self._analysis, self._values = analysis, values
-        self._rows, self._size, self._compiles = rows, size, compiles
+        self._analysis, self._values, self._rows, self._means = analysis, values, rows, means
+        self.summaries: list[Summary] = []
 
     def run(self, exposed: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         for task in schedule(self._analysis, exposed):
-            if task.is_block and _has_activations(task):
+            if task.roots and _has_activations(task):
                 results = self._block(task)
             else:
                 ops = task.effects if task.is_block else [task.steps[0].op]
@@ -52,7 +53,7 @@ class Program:
         is_special = copies.has_custom_gradient(op) or copies.inner_graphs(op)
         if is_special and any(map(is_differentiable, op.outputs)):
             values = self._values | {x.name: own for x, own in zip(op.inputs, inputs, strict=True)}
-            return Block(self._analysis, values, {}, None).run(list(op.outputs))
+            return Block(self._analysis, values, None).run(list(op.outputs))
         outputs = copies.run(op, inputs)
         if not is_special:
             copies.record(op, inputs, outputs)
@@ -61,11 +62,6 @@ class Program:
     def _block(self, task: Task) -> list[tf.Tensor]:
         analysis, values = self._analysis, dict(self._values)
         inputs = Replay(analysis, task.outputs, task.effects, values).inputs
-        layouts = {
-            name: layout
-            for name in [*values, *(each.name for each in task.outputs)]
-            if (layout := self._layout(name)) is not None
-        }
         roots = [_length(values[name], 0) for name in sorted(task.roots)]
         family = analysis.family(next(iter(task.roots)))
         lengths = [
@@ -75,16 +71,13 @@ class Program:
             and analysis.family(rows.length.root) == family
             and each.name not in task.roots
         ]
-        cut = loop.Cut.of([*roots, *lengths], roots, self._rows, self._size)
-        return Block(analysis, values, layouts, cut, self._compiles).run(task.outputs, task.effects)
-
-    def _layout(self, name: str) -> Shared | None:
-        if rows := self._analysis.rows.get(name):
-            return Along(rows.axis)
-        if (sizes := self._analysis.sizes.get(name)) is None:
-            return None
-        counted = [isinstance(each, Count) for each in sizes.flat]
-        return Sizes(np.reshape(counted, sizes.shape).astype(bool))
+        cut = loop.Cut.of([*roots, *lengths], roots, self._rows, self._means.size)
+        # Where one root is broadcast over another, a tensor may have the rows of either.
+        is_even = len(roots) == 1 or all(isinstance(n, int) and n == roots[0] for n in roots)
+        borders = Borders(analysis, task.roots if is_even else ())
+        self.summaries.append(Summary({s.op.name: s.span.name for s in task.steps if s.span}))
+        sweep = Sweep(borders, cut, self._means, self.summaries[-1])
+        return Block(analysis, values, sweep).run(task.outputs, task.effects)
 
     def _with_known_rows(self, tensor: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
         """The code that follows may count on knowing what it would without a trace for any rows."""

@@ -5,9 +5,17 @@ from collections.abc import Callable, Container, Mapping, Sequence
 
 import tensorflow as tf
 
+from tf_accum.internals import copies
+from tf_accum.rowwise import exchanges
 from tf_accum.rowwise.analysis import Analysis
 
 Run = Callable[[tf.Operation, list[tf.Tensor]], Sequence[tf.Tensor]]
+
+
+def run_whole(op: tf.Operation, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+    """A `Run` for the values of the batch."""
+    exchange = exchanges.exchange_of(op)
+    return [exchange.run(inputs[0])] if exchange else copies.run(op, inputs)
 
 
 class Replay:

@@ -1,10 +1,12 @@
-"""Groups a graph's row-wise ops into as few blocks as the ops between them allow."""
+"""Groups a graph's row-wise ops, and the sums over rows among them, into as few blocks as it can."""
 
 import dataclasses
 from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tf_accum.internals import copies
+from tf_accum.rowwise import exchanges
 from tf_accum.rowwise.analysis import Analysis, Role, Step
 from tf_accum.rowwise.effects import Effect
 from tf_accum.rowwise.trace import Span
@@ -12,7 +14,7 @@ from tf_accum.rowwise.trace import Span
 
 @dataclasses.dataclass
 class Task:
-    """One op for the whole batch, or a block of row-wise ops.
+    """One op for the whole batch, or a block of ops that need no tensor of all its rows.
 
     Attributes:
         outputs: Those of a block's tensors that anything else uses.
@@ -20,12 +22,9 @@ class Task:
     """
 
     steps: list[Step]
+    is_block: bool
     outputs: list[tf.Tensor] = dataclasses.field(default_factory=list)
     roots: set[str] = dataclasses.field(default_factory=set)
-
-    @property
-    def is_block(self) -> bool:
-        return self.steps[0].role is Role.ROWS
 
     @property
     def effects(self) -> list[tf.Operation]:
@@ -54,17 +53,22 @@ class _Scheduler:
         self._roots = {
             step.op.name: {count.root for count in analysis.counts_of(step.op.inputs)}
             for step in self._steps
-            if step.role is Role.ROWS
+            if step.role is Role.ROWS or step.pooling
         }
+        # For each op of a block, the family of its rows.
+        self._families: dict[str, str] = {}
+        for step in self._steps:
+            if (family := self._family(step)) is not None:
+                self._families[step.op.name] = family
 
     def tasks(self) -> list[Task]:
         levels = self._levels()
         tasks: dict[tuple[int, bool, str], Task] = {}
         homes: dict[str, Task] = {}
         for step in self._steps:
-            name, is_block = step.op.name, step.role is Role.ROWS
-            key = levels[name], is_block, self._family(step) if is_block else name
-            homes[name] = task = tasks.setdefault(key, Task([]))
+            name, is_block = step.op.name, step.op.name in self._families
+            key = levels[name], is_block, self._families.get(name, name)
+            homes[name] = task = tasks.setdefault(key, Task([], is_block))
             task.steps.append(step)
             task.roots |= self._roots.get(name, set())
         crossing = self._sources(self._exposed)
@@ -83,8 +87,19 @@ class _Scheduler:
                 found |= self._needs[tensor.op.name] if is_free else {tensor.name: tensor}
         return found
 
-    def _family(self, step: Step) -> str:
-        return self._analysis.family(next(iter(self._roots[step.op.name])))
+    def _family(self, step: Step) -> str | None:
+        """A block also has the plain ops that only work on its sums, between its stages."""
+        op, analysis = step.op, self._analysis
+        if op.name in self._roots:
+            return analysis.family(next(iter(self._roots[op.name])))
+        is_special = copies.has_custom_gradient(op) and not exchanges.exchange_of(op)
+        has_rows = any(each.name in analysis.rows for each in [*op.inputs, *op.outputs])
+        if step.effect or is_special or has_rows or copies.inner_graphs(op):
+            return None
+        found = {self._families.get(each.op.name) for each in self._needs[op.name].values()}
+        found -= {None}
+        counted = {analysis.family(count.root) for count in analysis.counts_of(op.inputs)}
+        return found.pop() if len(found) == 1 and counted <= found else None
 
     def _levels(self) -> dict[str, int]:
         """A trusted region stays in one block, because the rows within it are not known."""
@@ -118,10 +133,8 @@ class _Scheduler:
 
     def _ends(self, earlier: Step, step: Step, is_watchable: bool) -> bool:
         """Whether `earlier` is in a block that must be over before `step` begins."""
-        if earlier.role is not Role.ROWS:
+        if (family := self._families.get(earlier.op.name)) is None:
             return False
         if self._held(step) and step.region is earlier.region:
             return False
-        return (
-            step.role is Role.WHOLE or is_watchable or self._family(earlier) != self._family(step)
-        )
+        return is_watchable or family != self._families.get(step.op.name)

@@ -8,8 +8,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_accum import rows
+from tf_accum import replicas, rows
 from tf_accum.blocks.program import Program
+from tf_accum.blocks.summary import Summary
+from tf_accum.blocks.sweep import Means
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import copies, graphs, tapes
 from tf_accum.overrides import overriding
@@ -25,10 +27,12 @@ class Splitter:
 
     Attributes:
         causes: For the parts of the calls so far that have had the whole batch.
+        staged: For the blocks that have run in stages, by the layer that was called.
     """
 
     def __init__(self, layer: keras.Layer, size: int, *, compiles: bool = False) -> None:
         self.size, self.causes = size, dict[str, Cause]()
+        self.staged: dict[str, list[Summary]] = {}
         self._layer, self._compiles = layer, compiles
         self._users, self._overrides = 0, contextlib.ExitStack()
 
@@ -71,16 +75,21 @@ class Splitter:
             self.causes.setdefault(str(cause), cause)
         if attempt.analysis is None:
             return call(*args, **kwargs)
-        return attempt.run(self.size, self._compiles and not tf.executing_eagerly())
+        result = attempt.run(Means(self.size, self._compiles and not tf.executing_eagerly()))
+        if staged := [each for each in attempt.summaries if each.forward > 1]:
+            self.staged.setdefault(trace.name_of(layer), staged)
+        return result
 
     def _parts_of(self, arguments: Any) -> list[Any]:
         """The tensors that may have more rows than a micro-batch, and their masks."""
         given = tf.nest.flatten(arguments)
         tensors = [x for x in given if isinstance(x, tf.Tensor) or trace.is_composite(x)]
         tensors += [mask for each in tensors if (mask := models.mask_of(each)) is not None]
-        large = [
-            x for x in tensors if x.shape.rank and (x.shape[0] is None or x.shape[0] > self.size)
-        ]
+        tensors = [each for each in tensors if each.shape.rank]
+        large = [x for x in tensors if x.shape[0] is None or x.shape[0] > self.size]
+        if replicas.count() > 1 and not large:
+            # One with few rows must do its exchanges in the order that the others do.
+            large = [each for each in tensors if each.shape[0] == tensors[0].shape[0]]
         return list({id(each): each for each in large}.values())
 
 
@@ -95,12 +104,14 @@ class _Attempt:
 
     Attributes:
         analysis: None if the trace cannot be run, and has been undone.
+        summaries: Those of its blocks, once it has run.
     """
 
     def __init__(self, layer: keras.Layer, args: Any, kwargs: Any, parts: list[Any]) -> None:
         self._parts, self._trace = parts, Trace(layer, in_one_pass=False)
         self.analysis: Analysis | None = None
         self.causes: list[Cause] = []
+        self.summaries: list[Summary] = []
 
         def call(*inner: Any) -> Any:
             stand_ins = {id(part): own for part, own in zip(parts, inner, strict=True)}
@@ -125,7 +136,10 @@ class _Attempt:
         left = self._trace.attributes.tensors(graph)
         self._exposed = trace.tensors_in([self._result, left], graph)
         analysis = Analysis.of(self._trace, self._exposed)
-        self.causes += [step.cause for step in analysis.results(self._exposed) if step.cause]
+        for step in analysis.results(self._exposed):
+            has_rows = any(x.name in analysis.rows for x in [*step.op.inputs, *step.op.outputs])
+            if step.cause and has_rows and not step.pooling:
+                self.causes.append(step.cause)
         self._values = self._given()
         if analysis.opaque or not self._can_run(analysis):
             self.causes += filter(None, [analysis.opaque])
@@ -148,13 +162,14 @@ class _Attempt:
             or copies.has_tangents(list(self._values.values()))
         )
 
-    def run(self, size: int, compiles: bool) -> Any:
+    def run(self, means: Means) -> Any:
         assert self.analysis is not None
         graph = self._trace.graph
         copies.watch_variables(graph)
         copies.continue_op_seeds(graph)
         most = tf.reduce_max([rows.count(part) for part in self._parts])
-        results = Program(self.analysis, self._values, most, size, compiles).run(self._exposed)
+        program = Program(self.analysis, self._values, most, means)
+        results, self.summaries = program.run(self._exposed), program.summaries
         wholes = {own.name: each for own, each in zip(self._exposed, results, strict=True)}
 
         def whole(tensor: Any) -> Any:

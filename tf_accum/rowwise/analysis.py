@@ -14,9 +14,9 @@ import tensorflow as tf
 
 from tf_accum.gradients import is_differentiable
 from tf_accum.internals import copies, graphs
-from tf_accum.rowwise import draws, rules, sizes
+from tf_accum.rowwise import draws, exchanges, rules, sizes
 from tf_accum.rowwise.effects import Effect, effect_of
-from tf_accum.rowwise.marks import Cause, Count, Mixes, NotShown, Pools, Rows
+from tf_accum.rowwise.marks import Cause, Count, Mixes, NotShown, Pooling, Pools, Rows, Sums
 from tf_accum.rowwise.site import Site
 from tf_accum.rowwise.trace import Span, Trace
 
@@ -63,6 +63,7 @@ class Step:
         region: The outermost trusted one.
         after: The earlier steps that use a resource of its own, and must stay earlier.
         cause: Why its micro-batches would not add up to the batch.
+        pooling: How they would, if it is a sum over rows.
     """
 
     op: tf.Operation
@@ -72,6 +73,7 @@ class Step:
     after: list["Step"]
     role: Role = Role.FREE
     cause: Cause | None = None
+    pooling: Pooling | None = None
 
 
 class Analysis:
@@ -194,6 +196,9 @@ class Analysis:
     def _classify(self, step: Step) -> None:
         op = step.op
         counts = self.counts_of(op.inputs)
+        if exchanges.exchange_of(op):
+            self._whole(step, NotShown())
+            return
         if self._follow_sizes(step):
             return
         if not counts:
@@ -207,14 +212,17 @@ class Analysis:
                 return
             found = [Rows(None, counts[0])] * len(op.outputs)
         step.role = Role.ROWS
-        for count in counts[1:]:
-            if (other := self.family(count.root)) != (own := self.family(counts[0].root)):
-                self._leaders[other] = own
+        self._join(counts)
         for output, rows in zip(op.outputs, found, strict=True):
             if rows is not None:
                 self.rows[output.name] = self._vouched(step, output, rows)
         if op.type in draws.OPS:
             self.draws[op.name] = not op.outputs[0].shape.is_fully_defined()
+
+    def _join(self, counts: Sequence[Count]) -> None:
+        for count in counts[1:]:
+            if (other := self.family(count.root)) != (own := self.family(counts[0].root)):
+                self._leaders[other] = own
 
     def _vouched(self, step: Step, output: tf.Tensor, rows: Rows) -> Rows:
         """What a trusted span returns has the rows that it was given."""
@@ -310,6 +318,9 @@ class Analysis:
         is_guess = any(each.name in self._guessed for each in op.inputs)
         step.role, step.cause = Role.WHOLE, self._cause(step, deed, is_certain and not is_guess)
         self._check_copyable(step)
+        if isinstance(problem, Sums):
+            step.pooling = problem.pooling
+            self._join(self.counts_of(op.inputs))
         for output in op.outputs:
             self._guessed.add(output.name)
             if not isinstance(problem, Pools):
@@ -411,6 +422,8 @@ def _describe(step: Step, problem: NotShown, *, has_rows: bool) -> tuple[str, bo
     """What an op's owner does, and whether that is certain to matter."""
     if isinstance(problem, Mixes):
         return "sums over rows" if isinstance(problem, Pools) else "compares rows", True
+    if exchanges.exchange_of(step.op):
+        return "exchanges values between replicas", False
     if step.effect in (Effect.ASSIGNS, Effect.SCATTERS):
         return "keeps state that moves with each batch", True
     if step.effect == Effect.DRAWS:

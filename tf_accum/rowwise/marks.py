@@ -1,6 +1,7 @@
 """What is known of a tensor's rows, and why an op may need all of them."""
 
 import dataclasses
+import enum
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -58,6 +59,21 @@ class Mixes(NotShown):
 
 class Pools(Mixes):
     """The op's result is a summary of all rows, and has none itself."""
+
+
+class Pooling(enum.Enum):
+    """How the results for micro-batches make that for the batch."""
+
+    SUM = "They add up."
+    MEAN = "They add up, each times its share of the rows."
+
+
+class Sums(Pools):
+    """The op's result is a summary that its results for micro-batches give."""
+
+    def __init__(self, pooling: Pooling) -> None:
+        super().__init__()
+        self.pooling = pooling
 
 
 class Cause(NamedTuple):

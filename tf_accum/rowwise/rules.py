@@ -10,11 +10,32 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tf_accum.rowwise import draws, sizes
-from tf_accum.rowwise.marks import Count, Mixes, NotShown, Pools, Rows
+from tf_accum.rowwise.marks import Count, Mixes, NotShown, Pooling, Pools, Rows, Sums
 from tf_accum.rowwise.site import Site
 
 Rule = Callable[[Site], Rows | list[Rows | None]]
+_names = str.split
 _RULES: dict[str, Any] = {}
+ELEMENTWISE = _names(
+    "Abs Acos Acosh Angle AsString Asin Asinh Atan Atanh BesselI0 BesselI0e BesselI1 BesselI1e "
+    "Bitcast Bucketize Cast Ceil CheckNumerics CheckNumericsV2 ComplexAbs Conj Cos Cosh Digamma "
+    "Elu EnsureShape Erf Erfc Erfinv Exp Expm1 FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars "
+    "Floor Identity Imag Inv Invert IsFinite IsInf IsNan LeakyRelu Lgamma Log Log1p LogicalNot "
+    "Ndtri Neg OnesLike PreventGradient Real Reciprocal Relu Relu6 Rint Round Rsqrt Selu Sigmoid "
+    "Sign Sin Sinh Snapshot Softplus Softsign Sqrt Square StaticRegexReplace StopGradient "
+    "StringLength StringLower StringStrip StringToHashBucketFast StringToHashBucketStrong "
+    "StringToNumber StringUpper Tan Tanh ZerosLike"
+)
+BROADCASTING = _names(
+    "Add AddN AddV2 ApproximateEqual Atan2 BitwiseAnd BitwiseOr BitwiseXor ClipByValue Complex Div "
+    "DivNoNan Equal FloorDiv FloorMod Greater GreaterEqual Igamma Igammac LeftShift Less LessEqual "
+    "LogicalAnd LogicalOr Maximum Minimum Mod Mul MulNoNan NotEqual Polygamma Pow RealDiv "
+    "RightShift SelectV2 SquaredDifference StringJoin Sub TruncateDiv TruncateMod Xdivy Xlog1py "
+    "Xlogy Zeta "
+    # The gradients of activations, which a tape within a layer or a custom gradient may use.
+    "EluGrad LeakyReluGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad SoftplusGrad "
+    "SqrtGrad TanhGrad"
+)
 
 
 def follow(site: Site) -> list[Rows | None]:
@@ -73,17 +94,7 @@ def _counted(shape: Sequence[Any]) -> Rows:
     return found[0]
 
 
-@_rule(
-    "Abs Acos Acosh Angle AsString Asin Asinh Atan Atanh BesselI0 BesselI0e BesselI1 BesselI1e "
-    "Bitcast Bucketize Cast Ceil CheckNumerics CheckNumericsV2 ComplexAbs Conj Cos Cosh Digamma "
-    "Elu EnsureShape Erf Erfc Erfinv Exp Expm1 FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars "
-    "Floor Identity Imag Inv Invert IsFinite IsInf IsNan LeakyRelu Lgamma Log Log1p LogicalNot "
-    "Ndtri Neg "
-    "OnesLike PreventGradient Real Reciprocal Relu Relu6 Rint Round Rsqrt Selu Sigmoid Sign Sin "
-    "Sinh Snapshot Softplus Softsign Sqrt Square StaticRegexReplace StopGradient StringLength "
-    "StringLower StringStrip StringToHashBucketFast StringToHashBucketStrong StringToNumber "
-    "StringUpper Tan Tanh ZerosLike"
-)
+@_rule(ELEMENTWISE)
 def _elementwise(site: Site, place: int = 0) -> Rows:
     return site.own_rows(place)
 
@@ -96,16 +107,7 @@ def _copies(site: Site) -> list[Rows | None]:
     return [site.rows(i) for i in range(site.count)]
 
 
-@_rule(
-    "Add AddN AddV2 ApproximateEqual Atan2 BitwiseAnd BitwiseOr BitwiseXor ClipByValue Complex Div "
-    "DivNoNan Equal FloorDiv FloorMod Greater GreaterEqual Igamma Igammac LeftShift Less LessEqual "
-    "LogicalAnd LogicalOr Maximum Minimum Mod Mul MulNoNan NotEqual Polygamma Pow RealDiv "
-    "RightShift SelectV2 SquaredDifference StringJoin Sub TruncateDiv TruncateMod Xdivy Xlog1py "
-    "Xlogy Zeta "
-    # The gradients of activations, which a tape within a layer or a custom gradient may use.
-    "EluGrad LeakyReluGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad SoftplusGrad "
-    "SqrtGrad TanhGrad"
-)
+@_rule(BROADCASTING)
 def _broadcasting(site: Site) -> Rows:
     rank = site.output_rank()
     found = {i: rows for i in range(site.count) if (rows := site.rows(i))}
@@ -194,7 +196,9 @@ def _shuffle(site: Site) -> Rows:
 def _reduction(site: Site) -> Rows:
     rows, rank = site.own_rows(), site.rank()
     if site.output_rank() == 0 or rows.axis in (axes := site.axes(1, rank)):
-        raise Pools
+        if site.op.type == "Mean" and site.op.outputs[0].dtype.is_floating:
+            raise Sums(Pooling.MEAN)
+        raise Sums(Pooling.SUM) if site.op.type in ("L2Loss", "Sum") else Pools
     return rows if site.output_rank() == rank else _without(rows, axes)
 
 
@@ -218,12 +222,12 @@ def _einsum(site: Site, equation: str = "") -> Rows:
     found = {i: rows for i in range(site.count) if (rows := site.rows(i))}
     letter, length = _agreed(Rows(terms[i][own.axis], own.length) for i, own in found.items())
     axis = spelled(wanted, site.output_rank()).find(letter)
-    if axis < 0:
-        raise Pools
     for i, term in enumerate(terms):
         others = [k for k, each in enumerate(term) if each == letter]
         if len(others) > 1 or (others and i not in found and site.shape(i)[others[0]] != 1):
-            raise NotShown
+            raise Pools if axis < 0 else NotShown
+    if axis < 0:
+        raise Sums(Pooling.SUM)
     return Rows(axis, length)
 
 

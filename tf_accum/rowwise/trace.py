@@ -14,7 +14,7 @@ from tf_accum.frameworks.keras3 import models
 from tf_accum.gradients import is_differentiable
 from tf_accum.internals import copies, graphs
 from tf_accum.overrides import overriding
-from tf_accum.rowwise import declared
+from tf_accum.rowwise import declared, exchanges
 from tf_accum.rowwise.attributes import Attributes
 from tf_accum.rowwise.effects import Effect, effect_of
 from tf_accum.rowwise.marks import Cause
@@ -97,7 +97,8 @@ class Trace:
             self.graph, self.spans = graphs.current_graph(), []
             _GRAPHS.add(self.graph)
             copies.continue_op_seeds(outer)
-            results.append(fn(*inner))
+            with exchanges.marking():
+                results.append(fn(*inner))
 
         with contextlib.ExitStack() as stack:
             for layer in layers:
