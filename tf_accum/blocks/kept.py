@@ -48,6 +48,3 @@ class Kept(NamedTuple):
 
     def part(self, piece: Piece) -> tf.Tensor:
         return self.rest if piece.turn is None else self.place.item(self.items, piece.turn)
-
-    def release(self, after: Sequence[tf.Tensor]) -> None:
-        self.place.release(after)

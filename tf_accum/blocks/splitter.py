@@ -9,7 +9,10 @@ import keras
 import tensorflow as tf
 
 from tf_accum import replicas, rows
+from tf_accum.blocks import shelved
+from tf_accum.blocks.kept import Listed
 from tf_accum.blocks.program import Program
+from tf_accum.blocks.shelf import Shelf
 from tf_accum.blocks.summary import Summary
 from tf_accum.blocks.sweep import Means
 from tf_accum.frameworks.keras3 import models
@@ -28,10 +31,13 @@ class Splitter:
     Attributes:
         causes: For the parts of the calls so far that have had the whole batch.
         staged: For the blocks that have run in stages, by the layer that was called.
+        shelf: Takes what those keep past a limit, if there is one.
     """
 
-    def __init__(self, layer: keras.Layer, size: int, *, compiles: bool = False) -> None:
-        self.size, self.causes = size, dict[str, Cause]()
+    def __init__(
+        self, layer: keras.Layer, size: int, *, compiles: bool = False, shelf: Shelf | None = None
+    ) -> None:
+        self.size, self.causes, self.shelf = size, dict[str, Cause](), shelf
         self.staged: dict[str, list[Summary]] = {}
         self._layer, self._compiles = layer, compiles
         self._users, self._overrides = 0, contextlib.ExitStack()
@@ -46,6 +52,8 @@ class Splitter:
         if not self._users:
             for layer in models.layers_of(self._layer):
                 self._overrides.enter_context(overriding(layer, call=self._in_place_of(layer)))
+            if self.shelf and not graphs.under_xla():
+                shelved.begin_step(self.shelf)
         self._users += 1
         try:
             yield
@@ -75,7 +83,12 @@ class Splitter:
             self.causes.setdefault(str(cause), cause)
         if attempt.analysis is None:
             return call(*args, **kwargs)
-        result = attempt.run(Means(self.size, self._compiles and not tf.executing_eagerly()))
+        # XLA cannot call out to Python.
+        shelf = None if graphs.under_xla() else self.shelf
+        keeping = functools.partial(shelved.Shelved, shelf) if shelf else Listed
+        means = Means(self.size, self._compiles and not tf.executing_eagerly(), keeping)
+        with tf.control_dependencies(shelved.remember(shelf, attempt.moved()) if shelf else []):
+            result = attempt.run(means)
         if staged := [each for each in attempt.summaries if each.forward > 1]:
             self.staged.setdefault(trace.name_of(layer), staged)
         return result
@@ -161,6 +174,13 @@ class _Attempt:
             or self._trace.graph.deferred_internal_captures
             or copies.has_tangents(list(self._values.values()))
         )
+
+    def moved(self) -> list[tf.Tensor]:
+        """The handles of the resources that a run may change."""
+        assert self.analysis is not None
+        ops = [step.op for step in self.analysis.steps.values() if step.effect > Effect.CHECKS]
+        names = dict.fromkeys(x.name for op in ops for x in op.inputs if x.dtype == tf.resource)
+        return [self._values[name] for name in names if name in self._values]
 
     def run(self, means: Means) -> Any:
         assert self.analysis is not None

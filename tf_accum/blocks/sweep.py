@@ -65,12 +65,14 @@ class Sweep:
         lives = lifetimes.lives_in(self.borders.analysis, stages)
         held = lifetimes.retained(lives, len(stages)) if is_forward else set()
         self.summary.note(lives, len(stages), held, is_forward=is_forward)
-        done: list[tf.Tensor] = []
+        # A persistent tape may ask again for what an earlier pass has left.
+        inherited, done = set(self.kept), list[tf.Tensor]()
         for i, stage in enumerate(stages):
             done = [self._run(stage, after=done)]
-            for name in [name for name, life in lives.items() if life.last == i]:
-                if name not in held:
-                    self.kept.pop(name).release(after=done)
+            for name in [k for k, life in lives.items() if life.last == i and k not in held]:
+                kept = self.kept.pop(name)
+                if name not in inherited:
+                    kept.place.release(after=done)
         return self._of_batch(outputs)
 
     def _of_batch(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

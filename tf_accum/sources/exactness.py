@@ -100,8 +100,8 @@ def _problem_with(layer: keras.layers.Layer | None) -> str | None:
         return None
     if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
         return (
-            "BatchNormalization layer {} normalises each micro-batch by itself. Use "
-            "GroupNormalization or LayerNormalization, or freeze it with trainable=False."
+            "BatchNormalization layer {} normalises each micro-batch by itself. Freeze it with "
+            "trainable=False, or have split mode run it in stages, with the batch's statistics."
         )
     if isinstance(layer, keras.layers.SpectralNormalization):
         return (

@@ -42,7 +42,8 @@ class Trainer:
             `tf.distribute.InputContext` gives each worker its own, each for one replica.
         steps: The batches in a window, or a function from the number of updates to that.
         micro_batch_size: Split each batch into micro-batches of this many rows on a replica.
-        merge_rows: As for `accumulate`.
+        memory_limit: As for `accumulate`.
+        merge_rows: Likewise.
         weight_per_update: Update once the window has this much weight, as for `accumulate`.
         metrics: As for `model.compile`.
         weighted_metrics: Likewise.
@@ -77,6 +78,7 @@ class Trainer:
         steps: Steps = None,
         *,
         micro_batch_size: int | None = None,
+        memory_limit: int | str | None = None,
         merge_rows: bool = False,
         weight_per_update: float | None = None,
         metrics: Any = None,
@@ -106,12 +108,21 @@ class Trainer:
             if eval_dataset is None:
                 raise ValueError("evaluate_every needs an eval_dataset.")
         shared = fit.Options(
-            steps, weight_per_update, micro_batch_size, merge_rows, noise_scale, component, registry
+            steps,
+            weight_per_update,
+            micro_batch_size,
+            memory_limit,
+            merge_rows,
+            noise_scale,
+            component,
+            registry,
         )
         strategy = model.distribute_strategy
         on_servers = isinstance(strategy, tf.distribute.ParameterServerStrategy)
         if on_servers:
-            check_options(weight_per_update, arguments.component_name(component), jit_compile)
+            check_options(
+                weight_per_update, arguments.component_name(component), jit_compile, memory_limit
+            )
             jit_compile = False
         elif backup_workers:
             raise ValueError("backup_workers needs a model made under ParameterServerStrategy.")
@@ -190,7 +201,8 @@ class Trainer:
             self._begin()
             done, unlogged = self.updates, False
             while updates is None or done < updates:
-                used, before = runner.step(), done
+                with self._step.guarding():
+                    used, before = runner.step(), done
                 if not used:
                     if self._folder and self._used == self._resumed_after > 0:
                         self._folder.warn_of_no_data()

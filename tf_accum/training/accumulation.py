@@ -38,6 +38,7 @@ class Settings:
     noise_scale: bool
     micro_batch_size: int | None = None
     merge_rows: bool = False
+    memory_limit: int | None = None
 
     def __post_init__(self) -> None:
         if self.component is not None:
@@ -211,7 +212,11 @@ class Accumulation:
 
     def add(self, own: Contribution) -> None:
         """Adds to this replica's window, and updates if the windows are then full."""
-        self.placement.submit(own, self._step)
+        # The disk may fail a late stage, and weight decay, for one, would wait for no gradient.
+        grads = [grad for grad in own.batch.grads if grad is not None]
+        waits = self.settings.memory_limit is not None and not tf.executing_eagerly()
+        with tf.control_dependencies([tf.group(grads)] if waits else []):
+            self.placement.submit(own, self._step)
 
     def flush(self) -> None:
         if self.optimizer.built:

@@ -3,11 +3,13 @@
 import dataclasses
 from collections.abc import Sequence
 
+from tf_accum import memory
 from tf_accum.blocks.splitter import Splitter
+from tf_accum.blocks.summary import Summary
 from tf_accum.rowwise.marks import Cause
 from tf_accum.training.accumulation import Settings
 
-_MOST_CAUSES = 5
+_MOST_NAMED = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,15 +70,49 @@ def _choice(title: str, choice: Choice, size: int) -> list[str]:
         lines.append(f"  {lead}: {_listed(choice.causes)}.")
     elif not choice.is_forced:
         lines.append("  Why one: every layer, loss and metric works row by row.")
+    if choice.splitter and choice.splitter.staged:
+        lines += _stages(choice.splitter, choice.rows)
     if choice.splitter and choice.splitter.causes:
         whole = _listed(list(choice.splitter.causes.values()))
         lines.append(f"  Within the model, the whole batch is held where {whole}.")
     return lines
 
 
+def _stages(splitter: Splitter, rows: int | None) -> list[str]:
+    lines = []
+    for name, summaries in splitter.staged.items():
+        for each in summaries:
+            back = f" forward and {each.backward:,} backward" * bool(each.backward)
+            lines.append(f"  Stages: {name} runs in {each.forward:,}{back}.")
+            lines.append(f"  Kept: {_kept(each, rows)}.")
+    if splitter.shelf:
+        limit = memory.in_words(splitter.shelf.limit)
+        lines.append(
+            f"  What is kept past the memory_limit of {limit} goes to the host or to disk."
+        )
+    return lines
+
+
+def _kept(summary: Summary, rows: int | None) -> str:
+    if not summary.crossing:
+        return "nothing, since each stage starts from the inputs"
+    text = f"{summary.crossing:,} tensor{'s' * (summary.crossing > 1)} between stages"
+    if summary.is_sized:
+        text += f", at most {memory.in_words(summary.peak * (rows or 1))} at once"
+        text += " for each row" * (rows is None)
+    if summary.backward and summary.held:
+        text += f". The backward pass starts from {len(summary.held):,}, of "
+        text += _first(list(dict.fromkeys(summary.held)), ", ")
+    return text
+
+
 def _listed(causes: Sequence[Cause]) -> str:
     """The first for each culprit, since the rest follow from it as a rule."""
     first = {cause.culprit: cause for cause in reversed(causes)}
     named = [str(first[each]) for each in dict.fromkeys(cause.culprit for cause in causes)]
-    more = len(named) - _MOST_CAUSES
-    return "; ".join(named[:_MOST_CAUSES] + [f"and {more} more"] * (more > 0))
+    return _first(named, "; ")
+
+
+def _first(named: list[str], separator: str) -> str:
+    more = len(named) - _MOST_NAMED
+    return separator.join(named[:_MOST_NAMED] + [f"and {more} more"] * (more > 0))

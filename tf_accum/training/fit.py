@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_accum import memory
 from tf_accum.accumulators import arguments
 from tf_accum.registry import Registry, default_registry
 from tf_accum.rows import checked_size
@@ -24,6 +25,7 @@ def accumulate(
     steps: Steps = None,
     *,
     micro_batch_size: int | None = None,
+    memory_limit: int | str | None = None,
     merge_rows: bool = False,
     leftover: str = "flush",
     weight_per_update: float | None = None,
@@ -44,6 +46,9 @@ def accumulate(
         steps: The batches in a window, or a function from the number of updates to that.
         micro_batch_size: The most rows that one replica works on at once, in training, validation,
             `evaluate` and `predict`. It lasts through a later `compile`.
+        memory_limit: Bytes, or text such as "6GiB": the most that a training step keeps on one
+            replica's device for layers such as BatchNormalization. The rest goes to the host, and
+            then to temporary files.
         merge_rows: Add up the repeated ids of a sparse gradient before the optimizer sees it, as
             for a dense gradient. That takes less time and memory, but is not what Keras does.
             `steps` and `weight_per_update` always do so.
@@ -78,7 +83,14 @@ def accumulate(
             "ParameterServerStrategy, with accumulation or without. Use tf_accum.Trainer."
         )
     options = Options(
-        steps, weight_per_update, micro_batch_size, merge_rows, noise_scale, component, registry
+        steps,
+        weight_per_update,
+        micro_batch_size,
+        memory_limit,
+        merge_rows,
+        noise_scale,
+        component,
+        registry,
     )
     prepare(model, options, flushes=leftover == "flush")
     return model
@@ -111,6 +123,7 @@ class Options:
         steps: Steps,
         weight_per_update: float | None,
         micro_batch_size: Any,
+        memory_limit: Any,
         merge_rows: Any,
         noise_scale: bool,
         component: str | type | None,
@@ -127,9 +140,14 @@ class Options:
                     "yourself. Give steps, the number in a window, or weight_per_update."
                 )
             steps = 1
+        if memory_limit is not None and micro_batch_size is None:
+            raise ValueError(
+                "memory_limit applies to batches that are split. Give micro_batch_size."
+            )
         self._changes: dict[str, Any] = {
             "size": WindowSize(steps, weight_per_update),
             "micro_batch_size": checked_size(micro_batch_size),
+            "memory_limit": memory.checked_limit(memory_limit),
             "merge_rows": merge_rows,
             "noise_scale": noise_scale,
         }

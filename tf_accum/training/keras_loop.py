@@ -111,7 +111,7 @@ class KerasLoop:
             if hooks.version != version:
                 return model.make_train_function(force=True)(iterator)
             step.settle()
-            with hooks.retraceable():
+            with hooks.retraceable(), step.guarding():
                 logs = traced(iterator)
             statistics = self._statistics()
             self._latest_logs = {**logs, **statistics} if statistics else logs

@@ -1,5 +1,6 @@
 """The owner of a model's steps, in `fit` and in a Trainer alike."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from tf_accum import replicas, rows
+from tf_accum.blocks.shelf import Shelf
 from tf_accum.blocks.splitter import Splitter
 from tf_accum.frameworks.keras3 import models
 from tf_accum.frameworks.keras3.optimizers import loss_scaler
@@ -47,6 +49,7 @@ class TrainStep:
         self._plan = Stage(DeclaredState())
         self._eager_survey: Survey | None = None
         self._latest_splitter: Splitter | None = None
+        self._shelf = Shelf()
         override(model, "train_step", self._train)
         override(model, "test_step", self._test)
         override(model, "predict_step", self._predict)
@@ -76,7 +79,8 @@ class TrainStep:
             return graphs.inlined(predict_step)(data)
 
     def _run(self, name: str, step: Method, data: Any, to: Accumulation | None) -> Gathered:
-        splitter, size = self._splitter(step), self.settings.micro_batch_size
+        splitter = self._splitter(step, trains=name == "train_step")
+        size = self.settings.micro_batch_size
         data, most, cut = rows.as_tensors(data), None, False
         if size is not None:
             most = rows.most_known(data)
@@ -99,15 +103,22 @@ class TrainStep:
             source = make(found, to.summing, to.diverting, to.keeps_slices)
         return self._plan.evaluate(Batch(data, splitter, source, to))
 
-    def _splitter(self, step: Method) -> Splitter | None:
+    def _splitter(self, step: Method, *, trains: bool = False) -> Splitter | None:
         if (size := self.settings.micro_batch_size) is None:
             return None
         # Replicas take turns in one step, and share its layers.
         if not (self._latest_splitter and self._latest_splitter.is_in_use):
             wants_xla = bool(self.model.jit_compile) or graphs.asks_for_xla(step)
             compiles = wants_xla and not graphs.under_xla()
-            self._latest_splitter = Splitter(self.model, size, compiles=compiles)
+            # Several threads may predict at once, and a shelf serves one step.
+            shelf = self._shelf if trains and self.settings.memory_limit else None
+            self._shelf.limit = self.settings.memory_limit or 0
+            self._latest_splitter = Splitter(self.model, size, compiles=compiles, shelf=shelf)
         return self._latest_splitter
+
+    def guarding(self) -> contextlib.AbstractContextManager[None]:
+        """For whatever runs a training step's graph."""
+        return self._shelf.guarding() if self.settings.memory_limit else contextlib.nullcontext()
 
     def _check_windows(self, data: Any, found: Survey, cut: bool) -> Survey:
         """Warns of what keeps several batches from adding up to a large one."""

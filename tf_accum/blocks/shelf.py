@@ -1,0 +1,162 @@
+"""Counts the bytes that a training step keeps between stages, and stores those past its limit."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import psutil
+import tensorflow as tf
+
+from tf_accum import memory
+from tf_accum.internals import copies
+
+_HOST = -1
+
+
+class _Written(NamedTuple):
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+@dataclasses.dataclass
+class _Series:
+    """The micro-batches of one tensor.
+
+    Attributes:
+        counted: Its bytes in memory: by the replica on whose device they are, or `_HOST`.
+        moved: By their turns, those that have left the device.
+    """
+
+    replica: int
+    is_on_host: bool
+    counted: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
+    moved: dict[int, np.ndarray | _Written] = dataclasses.field(default_factory=dict)
+    file: IO[bytes] | None = None
+
+    def write(self, values: np.ndarray) -> _Written:
+        # The file has no name, so not even a killed process leaves it behind.
+        self.file = self.file or tempfile.TemporaryFile(prefix="tf_accum-")  # noqa: SIM115
+        offset = self.file.seek(0, 2)
+        self.file.write(np.ravel(values).view(np.uint8).data)
+        self.file.flush()
+        return _Written(offset, values.shape, values.dtype)
+
+    def read(self, written: _Written) -> np.ndarray:
+        file: Any = self.file
+        values = np.empty(written.shape, written.dtype)
+        file.seek(written.offset)
+        if file.readinto(values.reshape(-1).view(np.uint8)) != values.nbytes:
+            raise OSError("the file has been cut short")
+        return values
+
+    def close(self) -> None:
+        if self.file:
+            with contextlib.suppress(OSError):  # It tries again to write what did not fit.
+                self.file.close()
+
+
+class Shelf:
+    """A running step calls its methods from any thread, through the ops of `shelved`.
+
+    It serves one step at a time. A series goes by a number, which is never used twice.
+
+    Attributes:
+        limit: The most bytes to keep on one replica's device.
+    """
+
+    def __init__(self) -> None:
+        self.limit = 0
+        self._lock, self._numbers = threading.RLock(), itertools.count()
+        self._series: dict[int, _Series] = {}
+        self._counted = collections.Counter[int]()
+        self._host_room = 0
+        self._before: dict[Any, np.ndarray] = {}
+        self._failure: OSError | None = None
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        """Around a step. If the disk fails it, this puts back the state that it has moved."""
+        try:
+            yield
+        except Exception:
+            if (failure := self._failure) is None:
+                raise
+            for handle, value in self._before.items():
+                with tf.device(handle.deref().device):
+                    copies.assign(handle.deref(), tf.constant(value))
+            fate = "The model's optimizer has made no update for it, and its layers are as before."
+            raise OSError(failure.errno, f"{failure.strerror} {fate}") from None
+        finally:
+            self.clear()
+
+    def clear(self) -> None:
+        with self._lock:
+            for number in list(self._series):
+                self.close(number)
+            self._before, self._failure, self._host_room = {}, None, 0
+
+    def remember(self, handles: Sequence[tf.Tensor], *values: np.ndarray) -> None:
+        """Notes what variables hold, unless the step has already moved them."""
+        with self._lock:
+            for handle, value in zip(handles, values, strict=True):
+                self._before.setdefault(handle.ref(), np.array(value))
+
+    def open(self, replica: int, is_on_host: bool) -> int:
+        with self._lock:
+            if not (is_on_host or self._host_room):
+                self._host_room = psutil.virtual_memory().available // 2
+            self._series[number := next(self._numbers)] = _Series(replica, is_on_host)
+            return number
+
+    def stays(self, number: int, size: int) -> bool:
+        """Whether so many more bytes may stay on the device. If so, they are counted."""
+        with self._lock:
+            series = self._series[int(number)]
+            return self._takes(series, series.replica, int(size), self.limit)
+
+    def put(self, number: int, turn: int, values: np.ndarray) -> None:
+        with self._lock, self._explaining():
+            series = self._series[int(number)]
+            room = 0 if series.is_on_host else self._host_room
+            is_held = self._takes(series, _HOST, values.nbytes, room)
+            series.moved[int(turn)] = values if is_held else series.write(np.asarray(values))
+
+    def get(self, number: int, turn: int) -> np.ndarray:
+        with self._lock, self._explaining():
+            series = self._series[int(number)]
+            moved = series.moved[int(turn)]
+            # TensorFlow may adopt the array that it is given, and compute in place.
+            return series.read(moved) if isinstance(moved, _Written) else moved.copy()
+
+    def close(self, number: int) -> None:
+        with self._lock:
+            series = self._series.pop(int(number))
+            self._counted -= series.counted
+            series.close()
+
+    def _takes(self, series: _Series, place: int, size: int, room: int) -> bool:
+        if fits := self._counted[place] + size <= room:
+            self._counted[place] += size
+            series.counted[place] += size
+        return fits
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._failure = OSError(
+                error.errno,
+                f"A step's tensors past the memory_limit of {memory.in_words(self.limit)} could "
+                f"not be kept in {tempfile.tempdir or 'a temporary folder'}: "
+                f"{error.strerror or error}. Free some space, set TMPDIR to a larger disk, or "
+                "raise the limit.",
+            )
+            raise self._failure from error

@@ -1,0 +1,77 @@
+"""The ops through which a step keeps its tensors within a `Shelf`'s limit."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_accum import replicas
+from tf_accum.blocks.kept import Listed
+from tf_accum.blocks.shelf import Shelf
+from tf_accum.internals import copies, tapes
+
+
+def begin_step(shelf: Shelf) -> None:
+    """One call of a graph may run several steps."""
+    _call(shelf.clear)
+
+
+def remember(shelf: Shelf, handles: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Returns what the ops that move these variables must wait for."""
+    handles = [x for x in handles if copies.variable_dtype(x) and not tf.is_symbolic_tensor(x)]
+    if not handles:
+        return []
+    with tapes.stop_recording():
+        return [_call(functools.partial(shelf.remember, handles), *map(copies.read, handles))]
+
+
+class Shelved(Listed):
+    """An empty item in the list stands for one that the shelf has."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+
+    def begin(self, like: tf.Tensor, turns: tf.Tensor, example: tf.Tensor | None) -> Any:
+        opening = functools.partial(self._shelf.open, replicas.local_index(), is_on_host())
+        self._number = _call(opening, dtype=tf.int64)
+        return super().begin(like, turns, example)
+
+    def add(self, state: Any, turn: tf.Tensor, part: tf.Tensor) -> Any:
+        def moved() -> tf.Tensor:
+            with tf.control_dependencies([_call(self._shelf.put, self._number, turn, part)]):
+                return tf.identity(tf.zeros([0], part.dtype))
+
+        size = tf.size(part, tf.int64) * part.dtype.size
+        stays = _call(self._shelf.stays, self._number, size, dtype=tf.bool) & (size > 0)
+        return super().add(state, turn, tf.cond(stays, lambda: part, moved))
+
+    def item(self, items: tf.Tensor, turn: tf.Tensor) -> tf.Tensor:
+        item = super().item(items, turn)
+        get = functools.partial(_call, self._shelf.get, self._number, turn, dtype=item.dtype)
+        return tf.cond(tf.size(item, tf.int64) > 0, lambda: item, get)
+
+    def release(self, after: Sequence[tf.Tensor]) -> None:
+        with tf.control_dependencies(after):
+            _call(self._shelf.close, self._number)
+
+    def _element_shape(self) -> tf.Tensor:
+        return tf.constant(-1)
+
+
+def is_on_host() -> bool:
+    """Whether an op made now runs on a CPU, where the host is no further place to go."""
+    kind = tf.DeviceSpec.from_string(tf.zeros([]).device).device_type
+    return kind == "CPU" if kind else not tf.config.list_logical_devices("GPU")
+
+
+def _call(method: Callable[..., Any], *inputs: tf.Tensor, dtype: tf.DType = tf.bool) -> tf.Tensor:
+    """A graph runs these in the order that they were made."""
+
+    def call(*values: np.ndarray) -> np.ndarray:
+        result = method(*values)
+        return np.asarray(True if result is None else result, dtype.as_numpy_dtype)
+
+    with tf.device("/device:CPU:0"):
+        return tf.numpy_function(call, inputs, dtype)
