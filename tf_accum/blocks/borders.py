@@ -87,6 +87,8 @@ class Borders:
     def _rewire(self, op: tf.Operation) -> None:
         if self._is_mark(op):
             return
+        if op.type == "Reshape" and self._sums_nothing(op.inputs[0].op):
+            copies.replace_input(op, 0, op.inputs[0].op.inputs[0])
         step = self.analysis.steps.get(op.name)
         takes_all = step is not None and step.role is Role.WHOLE and not step.pooling
         for place, tensor in enumerate(list(op.inputs)):
@@ -100,6 +102,17 @@ class Borders:
                 is_shared = tensor.name in self._varying and tensor.name not in self.own
                 if is_shared and is_differentiable(tensor):
                     copies.replace_input(op, place, self._entered(tensor, depth))
+
+    def _sums_nothing(self, op: tf.Operation) -> bool:
+        """As at a skip connection, where a copy of the gradient would be kept for each branch."""
+        if not undoes_broadcast(op):
+            return False
+        shapes = [self.shapes.get(each.name) for each in op.inputs[1].op.inputs]
+        first, second = (
+            shape and [Count("", n.factor) if isinstance(n, Count) else n for n in shape]
+            for shape in shapes
+        )
+        return first is not None and first == second
 
     def _is_mark(self, op: tf.Operation) -> bool:
         return any(x.name in self.cuts or x.name in self.exits for x in op.outputs[:1])
@@ -152,6 +165,11 @@ class Borders:
         counts = [each for each in shape if isinstance(each, Count)]
         if None not in shape and all(n.is_exact and n.root in self._counted for n in counts):
             self.shapes[output.name] = shape
+
+
+def undoes_broadcast(op: tf.Operation) -> bool:
+    """Whether it is a gradient's sum over axes that only a run can tell. A reshape follows it."""
+    return op.type == "Sum" and op.inputs[1].op.type == "BroadcastGradientArgs"
 
 
 class _Either:

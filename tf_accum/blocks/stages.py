@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 
 import tensorflow as tf
 
-from tf_accum.blocks.borders import Borders
+from tf_accum.blocks.borders import Borders, undoes_broadcast
 from tf_accum.blocks.replay import Replay
 from tf_accum.rowwise import rules, sizes
 from tf_accum.rowwise.analysis import Analysis
@@ -118,7 +118,7 @@ class _Keeper:
                 self._order.setdefault(tensor.name, len(self._order))
 
     def _can_be_kept(self, tensor: tf.Tensor) -> bool:
-        if tensor.dtype in (tf.resource, tf.string, tf.variant):
+        if tensor.dtype in (tf.resource, tf.string, tf.variant) or undoes_broadcast(tensor.op):
             return False
         # XLA must be able to work out a shape as it compiles.
         may_be_shape = tensor.dtype in (tf.int32, tf.int64) and tensor.shape.rank in (0, 1)

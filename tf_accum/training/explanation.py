@@ -101,7 +101,7 @@ def _kept(summary: Summary, rows: int | None) -> str:
         text += f", at most {memory.in_words(summary.peak * (rows or 1))} at once"
         text += " for each row" * (rows is None)
     if summary.backward and summary.held:
-        text += f". The backward pass starts from {len(summary.held):,}, of "
+        text += f"; {len(summary.held):,} held for the backward pass, from "
         text += _first(list(dict.fromkeys(summary.held)), ", ")
     return text
 

@@ -1,0 +1,237 @@
+"""Past `memory_limit`, what stages keep goes to the host, and then to files without names."""
+
+import errno
+import itertools
+import os
+import re
+import tempfile
+import types
+
+import keras
+import numpy as np
+import psutil
+import pytest
+import tensorflow as tf
+
+import tf_accum
+from tests.split import coupled, normed
+from tests.split.comparing import assert_fits_alike, pair, peak_bytes, slow
+from tests.split.normed import images
+from tests.support import assert_same_weights, mirrored
+from tf_accum import memory
+from tf_accum.blocks import shelved
+
+pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
+X, Y = images()
+# One of the tensors that the small models keep.
+TENSOR = 17 * 6 * 6 * 3 * 4
+
+
+class Disk:
+    """Notes the files that are made. The one with the number `fills_at` finds the disk full."""
+
+    def __init__(self, folder):
+        self.folder, self.files, self.fills_at = folder, [], None
+        self._make = tempfile.TemporaryFile
+
+    def __call__(self, **options):
+        is_full = len(self.files) == self.fills_at
+        self.files.append(open("/dev/full", "w+b") if is_full else self._make(**options))  # noqa: SIM115
+        assert not self.names(), "a killed process would leave this behind"
+        return self.files[-1]
+
+    def names(self):
+        return [name for name in os.listdir(self.folder) if name.startswith("tf_accum")]
+
+    def assert_clean(self):
+        assert all(file.closed for file in self.files)
+        assert not self.names()
+
+
+@pytest.fixture
+def disk(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(tempfile, "TemporaryFile", made := Disk(tmp_path))
+    yield made
+    made.assert_clean()
+
+
+@pytest.mark.parametrize(
+    ("limit", "mode"),
+    [(1, "eager"), slow(TENSOR * 3 // 2, "graph"), slow(1, "xla"), slow("1GiB", "graph")],
+)
+def test_the_result_is_the_same_wherever_tensors_are_kept(limit, mode, disk):
+    twins = pair(normed.sequential, mode=mode, memory_limit=limit)
+    assert_fits_alike(twins, X, Y, batch_size=17, epochs=1 if mode == "eager" else 2)
+    assert bool(disk.files) == (limit != "1GiB")
+    assert "past the memory_limit of" in tf_accum.explain(twins[0])
+
+
+@pytest.mark.slow
+def test_several_steps_in_one_execution_each_have_the_whole_limit(disk):
+    twins = pair(
+        normed.sequential, compiling=lambda: {"steps_per_execution": 4}, memory_limit=4 * TENSOR
+    )
+    assert_fits_alike(twins, *images(4 * 17), batch_size=17)
+    assert not disk.files
+
+
+@pytest.mark.slow
+def test_replicas(disk):
+    twins = pair(
+        lambda: normed.resnet(blocks=1, rate=0.2, synchronized=True),
+        strategy=mirrored(),
+        shares_strategy=True,
+        memory_limit=TENSOR // 2,
+    )
+    assert_fits_alike(twins, *images(16), batch_size=16)
+    assert disk.files
+
+
+@pytest.mark.slow
+def test_16_bit_tensors_come_back_bit_for_bit(disk):
+    def make():
+        return normed.sequential(dtype="mixed_bfloat16")
+
+    models = [pair(make, memory_limit=limit)[0] for limit in (1, None)]
+    for model in models:
+        model.train_on_batch(X, Y)
+    assert_same_weights(*models, 1e-7)
+    assert disk.files
+
+
+@pytest.mark.slow
+def test_a_persistent_tape_and_a_gradient_penalty_read_a_file_again(disk):
+    def make():
+        def part(width):
+            stack = keras.layers.Dense(4), normed.Norm(), keras.layers.Dense(width, "tanh")
+            return normed.gauged(*stack, shape=[2])
+
+        return coupled.Gan(part(2), part(1), shares_tape=True, penalty=0.5)
+
+    twins = pair(make, memory_limit=1)
+    assert_fits_alike(twins, Y, Y, batch_size=17, updates=False, tolerance=1e-4)
+    assert disk.files
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("available", "uses_disk"), [(2**30, False), (2 * TENSOR, True)])
+def test_an_accelerator_moves_tensors_to_the_host_first(available, uses_disk, disk, monkeypatch):
+    monkeypatch.setattr(shelved, "is_on_host", lambda: False)
+    monkeypatch.setattr(
+        psutil, "virtual_memory", lambda: types.SimpleNamespace(available=available)
+    )
+    assert_fits_alike(pair(normed.sequential, memory_limit=1), X, Y, batch_size=17)
+    assert bool(disk.files) == uses_disk
+
+
+@pytest.mark.slow
+def test_the_limit_holds():
+    x, y = images(128, 32)
+    limit, peaks = 8 * 2**20, []
+    for each in (1, limit, None):
+        model, _ = pair(lambda: normed.resnet(32, blocks=3, filters=8), memory_limit=each)
+        peaks.append(peak_bytes(model.train_on_batch, x, y))
+    assert peaks[0] + limit / 2 < peaks[1] < peaks[0] + 1.1 * limit < peaks[2]
+
+
+def state_of(model):
+    variables = [*model.trainable_variables, *model.non_trainable_variables]
+    return [np.array(each) for each in [*variables, *model.optimizer.variables]]
+
+
+class OwnSgd(keras.optimizers.SGD):
+    """No fused update takes it, so each variable has its own ops."""
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [("eager", OwnSgd), slow("graph", OwnSgd), slow("graph", keras.optimizers.AdamW)],
+)
+def test_a_full_disk_moves_nothing_at_any_point_of_a_step(mode, kind, disk):
+    def make():
+        return normed.on_images(normed.Norm(), keras.layers.Dropout(0.3), normed.Norm())
+
+    def limited():
+        return pair(make, lambda: kind(0.01, weight_decay=0.5), mode=mode, memory_limit=1)[0]
+
+    model = limited()
+    model.train_on_batch(X, Y)
+    before, files = state_of(model), len(disk.files)
+    assert files > 1
+    for place in range(files):
+        disk.fills_at = len(disk.files) + place
+        said = f"memory_limit of 1 B could not be kept in {re.escape(str(disk.folder))}: No space"
+        with pytest.raises(OSError, match=said) as caught:
+            model.train_on_batch(X, Y)
+        assert caught.value.errno == errno.ENOSPC
+        disk.assert_clean()
+        np.testing.assert_equal(state_of(model), before)
+    disk.fills_at, untroubled = None, limited()
+    for each in (model, untroubled, untroubled):
+        each.train_on_batch(X, Y)
+    assert_same_weights(model, untroubled, 1e-6)
+
+
+@pytest.mark.slow
+def test_a_full_disk_under_one_replica_moves_nothing_on_either(disk):
+    def optimizer():
+        return OwnSgd(0.1, weight_decay=0.5)
+
+    model, _ = pair(normed.sequential, optimizer, strategy=mirrored(), memory_limit=1)
+
+    def state():
+        parts = (
+            model.distribute_strategy.experimental_local_results(v.value) for v in model.weights
+        )
+        return [np.array(each) for each in itertools.chain(*parts)]
+
+    model.fit(*images(16), batch_size=16, verbose=0)
+    before, disk.fills_at = state(), 2 * len(disk.files) - 1
+    with pytest.raises(OSError, match="No space"):
+        model.fit(*images(16), batch_size=16, verbose=0)
+    np.testing.assert_equal(state(), before)
+
+
+@pytest.mark.slow
+def test_a_trainer_resumes_after_a_full_disk(disk, tmp_path):
+    def trainer(folder):
+        keras.utils.set_random_seed(0)
+        data = tf.data.Dataset.from_tensor_slices(images(36)).batch(12)
+        options = dict(checkpoint_dir=tmp_path / folder, checkpoint_every=1, progress=False)
+        made = normed.sequential()
+        return tf_accum.Trainer(
+            made, "sgd", "mse", data, micro_batch_size=4, memory_limit=1, **options
+        )
+
+    (untroubled := trainer("first")).train()
+    disk.fills_at = len(disk.files) * 3 // 2
+    with pytest.raises(OSError, match="No space"):
+        trainer("second").train()
+    (resumed := trainer("second")).train()
+    assert_same_weights(resumed.model, untroubled.model, 0)
+
+
+@pytest.mark.parametrize(
+    ("given", "count"),
+    [(5, 5), (np.int64(7), 7), (6e9, 6 * 10**9), ("6GiB", 6 << 30), (" 1.5 mb\n", 1_500_000)],
+)
+def test_amounts(given, count):
+    assert memory.checked_limit(given) == count
+
+
+@pytest.mark.parametrize(
+    "given", [0, -1, 0.5, np.nan, np.inf, True, [1], "", "6", "6G", "6 iB", "1,5GB", "-1GB", "0GB"]
+)
+def test_what_is_no_amount_is_refused(given):
+    model = keras.Sequential([keras.layers.Dense(1)])
+    with pytest.raises((TypeError, ValueError), match="memory_limit must be bytes, or text"):
+        tf_accum.accumulate(model, micro_batch_size=4, memory_limit=given)
+    assert "plain Keras" in tf_accum.explain(model)
+
+
+def test_a_limit_needs_split_mode():
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match="Give micro_batch_size"):
+        tf_accum.accumulate(model, steps=4, memory_limit="1GiB")
