@@ -203,6 +203,7 @@ ATTRIBUTES = [
     ("metrics.py", trained_model, "_compile_metrics"),
     ("metrics.py", lambda _: keras.metrics.MeanAbsoluteError(), "_fn _fn_kwargs"),
     ("copies.py", graph, "_get_function _add_function_recursive _create_op_internal"),
+    ("copies.py", lambda _: graph(_).outputs[0].op, "_update_input _gradient_function"),
     ("graphs.py", cluster_class, "stop"),
     ("graphs.py", graph, "outer_graph building_function"),
     ("graphs.py", lambda _: graph(_).outputs[0], "op._is_stateful"),

@@ -17,7 +17,7 @@ def checked_limit(limit: Any) -> int | None:
     problem = f'memory_limit must be bytes, or text such as "6GiB" or "500 MB", but is {limit!r}.'
     if isinstance(limit, bool) or not isinstance(limit, str | numbers.Real):
         raise TypeError(problem)
-    amount = _parsed(limit) if isinstance(limit, str) else limit
+    amount: Any = _parsed(limit) if isinstance(limit, str) else limit
     if amount is None or not 1 <= amount < math.inf:
         raise ValueError(problem)
     return int(amount)

@@ -187,9 +187,10 @@ def test_a_process_without_the_library_is_named(tmp_path, lacking):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ((5, None, "auto"), "by steps, not weight"),
-        ((None, "FusedAdam", "auto"), "Leave out component"),
-        ((None, None, True), "Leave out jit_compile"),
+        ((5, None, "auto", None), "by steps, not weight"),
+        ((None, "FusedAdam", "auto", None), "Leave out component"),
+        ((None, None, True, None), "Leave out jit_compile"),
+        ((None, None, "auto", "1GiB"), "Leave out memory_limit"),
     ],
 )
 def test_options_that_parameter_servers_cannot_honour(options, message):

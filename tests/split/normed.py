@@ -54,10 +54,16 @@ class Subclassed(keras.Model):
         return self.head(ops.mean(x, (1, 2)))
 
 
-def resnet(side=6, **options):
+def resnet(**options):
     model = Subclassed(**options)
-    model(np.zeros([1, side, side, 2], "float32"))
+    model(np.zeros([1, 6, 6, 2], "float32"))
     return model
+
+
+def deep(depth):
+    """For 4,096 rows, each activation takes 4 MiB."""
+    stack = [x for _ in range(depth) for x in (layers.Dense(256), Norm(), layers.ReLU())]
+    return keras.Sequential([keras.Input([2]), *stack, layers.Dense(2)])
 
 
 def with_dropout():

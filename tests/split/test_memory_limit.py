@@ -127,11 +127,11 @@ def test_an_accelerator_moves_tensors_to_the_host_first(available, uses_disk, di
 
 @pytest.mark.slow
 def test_the_limit_holds():
-    x, y = images(128, 32)
-    limit, peaks = 8 * 2**20, []
+    _, y = images(4096, 1)
+    limit, peaks = 12 * 2**20, []
     for each in (1, limit, None):
-        model, _ = pair(lambda: normed.resnet(32, blocks=3, filters=8), memory_limit=each)
-        peaks.append(peak_bytes(model.train_on_batch, x, y))
+        model, _ = pair(lambda: normed.deep(8), size=64, memory_limit=each)
+        peaks.append(peak_bytes(model.train_on_batch, y, y))
     assert peaks[0] + limit / 2 < peaks[1] < peaks[0] + 1.1 * limit < peaks[2]
 
 

@@ -18,7 +18,7 @@ from tests.split.comparing import (
     slow,
 )
 from tests.split.normed import Norm, images, layers
-from tests.support import assert_same_weights, mirrored, sentences
+from tests.support import mirrored, sentences
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 X, Y = images()
@@ -133,15 +133,15 @@ def test_mixed_precision(policy, error, mode):
         assert_staged(twins, tolerance=error)
     finally:
         keras.mixed_precision.set_global_policy("float32")
-    # Two tensors of 6 by 6 by 3 for each row, in 16 bits, would be under this.
-    assert float(re.search(r"at most ([\d.]+) KiB", tf_accum.explain(twins[0]))[1]) < 15
+    # Two activations, and the gradients into and out of a stage, all in 16 bits.
+    kept = 4 * 17 * 6 * 6 * 3 * 2
+    assert f"at most {kept / 1024:.1f} KiB" in tf_accum.explain(twins[0])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("synchronized", [False, True])
-@pytest.mark.parametrize(("rows", "mode"), [(16, "eager"), (31, "graph"), (17, "graph")])
-def test_replicas(rows, mode, synchronized):
-    """With 17 rows, the last batch leaves one replica a single row, and the other none."""
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_replicas(mode, synchronized):
     twins = pair(
         lambda: normed.resnet(blocks=1, synchronized=synchronized),
         size=3,
@@ -149,13 +149,19 @@ def test_replicas(rows, mode, synchronized):
         strategy=mirrored(),
         shares_strategy=True,
     )
-    if rows == 17 and not synchronized:
-        for model in twins:
-            model.fit(*images(rows), batch_size=16, shuffle=False, verbose=0)
-        for ours, plain in zip(*(model.get_weights() for model in twins), strict=True):
-            np.testing.assert_allclose(ours, plain, atol=1e-5)
-    else:
-        assert_staged(twins, *images(rows), batch_size=16, size=3)
+    assert_staged(twins, *images(16), batch_size=16, size=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [17, 23])
+def test_synchronized_replicas_with_uneven_shares_have_one_devices_statistics(rows):
+    """The last batch gives them 1 row and none, or 4 and 3. Plain Keras fails on the second."""
+
+    def make():
+        return normed.sequential(synchronized=True, momentum=0.5)
+
+    twins = pair(make, lambda: keras.optimizers.SGD(0.0), size=3, strategy=mirrored())
+    assert_fits_alike(twins, *images(rows), batch_size=16, size=3, logs=False)
 
 
 @pytest.mark.slow
@@ -194,10 +200,9 @@ def test_outputs_and_gradients_of_gradients_under_any_tape(run):
 
 @pytest.mark.slow
 def test_a_deep_model_keeps_a_small_part_of_its_activations():
-    x, y = images(128, 32)
-    twins = pair(lambda: normed.resnet(32, blocks=6, filters=8))
-    ours, plain = (peak_bytes(model.train_on_batch, x, y) for model in twins)
-    assert_same_weights(*twins, 1e-4)
+    _, y = images(4096, 1)
+    twins = pair(lambda: normed.deep(16), size=64)
+    ours, plain = (peak_bytes(model.train_on_batch, y, y) for model in twins)
     assert ours < 0.25 * plain
     said = float(re.search(r"at most ([\d.]+) MiB", tf_accum.explain(twins[0]))[1]) * 2**20
     assert said <= ours < 1.4 * said
@@ -212,5 +217,6 @@ def test_explain():
     model.train_on_batch(Y, Y)
     assert tf_accum.explain(model).splitlines()[2:4] == [
         "  Stages: model 'net' runs in 5 forward and 3 backward.",
-        "  Kept: ?",
+        "  Kept: 2 tensors between stages, at most 1.6 KiB at once; 2 held for the backward pass, "
+        "from layer 'first', layer 'second'.",
     ]

@@ -58,7 +58,7 @@ class OtherOptimizer(keras.Sequential):
         (
             lambda: keras.Sequential([mlp(), layers.BatchNormalization(name="bn")]),
             "mse",
-            ["'bn'", "GroupNormalization"],
+            ["'bn'", "in stages", "micro_batch_size"],
         ),
         (
             lambda: keras.Sequential([layers.SpectralNormalization(layers.Dense(2), name="sn")]),

@@ -6,7 +6,7 @@ a graph that has its marks too.
 """
 
 import collections
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import tensorflow as tf

@@ -1,4 +1,4 @@
-"""Groups a graph's row-wise ops, and the sums over rows among them, into as few blocks as it can."""
+"""Groups a graph's row-wise ops, and the sums over rows among them, into the fewest blocks."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -26,6 +26,7 @@ _CHEAP = frozenset(
         *("Reshape", "Select", "Slice", "Squeeze", "StridedSlice", "Tile", "Transpose"),
     ]
 )
+_VIEWS = frozenset({"Identity", "Reshape"})
 _MOST_REDONE = 16
 # Stands for a size that only a run can tell, where tensors are compared.
 _GUESSED_SIZE = 32
@@ -148,7 +149,9 @@ class _Keeper:
                 inputs = [x for x in tensor.op.inputs if not self._analysis.is_static(x)]
                 parts = [self._cheapest(each, chosen, found, budget - 1) for each in inputs]
                 if None not in parts:
-                    options.append({k: x for part in parts if part for k, x in part.items()})
+                    # On a tie, the views of one tensor all take that.
+                    place = 0 if tensor.op.type in _VIEWS else len(options)
+                    options.insert(place, {k: x for part in parts if part for k, x in part.items()})
             found[name] = min(options, key=self._bytes, default=None)
         return found[name]
 
