@@ -1,5 +1,6 @@
-"""Reads and writes amounts of memory, such as "6GiB"."""
+"""Reads and writes amounts of memory, such as "6GiB", and gives back what is not in use."""
 
+import ctypes
 import math
 import numbers
 import re
@@ -29,6 +30,11 @@ def _parsed(text: str) -> Any:
     number, prefix, is_binary = match.groups()
     power = _PREFIXES.index(prefix) + 1 if prefix else 0
     return Fraction(number) * (1024 if is_binary else 1000) ** power
+
+
+def give_back() -> None:
+    """The C library holds on to what is freed, such as the copies made in optimizing a graph."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def in_words(count: int) -> str:

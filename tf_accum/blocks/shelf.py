@@ -60,6 +60,7 @@ class _Series:
         if self.file:
             with contextlib.suppress(OSError):  # It tries again to write what did not fit.
                 self.file.close()
+            memory.give_back()
 
 
 class Shelf:
