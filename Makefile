@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := "$(BIN)/python" -m pytest
-BENCHMARKS ?= accumulators updates fit split two_towers saved_tensors input_pipeline distributed scaling
+BENCHMARKS ?= accumulators updates fit split two_towers stages stage_errors saved_tensors \
+	input_pipeline distributed scaling
 CC_SOURCES = $(shell find cc benchmarks tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2

@@ -1,5 +1,6 @@
 """Layers that mix rows through sums run in stages, and give the whole batch's result."""
 
+import inspect
 import re
 
 import keras
@@ -65,6 +66,12 @@ def test_modes(make, mode):
 def test_masks(mode):
     twins = pair(normed.masked, loss="sparse_categorical_crossentropy", mode=mode)
     assert_staged(twins, *sentences(17))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("renorm" not in inspect.signature(Norm).parameters, reason="an older Keras")
+def test_renormalization_reads_the_averages_of_before_the_batch():
+    assert_staged(pair(lambda: normed.sequential(renorm=True, momentum=0.5)), epochs=2)
 
 
 @pytest.mark.slow
