@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import tempfile
+import time
 import types
 
 import keras
@@ -15,11 +16,12 @@ import tensorflow as tf
 
 import tf_accum
 from tests.split import coupled, normed
-from tests.split.comparing import assert_fits_alike, pair, peak_bytes, slow
+from tests.split.comparing import Gauge, assert_fits_alike, pair, peak_bytes, slow
 from tests.split.normed import images
 from tests.support import assert_same_weights, mirrored
 from tf_accum import memory
 from tf_accum.blocks import shelved
+from tf_accum.blocks.shelf import Shelf
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 X, Y = images()
@@ -114,6 +116,59 @@ def test_a_persistent_tape_and_a_gradient_penalty_read_a_file_again(disk):
     assert disk.files
 
 
+def with_own_step(wrap):
+    """`wrap(loss_of, x)` gives the loss."""
+
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            def loss_of(x):
+                return tf.reduce_mean((self(x, training=True) - data[1]) ** 2, 0)
+
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(wrap(loss_of, data[0]))
+            weights = self.trainable_weights
+            self.optimizer.apply(tape.gradient(loss, weights), weights)
+            return {"loss": loss}
+
+    stack = [x for _ in range(2) for x in (keras.layers.Dense(4, "tanh"), normed.Norm())]
+    return Own([keras.Input([2]), Gauge(), *stack, keras.layers.Dense(2)])
+
+
+def in_function(loss_of, x):
+    return tf.function(loss_of)(x)
+
+
+def in_branch(loss_of, x):
+    return tf.cond(tf.reduce_max(x) > 0, lambda: loss_of(x), lambda: tf.zeros([2]))
+
+
+def in_loop(loss_of, x):
+    start = 0, tf.zeros([2])
+    return tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, loss_of(x + y)), start)[1]
+
+
+def scaled_by_jacobian(loss_of, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        losses = loss_of(x)
+    return losses * tf.stop_gradient(tf.norm(tape.jacobian(losses, x)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", [in_function, in_branch, in_loop, scaled_by_jacobian])
+def test_inner_graphs_wait_for_the_start_of_their_step(wrap, disk, monkeypatch):
+    def late(shelf, replica, begin=Shelf.begin):
+        time.sleep(0.2)
+        begin(shelf, replica)
+        files_at_start.append(len(disk.files))
+
+    files_at_start = []
+    monkeypatch.setattr(Shelf, "begin", late)
+    twins = pair(lambda: with_own_step(wrap), memory_limit=1)
+    assert_fits_alike(twins, Y, Y, batch_size=17, epochs=2)
+    assert files_at_start == [0, len(disk.files) // 2] != [0, 0]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("available", "uses_disk"), [(2**30, False), (2 * TENSOR, True)])
 def test_an_accelerator_moves_tensors_to_the_host_first(available, uses_disk, disk, monkeypatch):
@@ -171,6 +226,16 @@ def test_a_full_disk_moves_nothing_at_any_point_of_a_step(mode, kind, disk):
     for each in (model, untroubled, untroubled):
         each.train_on_batch(X, Y)
     assert_same_weights(model, untroubled, 1e-6)
+
+
+@pytest.mark.slow
+def test_a_full_disk_within_an_inner_function_moves_nothing(disk):
+    model, _ = pair(lambda: with_own_step(in_function), memory_limit=1)
+    model.train_on_batch(Y, Y)
+    before, disk.fills_at = state_of(model), 2 * len(disk.files) - 1
+    with pytest.raises(OSError, match="No space"):
+        model.train_on_batch(Y, Y)
+    np.testing.assert_equal(state_of(model), before)
 
 
 @pytest.mark.slow

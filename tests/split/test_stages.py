@@ -206,6 +206,27 @@ def test_outputs_and_gradients_of_gradients_under_any_tape(run):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("run", [lambda f: f, tf.function], ids=["eager", "graph"])
+@pytest.mark.parametrize("make", [normed.with_dropout, normed.on_images])
+def test_a_tape_outside_a_compiled_forward_pass(make, run):
+    def found(size):
+        keras.utils.set_random_seed(0)
+        model = tf_accum.micro_batched(make(), size)
+        forward = tf.function(lambda x: model(x, training=True), jit_compile=True)
+
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.sin(forward(x)) * Y)
+            return tape.gradient(loss, model.trainable_weights)
+
+        return run(step)(tf.constant(X)), most_rows(model)
+
+    (ours, rows), (plain, _) = found(4), found(None)
+    assert_same_logs(ours, plain, 1e-4)
+    assert rows == 4
+
+
+@pytest.mark.slow
 def test_a_deep_model_keeps_a_small_part_of_its_activations():
     _, y = images(4096, 1)
     twins = pair(lambda: normed.deep(16), size=64)

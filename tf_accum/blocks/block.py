@@ -49,10 +49,16 @@ class Block:
             else:
                 results = replay(self.values, run_whole)
 
+        compiled = graphs.current_graph() if graphs.under_xla() else None
+
         def backward(grads: list[Any], wanted: Sequence[bool]) -> list[Any]:
             asked = [each for each, is_wanted in zip(sources, wanted, strict=True) if is_wanted]
-            with _as_they_were(held):
-                found = iter(self._backward(sweep, outputs, grads, replay.inputs, asked))
+            # A tape outside a compiled function makes another, and no list can pass between them.
+            is_apart = compiled is not None and compiled is not graphs.current_graph()
+            earlier = dataclasses.replace(sweep, kept={}) if sweep and is_apart else sweep
+            marking = graphs.as_under_xla() if is_apart else contextlib.nullcontext()
+            with marking, _as_they_were(held):
+                found = iter(self._backward(earlier, outputs, grads, replay.inputs, asked))
             return [next(found) if is_wanted else None for is_wanted in wanted]
 
         return ties.tied(results, given, backward)

@@ -78,7 +78,7 @@ class Shelf:
         self._series: dict[int, _Series] = {}
         self._counted = collections.Counter[int]()
         self._host_room = 0
-        self._before: dict[Any, np.ndarray] = {}
+        self._before: dict[Any, tuple[int, np.ndarray]] = {}
         self._failure: OSError | None = None
 
     @contextlib.contextmanager
@@ -89,25 +89,32 @@ class Shelf:
         except Exception:
             if (failure := self._failure) is None:
                 raise
-            for handle, value in self._before.items():
+            for handle, (_, value) in self._before.items():
                 with tf.device(handle.deref().device):
                     copies.assign(handle.deref(), tf.constant(value))
             fate = "The model's optimizer has made no update for it, and its layers are as before."
             raise OSError(failure.errno, f"{failure.strerror} {fate}") from None
         finally:
-            self.clear()
+            self._clear()
 
-    def clear(self) -> None:
+    def _clear(self) -> None:
         with self._lock:
             for number in list(self._series):
                 self.close(number)
             self._before, self._failure, self._host_room = {}, None, 0
 
-    def remember(self, handles: Sequence[tf.Tensor], *values: np.ndarray) -> None:
+    def begin(self, replica: int) -> None:
+        """Drops what is left of a replica's last step. The others may have begun theirs."""
+        with self._lock:
+            for number in [k for k, series in self._series.items() if series.replica == replica]:
+                self.close(number)
+            self._before = {k: each for k, each in self._before.items() if each[0] != replica}
+
+    def remember(self, replica: int, handles: Sequence[tf.Tensor], *values: np.ndarray) -> None:
         """Notes what variables hold, unless the step has already moved them."""
         with self._lock:
             for handle, value in zip(handles, values, strict=True):
-                self._before.setdefault(handle.ref(), np.array(value))
+                self._before.setdefault(handle.ref(), (replica, np.array(value)))
 
     def open(self, replica: int, is_on_host: bool) -> int:
         with self._lock:

@@ -1,5 +1,6 @@
 """The ops through which a step keeps its tensors within a `Shelf`'s limit."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,21 +11,29 @@ import tensorflow as tf
 from tf_accum import replicas
 from tf_accum.blocks.kept import Listed
 from tf_accum.blocks.shelf import Shelf
-from tf_accum.internals import copies, tapes
+from tf_accum.internals import copies, graphs, tapes
 
 
-def begin_step(shelf: Shelf) -> None:
-    """One call of a graph may run several steps."""
-    _call(shelf.clear)
+def step(shelf: Shelf | None) -> contextlib.AbstractContextManager[Any]:
+    """Around a replica's part of a step. One call of a graph may run several steps."""
+    if shelf is None or not _can_call():
+        return contextlib.nullcontext()
+    return tf.control_dependencies([_call(functools.partial(shelf.begin, replicas.local_index()))])
 
 
-def remember(shelf: Shelf, handles: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def remember(shelf: Shelf | None, handles: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Returns what the ops that move these variables must wait for."""
     handles = [x for x in handles if copies.variable_dtype(x) and not tf.is_symbolic_tensor(x)]
-    if not handles:
+    if shelf is None or not (handles and _can_call()):
         return []
+    noting = functools.partial(shelf.remember, replicas.local_index(), handles)
     with tapes.stop_recording():
-        return [_call(functools.partial(shelf.remember, handles), *map(copies.read, handles))]
+        return [_call(noting, *map(copies.read, handles))]
+
+
+def place(shelf: Shelf | None) -> Listed:
+    """For one tensor's micro-batches."""
+    return Shelved(shelf) if shelf and _can_call() else Listed()
 
 
 class Shelved(Listed):
@@ -66,8 +75,13 @@ def is_on_host() -> bool:
     return kind == "CPU" if kind else not tf.config.list_logical_devices("GPU")
 
 
+def _can_call() -> bool:
+    """XLA cannot call out to Python, and a Jacobian would do so for each of its rows."""
+    return not (graphs.under_xla() or graphs.is_being_vectorized())
+
+
 def _call(method: Callable[..., Any], *inputs: tf.Tensor, dtype: tf.DType = tf.bool) -> tf.Tensor:
-    """A graph runs these in the order that they were made."""
+    """Only inputs and control dependencies put these in order, once a graph has inner ones."""
 
     def call(*values: np.ndarray) -> np.ndarray:
         result = method(*values)

@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from tf_accum import replicas, rows
 from tf_accum.blocks import shelved
-from tf_accum.blocks.kept import Listed
 from tf_accum.blocks.program import Program
 from tf_accum.blocks.shelf import Shelf
 from tf_accum.blocks.summary import Summary
@@ -52,11 +51,10 @@ class Splitter:
         if not self._users:
             for layer in models.layers_of(self._layer):
                 self._overrides.enter_context(overriding(layer, call=self._in_place_of(layer)))
-            if self.shelf and not graphs.under_xla():
-                shelved.begin_step(self.shelf)
         self._users += 1
         try:
-            yield
+            with shelved.step(self.shelf):
+                yield
         finally:
             self._users -= 1
             if not self._users:
@@ -83,11 +81,9 @@ class Splitter:
             self.causes.setdefault(str(cause), cause)
         if attempt.analysis is None:
             return call(*args, **kwargs)
-        # XLA cannot call out to Python.
-        shelf = None if graphs.under_xla() else self.shelf
-        keeping = functools.partial(shelved.Shelved, shelf) if shelf else Listed
+        keeping = functools.partial(shelved.place, self.shelf)
         means = Means(self.size, self._compiles and not tf.executing_eagerly(), keeping)
-        with tf.control_dependencies(shelved.remember(shelf, attempt.moved()) if shelf else []):
+        with tf.control_dependencies(shelved.remember(self.shelf, attempt.moved())):
             result = attempt.run(means)
         if staged := [each for each in attempt.summaries if each.forward > 1]:
             self.staged.setdefault(trace.name_of(layer), staged)

@@ -1,5 +1,6 @@
 """The private TensorFlow names behind tracing, XLA, cancellation, variables and clusters."""
 
+import contextlib
 import gc
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from tensorflow.python.distribute import sharded_variable
 from tensorflow.python.eager import cancellation, context
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import tensor_util
-from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops import control_flow_ops, resource_variable_ops
 
 CancellationManager = cancellation.CancellationManager
 eager_mode = context.eager_mode
@@ -20,6 +21,17 @@ ShardedVariable = sharded_variable.ShardedVariable
 def under_xla() -> bool:
     """Whether XLA will compile the graph that is being traced."""
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+@contextlib.contextmanager
+def as_under_xla() -> Iterator[None]:
+    """For the gradient of a compiled function, which XLA will compile without having said so."""
+    marker = control_flow_ops.XLAControlFlowContext()
+    marker.Enter()
+    try:
+        yield
+    finally:
+        marker.Exit()
 
 
 def is_being_vectorized() -> bool:
