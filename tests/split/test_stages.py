@@ -165,7 +165,10 @@ def test_synchronized_replicas_with_uneven_shares_have_one_devices_statistics(ro
     """The last batch gives them 1 row and none, or 4 and 3. Plain Keras fails on the second."""
 
     def make():
-        return normed.sequential(synchronized=True, momentum=0.5)
+        # oneDNN's convolution gives the wrong shape for no rows.
+        norms = [Norm(synchronized=True, momentum=0.5) for _ in range(2)]
+        stack = [each for norm in norms for each in (layers.Dense(3, "tanh"), norm)]
+        return normed.gauged(*stack, layers.Flatten(), layers.Dense(2), shape=[6, 6, 2])
 
     twins = pair(make, lambda: keras.optimizers.SGD(0.0), size=3, strategy=mirrored())
     assert_fits_alike(twins, *images(rows), batch_size=16, size=3, logs=False)
