@@ -21,10 +21,10 @@ def step(shelf: Shelf | None) -> contextlib.AbstractContextManager[Any]:
     return tf.control_dependencies([_call(functools.partial(shelf.begin, replicas.local_index()))])
 
 
-def remember(shelf: Shelf | None, handles: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def remember(shelf: Shelf, handles: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Returns what the ops that move these variables must wait for."""
     handles = [x for x in handles if copies.variable_dtype(x) and not tf.is_symbolic_tensor(x)]
-    if shelf is None or not (handles and _can_call()):
+    if not (handles and _can_call()):
         return []
     noting = functools.partial(shelf.remember, replicas.local_index(), handles)
     with tapes.stop_recording():

@@ -83,7 +83,8 @@ class Splitter:
             return call(*args, **kwargs)
         keeping = functools.partial(shelved.place, self.shelf)
         means = Means(self.size, self._compiles and not tf.executing_eagerly(), keeping)
-        with tf.control_dependencies(shelved.remember(self.shelf, attempt.moved())):
+        noted = shelved.remember(self.shelf, attempt.moved()) if self.shelf else []
+        with tf.control_dependencies(noted):
             result = attempt.run(means)
         if staged := [each for each in attempt.summaries if each.forward > 1]:
             self.staged.setdefault(trace.name_of(layer), staged)
