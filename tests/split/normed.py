@@ -30,9 +30,9 @@ def sequential(**options):
 
 
 class Residual(layers.Layer):
-    def __init__(self, filters=3, rate=0.0, **options):
+    def __init__(self, rate=0.0, **options):
         super().__init__()
-        self.convs, self.norms = [conv(filters), conv(filters)], [Norm(**options), Norm(**options)]
+        self.convs, self.norms = [conv(), conv()], [Norm(**options), Norm(**options)]
         self.gauge, self.dropout = Gauge(), layers.Dropout(rate)
 
     def call(self, x, training=False):
@@ -42,10 +42,10 @@ class Residual(layers.Layer):
 
 
 class Subclassed(keras.Model):
-    def __init__(self, blocks=2, filters=3, **options):
+    def __init__(self, blocks=2, **options):
         super().__init__()
-        self.stem, self.head = conv(filters), layers.Dense(2)
-        self.blocks = [Residual(filters, **options) for _ in range(blocks)]
+        self.stem, self.head = conv(), layers.Dense(2)
+        self.blocks = [Residual(**options) for _ in range(blocks)]
 
     def call(self, x, training=False):
         x = self.stem(x)
@@ -60,10 +60,12 @@ def resnet(**options):
     return model
 
 
-def deep(depth):
-    """For 4,096 rows, each activation takes 4 MiB."""
-    stack = [x for _ in range(depth) for x in (layers.Dense(256), Norm(), layers.ReLU())]
-    return keras.Sequential([keras.Input([2]), *stack, layers.Dense(2)])
+def deep(depth, dtype="float32"):
+    """For 4,096 rows, each activation takes 4 MiB in float32."""
+    stack = []
+    for _ in range(depth):
+        stack += layers.Dense(256, dtype=dtype), Norm(dtype=dtype), layers.ReLU(dtype=dtype)
+    return keras.Sequential([keras.Input([2]), *stack, layers.Dense(2, dtype=dtype)])
 
 
 def with_dropout():

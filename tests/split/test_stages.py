@@ -19,7 +19,7 @@ from tests.split.comparing import (
     slow,
 )
 from tests.split.normed import Norm, images, layers
-from tests.support import mirrored, sentences
+from tests.support import assert_same_weights, mirrored, sentences
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 X, Y = images()
@@ -227,6 +227,18 @@ def test_a_tape_outside_a_compiled_forward_pass(make, run):
     (ours, rows), (plain, _) = found(4), found(None)
     assert_same_logs(ours, plain, 1e-4)
     assert rows == 4
+
+
+@pytest.mark.slow
+def test_a_deep_model_computes_again_what_it_has_not_held():
+    """In float32, so many norms would amplify the rounding past any useful tolerance."""
+    _, y = images(256, 1)
+    twins = pair(lambda: normed.deep(16, "float64"), size=64)
+    for model in twins:
+        model.train_on_batch(y, y)
+    assert_same_weights(*twins, 1e-6)
+    kept, held = re.search(r"Kept: (\d+) .*; (\d+) held", tf_accum.explain(twins[0])).groups()
+    assert int(held) < int(kept)
 
 
 @pytest.mark.slow
