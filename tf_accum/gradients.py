@@ -22,6 +22,12 @@ def values_of(grad: Any) -> tf.Tensor:
     return grad.values if isinstance(grad, tf.IndexedSlices) else grad
 
 
+def dense_bytes(grads: Sequence[Any]) -> int:
+    """Those of the gradients that are dense, and of a known shape."""
+    dense = [grad for grad in grads if isinstance(grad, tf.Tensor)]
+    return sum((grad.shape.num_elements() or 0) * grad.dtype.size for grad in dense)
+
+
 def map_values(fn: Callable[[tf.Tensor], tf.Tensor], grad: Any) -> Any:
     if isinstance(grad, tf.IndexedSlices):
         return tf.IndexedSlices(fn(grad.values), grad.indices, grad.dense_shape)

@@ -11,6 +11,7 @@ from tf_accum.distribute.placement import Contribution
 from tf_accum.frameworks.keras3 import models, optimizers
 from tf_accum.hooks import noise_scale
 from tf_accum.internals import copies
+from tf_accum.plans import buckets
 from tf_accum.plans.pieces import Pieces
 from tf_accum.plans.plan import Batch, Gathered, Plan, check_slices, regulariser_share
 from tf_accum.plans.slices import Slices
@@ -176,7 +177,7 @@ class _Pass:
                 if batch.measure:
                     norm += gradients.squared_norm([gradients.distinct_rows(grad)])
                 grads[i] = None
-        added = self._window.add(batch, applied.trace.value)
+        added = buckets.add(self._window, batch, applied.grads, applied.trace.value)
         self._kinds = list(map(widest, self._kinds or [Kind.NONE] * len(grads), kinds_of(grads)))
         if batch.measure:
             loss_scale = optimizers.loss_scale(windows.optimizer)
