@@ -1,10 +1,17 @@
 """Counts and cuts the rows of dense, ragged and sparse tensors."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
+
+# A number, or what reads it as an int64 scalar, so that one graph serves every size.
+Size = int | Callable[[], tf.Tensor]
+AUTO = "auto"
+# The size at which no batch is cut.
+ALL = tf.int32.max
 
 
 def checked_size(size: Any) -> int | None:
@@ -56,6 +63,17 @@ def most_known(data: Any) -> int | None:
     if not parts:
         raise ValueError("The batch has only scalars, and so no rows to split. Batch the data.")
     return max(known.values()) if len(known) == len(parts) else None
+
+
+def spec_of(part: Any, length: int | None) -> Any:
+    """That of a tensor like `part`, with so many rows."""
+    shape = [length, *part.shape[1:]] if part.shape.rank else part.shape
+    if isinstance(part, tf.RaggedTensor):
+        return tf.RaggedTensorSpec(
+            [None, *shape[1:]], part.dtype, part.ragged_rank, part.row_splits.dtype
+        )
+    kind = tf.SparseTensorSpec if isinstance(part, tf.SparseTensor) else tf.TensorSpec
+    return kind(shape, part.dtype)
 
 
 def count(part: Any) -> tf.Tensor:

@@ -66,7 +66,7 @@ def test_the_result_is_the_same_wherever_tensors_are_kept(limit, mode, disk):
     twins = pair(normed.sequential, mode=mode, memory_limit=limit)
     assert_fits_alike(twins, X, Y, batch_size=17, epochs=1 if mode == "eager" else 2)
     assert bool(disk.files) == (limit != "1GiB")
-    assert "past the memory_limit of" in tf_accum.explain(twins[0])
+    assert "What is kept past" in tf_accum.explain(twins[0])
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from tf_accum.blocks.sweep import Sweep
 from tf_accum.gradients import is_differentiable
 from tf_accum.internals import copies, graphs, tapes
 from tf_accum.rowwise.analysis import Analysis
+from tf_accum.rowwise.effects import UNKEPT
 
 
 @dataclasses.dataclass
@@ -122,9 +123,13 @@ def _as_they_were(held: Sequence[tuple[tf.Tensor, tf.Tensor]]) -> Iterator[None]
     with tapes.stop_recording():
         latest = [(handle, copies.read(handle)) for handle, _ in held]
     try:
-        for handle, value in held:
-            copies.assign(handle, value)
+        _assign(held)
         yield
     finally:
-        for handle, value in latest:
+        _assign(latest)
+
+
+def _assign(values: Sequence[tuple[tf.Tensor, tf.Tensor]]) -> None:
+    with tf.name_scope(UNKEPT):
+        for handle, value in values:
             copies.assign(handle, value)

@@ -17,7 +17,7 @@ class Cut(NamedTuple):
     size: Any
 
     @classmethod
-    def of(cls, lengths: Sequence[Any], longest: Sequence[Any], batch: Any, size: int) -> "Cut":
+    def of(cls, lengths: Sequence[Any], longest: Sequence[Any], batch: Any, size: Any) -> "Cut":
         """The finest cut that falls between the entries of all the block's tensors.
 
         Args:

@@ -7,7 +7,7 @@ import itertools
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import psutil
@@ -15,14 +15,9 @@ import tensorflow as tf
 
 from tf_accum import memory
 from tf_accum.internals import copies
+from tf_accum.spool import Spool, Written
 
 _HOST = -1
-
-
-class _Written(NamedTuple):
-    offset: int
-    shape: tuple[int, ...]
-    dtype: np.dtype
 
 
 @dataclasses.dataclass
@@ -37,30 +32,8 @@ class _Series:
     replica: int
     is_on_host: bool
     counted: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
-    moved: dict[int, np.ndarray | _Written] = dataclasses.field(default_factory=dict)
-    file: IO[bytes] | None = None
-
-    def write(self, values: np.ndarray) -> _Written:
-        # The file has no name, so not even a killed process leaves it behind.
-        self.file = self.file or tempfile.TemporaryFile(prefix="tf_accum-")  # noqa: SIM115
-        offset = self.file.seek(0, 2)
-        self.file.write(np.ravel(values).view(np.uint8).data)
-        self.file.flush()
-        return _Written(offset, values.shape, values.dtype)
-
-    def read(self, written: _Written) -> np.ndarray:
-        file: Any = self.file
-        values = np.empty(written.shape, written.dtype)
-        file.seek(written.offset)
-        if file.readinto(values.reshape(-1).view(np.uint8)) != values.nbytes:
-            raise OSError("the file has been cut short")
-        return values
-
-    def close(self) -> None:
-        if self.file:
-            with contextlib.suppress(OSError):  # It tries again to write what did not fit.
-                self.file.close()
-            memory.give_back()
+    moved: dict[int, np.ndarray | Written] = dataclasses.field(default_factory=dict)
+    spool: Spool = dataclasses.field(default_factory=Spool)
 
 
 class Shelf:
@@ -134,20 +107,20 @@ class Shelf:
             series = self._series[int(number)]
             room = 0 if series.is_on_host else self._host_room
             is_held = self._takes(series, _HOST, values.nbytes, room)
-            series.moved[int(turn)] = values if is_held else series.write(np.asarray(values))
+            series.moved[int(turn)] = values if is_held else series.spool.write(np.asarray(values))
 
     def get(self, number: int, turn: int) -> np.ndarray:
         with self._lock, self._explaining():
             series = self._series[int(number)]
             moved = series.moved[int(turn)]
             # TensorFlow may adopt the array that it is given, and compute in place.
-            return series.read(moved) if isinstance(moved, _Written) else moved.copy()
+            return series.spool.read(moved) if isinstance(moved, Written) else moved.copy()
 
     def close(self, number: int) -> None:
         with self._lock:
             series = self._series.pop(int(number))
             self._counted -= series.counted
-            series.close()
+            series.spool.close()
 
     def _takes(self, series: _Series, place: int, size: int, room: int) -> bool:
         if fits := self._counted[place] + size <= room:
@@ -162,7 +135,7 @@ class Shelf:
         except OSError as error:
             self._failure = OSError(
                 error.errno,
-                f"A step's tensors past the memory_limit of {memory.in_words(self.limit)} could "
+                f"A step's tensors past the {memory.in_words(self.limit)} that memory_limit leaves could "
                 f"not be kept in {tempfile.tempdir or 'a temporary folder'}: "
                 f"{error.strerror or error}. Free some space, set TMPDIR to a larger disk, or "
                 "raise the limit.",

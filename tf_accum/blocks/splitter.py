@@ -34,7 +34,12 @@ class Splitter:
     """
 
     def __init__(
-        self, layer: keras.Layer, size: int, *, compiles: bool = False, shelf: Shelf | None = None
+        self,
+        layer: keras.Layer,
+        size: rows.Size,
+        *,
+        compiles: bool = False,
+        shelf: Shelf | None = None,
     ) -> None:
         self.size, self.causes, self.shelf = size, dict[str, Cause](), shelf
         self.staged: dict[str, list[Summary]] = {}
@@ -72,7 +77,7 @@ class Splitter:
 
     def call(self, layer: keras.Layer, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Returns `call(*args, **kwargs)`, which is the layer's."""
-        parts = self._parts_of([args, kwargs]) if _can_split() else []
+        parts = self._parts_of([args, kwargs]) if self.size != rows.ALL and _can_split() else []
         if not parts:
             return call(*args, **kwargs)
         with overriding(layer, call=call):
@@ -82,7 +87,8 @@ class Splitter:
         if attempt.analysis is None:
             return call(*args, **kwargs)
         keeping = functools.partial(shelved.place, self.shelf)
-        means = Means(self.size, self._compiles and not tf.executing_eagerly(), keeping)
+        size = self.size() if callable(self.size) else self.size
+        means = Means(size, self._compiles and not tf.executing_eagerly(), keeping)
         noted = shelved.remember(self.shelf, attempt.moved()) if self.shelf else []
         with tf.control_dependencies(noted):
             result = attempt.run(means)
@@ -96,7 +102,8 @@ class Splitter:
         tensors = [x for x in given if isinstance(x, tf.Tensor) or trace.is_composite(x)]
         tensors += [mask for each in tensors if (mask := models.mask_of(each)) is not None]
         tensors = [each for each in tensors if each.shape.rank]
-        large = [x for x in tensors if x.shape[0] is None or x.shape[0] > self.size]
+        least = 1 if callable(self.size) else self.size
+        large = [x for x in tensors if x.shape[0] is None or x.shape[0] > least]
         if replicas.count() > 1 and not large:
             # One with few rows must do its exchanges in the order that the others do.
             large = [each for each in tensors if each.shape[0] == tensors[0].shape[0]]

@@ -27,12 +27,12 @@ class Means(NamedTuple):
     """How all the blocks of a call run.
 
     Attributes:
-        size: The most rows for a micro-batch.
+        size: The most rows for a micro-batch, as a number or an int64 scalar.
         compiles: Whether XLA is to compile the work on a micro-batch.
         keeping: Gives the place for one tensor's micro-batches between stages.
     """
 
-    size: int
+    size: Any
     compiles: bool = False
     keeping: Callable[[], Listed] = Listed
 

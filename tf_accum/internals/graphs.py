@@ -1,12 +1,15 @@
 """The private TensorFlow names behind tracing, XLA, cancellation, variables and clusters."""
 
 import contextlib
+import functools
 import gc
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.client import device_lib
 from tensorflow.python.distribute import sharded_variable
 from tensorflow.python.eager import cancellation, context
 from tensorflow.python.eager.polymorphic_function import atomic_function
@@ -14,6 +17,7 @@ from tensorflow.python.framework import tensor_util
 from tensorflow.python.ops import control_flow_ops, resource_variable_ops
 
 CancellationManager = cancellation.CancellationManager
+cancellable_by = cancellation.CancellationManagerContext
 eager_mode = context.eager_mode
 ShardedVariable = sharded_variable.ShardedVariable
 
@@ -126,3 +130,21 @@ def coordinator_of(strategy: tf.distribute.Strategy) -> Any:
 def gradients(outputs: Any, sources: Any, seeds: Any, stops: Any = ()) -> list[Any]:
     """Differentiates ops of the current graph, in that graph, as far as `sources` and `stops`."""
     return tf.gradients(outputs, sources, seeds, stop_gradients=[*sources, *stops])
+
+
+@functools.cache
+def device_capacities() -> dict[str, int]:
+    """The bytes that each device's allocator may take, by names such as "GPU:0"."""
+    devices = device_lib.list_local_devices(context.context().config)
+    return {each.name.removeprefix("/device:"): each.memory_limit for each in devices}
+
+
+@contextlib.contextmanager
+def other_op_seeds() -> Iterator[None]:
+    """Eager random ops take their seeds from a generator, which this leaves where it is."""
+    own = vars(context.context())
+    before, own["_rng"] = own.get("_rng"), random.Random()
+    try:
+        yield
+    finally:
+        own["_rng"] = before

@@ -16,6 +16,7 @@ from tf_accum.plans.pieces import Pieces
 from tf_accum.plans.plan import Batch, Gathered, Plan, check_slices, regulariser_share
 from tf_accum.plans.slices import Slices
 from tf_accum.registry import ComponentSpec, register
+from tf_accum.rowwise.effects import UNKEPT
 from tf_accum.sources import logs, weighing
 from tf_accum.sources.divisors import Share, Term
 from tf_accum.sources.scope import CannotSplit
@@ -95,7 +96,8 @@ class _Pass:
     def _empty_window(self) -> None:
         """A batch that failed has left some of its micro-batches there."""
         if self._has_window:
-            self._window.reset()
+            with tf.name_scope(UNKEPT):
+                self._window.reset()
 
     def _count(self) -> Share:
         """Counts the batch's rows, and what its terms divide by where one weight cannot say."""
@@ -177,7 +179,8 @@ class _Pass:
                 if batch.measure:
                     norm += gradients.squared_norm([gradients.distinct_rows(grad)])
                 grads[i] = None
-        added = buckets.add(self._window, batch, applied.grads, applied.trace.value)
+        with tf.name_scope(UNKEPT):
+            added = buckets.add(self._window, batch, applied.grads, applied.trace.value)
         self._kinds = list(map(widest, self._kinds or [Kind.NONE] * len(grads), kinds_of(grads)))
         if batch.measure:
             loss_scale = optimizers.loss_scale(windows.optimizer)
@@ -188,7 +191,8 @@ class _Pass:
     def _contribution(self, parts: _Part) -> Contribution:
         """The batch's gradient, as if it had come from one micro-batch."""
         source, window = self._source, self._window
-        taken = window.take(self._kinds, None, 0.0)
+        with tf.name_scope(UNKEPT):
+            taken = window.take(self._kinds, None, 0.0)
         grads = list(taken.grads)
         for (i, _), slices in parts.slices.items():
             own = slices.gradient(taken.total_weight, window.spec.tensors[i])

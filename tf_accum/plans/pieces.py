@@ -24,8 +24,9 @@ class Pieces:
         rows: The same as an int64 scalar, once all parts have been found to agree.
     """
 
-    def __init__(self, data: Any, size: int) -> None:
-        self.data, self.size = data, size
+    def __init__(self, data: Any, size: rows.Size) -> None:
+        self.data = data
+        self.size: Any = size() if callable(size) else size
         parts, known = rows.parts_of(data), rows.known_counts(data)
         if len(set(known.values())) > 1:
             counts = ", ".join(f"{name} has {count}" for name, count in known.items())
@@ -49,7 +50,7 @@ class Pieces:
 
     def spec(self) -> Any:
         """That of the first micro-batch."""
-        return self._spec(None if self.known_rows is None else min(self.size, self.known_rows))
+        return self._spec(self._runs()[0][2])
 
     def map(self, fn: Callable[[Any, Any, Any], Any], before: Callable[[], Any] = tuple) -> Any:
         """Returns the results of `fn(micro_batch, start, is_last)`, joined along their first axis.
@@ -93,7 +94,7 @@ class Pieces:
 
         Each of Keras's layers then knows as much of its input's shape as with the whole batch.
         """
-        if self.known_rows is None:
+        if self.known_rows is None or tf.is_tensor(self.size):
             return [(0, tf.maximum((self.rows + self.size - 1) // self.size, 1), None)]
         whole, rest = divmod(self.known_rows, self.size)
         runs: list[tuple[int, Any, int | None]] = [(0, whole, self.size)] if whole else []
@@ -136,18 +137,9 @@ class Pieces:
         return tf.nest.map_structure(cut, self.data)
 
     def _spec(self, length: int | None) -> Any:
-        def spec(part: Any) -> Any:
-            if not tf.is_tensor(part):
-                return part
-            shape = [length, *part.shape[1:]] if part.shape.rank else part.shape
-            if isinstance(part, tf.RaggedTensor):
-                return tf.RaggedTensorSpec(
-                    [None, *shape[1:]], part.dtype, part.ragged_rank, part.row_splits.dtype
-                )
-            kind = tf.SparseTensorSpec if isinstance(part, tf.SparseTensor) else tf.TensorSpec
-            return kind(shape, part.dtype)
-
-        return tf.nest.map_structure(spec, self.data)
+        return tf.nest.map_structure(
+            lambda part: rows.spec_of(part, length) if tf.is_tensor(part) else part, self.data
+        )
 
 
 def _array(like: tf.Tensor, count: tf.Tensor) -> tf.TensorArray:

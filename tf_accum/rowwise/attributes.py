@@ -51,8 +51,8 @@ class Attributes:
             if not (_is_added_losses(owner, value) or self._has_built(owner))
         ]
 
-    def restore(self, graph: tf.Graph) -> None:
-        """Undoes a trace that will not run. What it has built stays."""
+    def restore(self, graph: tf.Graph | None) -> None:
+        """Undoes a trace that will not run, or an eager run. What it has built stays."""
         built = {key for key, owner in self._owners.items() if self._has_built(owner)}
         for owner, name, value in self._changes():
             if id(owner) in built and not _tensors(value, graph):
@@ -147,10 +147,10 @@ def _leaves(value: Any) -> list[Any]:
     return [value]
 
 
-def _tensors(value: Any, graph: tf.Graph) -> list[tf.Tensor]:
+def _tensors(value: Any, graph: tf.Graph | None) -> list[tf.Tensor]:
     tensors = [leaf for leaf in _leaves(value) if isinstance(leaf, _TENSORS)]
     return [x for x in tf.nest.flatten(tensors, expand_composites=True) if _is_of(x, graph)]
 
 
-def _is_of(leaf: Any, graph: tf.Graph) -> bool:
+def _is_of(leaf: Any, graph: tf.Graph | None) -> bool:
     return tf.is_symbolic_tensor(leaf) and leaf.graph is graph

@@ -19,6 +19,9 @@ _READING = frozenset(
 )
 ASSIGNING = frozenset({"AssignAddVariableOp", "AssignSubVariableOp", "AssignVariableOp"})
 
+# The name scope of writes that need no undoing when a step is run again.
+UNKEPT = "tf_accum_unkept"
+
 
 class Effect(enum.IntEnum):
     """Each needs at least the care of those before it."""

@@ -12,10 +12,7 @@ from tf_accum.internals import graphs
 from tf_accum.rowwise.marks import Cause
 
 _TOLERANCE = 1e-5
-USE_SPLIT_MODE = (
-    "Split mode is exact: pass the whole batch, to accumulate(model, micro_batch_size=...) with no "
-    "steps."
-)
+USE_SPLIT_MODE = "Split mode is exact: pass the whole batch, to accumulate(model) with no steps."
 
 
 class InexactWarning(UserWarning):

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import queue
@@ -13,15 +14,19 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from tf_accum.distribute.parameter_servers import ADMITTED, LATE, ParameterServers, Ticket
 from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.hooks.gradient_hooks import MICRO_BATCH
 from tf_accum.internals import graphs
+from tf_accum.overrides import overriding
+from tf_accum.sizing.fits import Way
+from tf_accum.sizing.shapes import size_of
 from tf_accum.trainer.feed import Feed
 from tf_accum.trainer.runner import Runner
+from tf_accum.training.automatic import TRAIN
+from tf_accum.training.step import TrainStep
 from tf_accum.updates.step import Outcome, Result
 
 # A step is held up once it has taken this many times as long as most do.
@@ -30,15 +35,19 @@ _PATIENCE_SECONDS = 60.0
 
 
 def check_options(
-    weight_per_update: Any, component: Any, jit_compile: Any, memory_limit: Any
+    weight_per_update: Any,
+    component: Any,
+    jit_compile: Any,
+    memory_limit: Any,
+    is_automatic: bool = False,
 ) -> None:
     """Refuses the Trainer's options that parameter servers cannot honour."""
     if weight_per_update is not None:
         raise ValueError("Under ParameterServerStrategy, size the window by steps, not weight.")
-    if memory_limit is not None:
+    if memory_limit is not None and not is_automatic:
         raise ValueError(
             "The workers of ParameterServerStrategy run no Python, and so cannot move tensors to "
-            "a disk. Leave out memory_limit."
+            'a disk. Leave out memory_limit, or have micro_batch_size be "auto".'
         )
     for name, given in (
         ("component", component not in (None, "NativeAccumulator", "GenericUpdate")),
@@ -61,8 +70,8 @@ class _Job:
 class ParameterServerRunner(Runner):
     """The coordinator. It reads the data, hands out micro-batches and makes the updates."""
 
-    def __init__(self, model: keras.Model, feed: Feed, backup_workers: int) -> None:
-        super().__init__(model, feed)
+    def __init__(self, owner: TrainStep, feed: Feed, backup_workers: int) -> None:
+        super().__init__(owner, feed)
         assert isinstance(self._accumulation.placement, ParameterServers)
         self._servers = self._accumulation.placement
         self._backups = backup_workers
@@ -80,25 +89,40 @@ class ParameterServerRunner(Runner):
 
     def step(self) -> int:
         """Makes one whole update."""
-        self._train_function()
         wanted = self._accumulation.settings.size.count_at(self._model.optimizer.iterations)
         carried = self._servers.adopt_restored()
         batches = self._read(wanted - carried)
         if not batches and not carried:
             return 0
-        while True:
-            delivered, measured = self._collect(batches)
-            if self._servers.all_hold(carried + len(delivered)):
-                break
-            # A worker died between one server and the next. No shard may keep its gradient.
-            self._servers.discard()
-            self._advance()
-            batches = delivered
+        fill, measured = functools.partial(self._fill, batches, carried), []
+        if batches:
+            largest = (
+                max(batches, key=lambda each: size_of([each])) if self._automatic else batches[0]
+            )
+            measured = self._sized(TRAIN, [largest], fill)
         result = self._update()
         self._advance()
         self._accumulation.report(result, len(measured), sum(measured, tf.zeros([2], tf.float64)))
         self.stop_agreed = self.stopping
         return max(len(batches), 1)
+
+    def _fill(self, batches: list[Any], carried: int, way: Way) -> list[tf.Tensor]:
+        """Fills the window, and returns the measurements. Out of memory, it leaves none behind."""
+        while True:
+            try:
+                delivered, measured = self._collect(batches, way)
+            except tf.errors.ResourceExhaustedError:
+                # The coordinator has waited for the steps that had begun, and cancelled the rest.
+                self._running.clear()
+                self._servers.discard()
+                self._advance()
+                raise
+            if self._servers.all_hold(carried + len(delivered)):
+                return measured
+            # A worker died between one server and the next. No shard may keep its gradient.
+            self._servers.discard()
+            self._advance()
+            batches = delivered
 
     def settle(self) -> None:
         """Waits for late workers, but not for ever: one may have hung."""
@@ -133,7 +157,7 @@ class ParameterServerRunner(Runner):
         self._step += 1
         self._servers.gate.set_global_step(self._step)
 
-    def _collect(self, batches: list[Any]) -> tuple[list[Any], list[tf.Tensor]]:
+    def _collect(self, batches: list[Any], way: Way) -> tuple[list[Any], list[tf.Tensor]]:
         """Has as many gradients delivered as there are batches, some perhaps from backups."""
         waiting, backups = list(batches), self._backups
         delivered: list[Any] = []
@@ -147,7 +171,7 @@ class ParameterServerRunner(Runner):
                     backups = backups - 1 if waiting else 0
                 if not waiting:
                     break
-                self._launch(waiting.pop(0), len(batches))
+                self._launch(waiting.pop(0), len(batches), way)
             just_begun = False
             news = self._receive(self._usual_seconds(1.0) / 4 if backups else _PATIENCE_SECONDS)
             if news is not None:
@@ -169,9 +193,9 @@ class ParameterServerRunner(Runner):
         limit = time.monotonic() - _STRAGGLING * self._usual_seconds(math.inf)
         return any(job.step == self._step and job.started < limit for job in self._running)
 
-    def _launch(self, batch: Any, capacity: int) -> None:
-        ticket = tf.constant([self._step, next(self._ids), capacity], tf.int64)
-        remote = self._coordinator.schedule(self._train_function(), args=(batch, ticket))
+    def _launch(self, batch: Any, capacity: int, way: Way) -> None:
+        ticket = tf.constant([self._step, next(self._ids), capacity, way.size or 0], tf.int64)
+        remote = self._coordinator.schedule(self._train_function(way), args=(batch, ticket))
         job = _Job(batch, self._step, time.monotonic())
         self._running.add(job)
 
@@ -188,6 +212,8 @@ class ParameterServerRunner(Runner):
             job, outcome = self._finished.get(timeout=timeout)
         except queue.Empty:
             return None
+        if job not in self._running:
+            return None
         self._running.remove(job)
         if isinstance(outcome, Exception):
             self._coordinator.join()  # It raises the first failure, of which this may be an echo.
@@ -202,9 +228,12 @@ class ParameterServerRunner(Runner):
 
     def _trace_training(self) -> Any:
         def work(batch: Any, numbers: tf.Tensor) -> Any:
-            ticket = Ticket(*tf.unstack(numbers))
+            step, identity, capacity, size = tf.unstack(numbers)
+            ticket = Ticket(step, identity, capacity)
             scale = optimizers.loss_scale(self._accumulation.optimizer)
-            with self._servers.presenting(ticket):
+            # A worker cannot read the coordinator's variables.
+            sizing = self._automatic and overriding(self._automatic, ticket=size)
+            with self._servers.presenting(ticket), sizing or contextlib.nullcontext():
                 logs = self._run("train_step", batch)
             if len(ticket.outcomes) != 1:
                 raise ValueError(
@@ -215,4 +244,4 @@ class ParameterServerRunner(Runner):
 
         traced = tf.function(work, autograph=False)
         with self._strategy.scope():
-            return traced.get_concrete_function(self._feed.spec, tf.TensorSpec([3], tf.int64))
+            return traced.get_concrete_function(self._feed.spec, tf.TensorSpec([4], tf.int64))

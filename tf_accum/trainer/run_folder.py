@@ -18,6 +18,7 @@ from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import checkpoints, graphs
 from tf_accum.registry import VariableStore
 from tf_accum.trainer.feed import Feed, process_of
+from tf_accum.training.automatic import TRAIN, Automatic
 from tf_accum.training.optimizer import accumulation_of
 
 FORMAT_VERSION = 1
@@ -40,6 +41,7 @@ class RunFolder:
         feed: Feed,
         extra: Mapping[str, Any],
         keep: int,
+        automatic: Automatic | None,
         barrier: Callable[[], Any],
     ) -> None:
         self._path = os.fspath(path)
@@ -57,6 +59,9 @@ class RunFolder:
         shapes = [(tuple(v.shape), v.dtype) for v in (*model.variables, *model.optimizer.variables)]
         self._layout = [FORMAT_VERSION, zlib.crc32(repr(shapes).encode()), feed.pipelines]
         self._progress = graphs.local_variable([0, 0], tf.int64)
+        self._automatic, self._sizes_saved = automatic, 0
+        with tf.device("/device:CPU:0"):
+            self._sizes = graphs.local_variable("", tf.string)
         self._checkpoint = Checkpoint(
             model=model,
             optimizer=model.optimizer,
@@ -65,9 +70,19 @@ class RunFolder:
             layout=graphs.local_variable(self._layout, tf.int64),
             progress=self._progress,
             extra=dict(extra),
+            **({"sizes": self._sizes} if automatic else {}),
         )
         self._input = self._input_checkpoint()
         self._manager = tf.train.CheckpointManager(self._checkpoint, self._path, keep)
+
+    @property
+    def lacks_sizes(self) -> bool:
+        """Whether training has chosen a size that a resumed run would have to measure again."""
+        return self._sizes_saved != self._sizes_version
+
+    @property
+    def _sizes_version(self) -> int:
+        return self._automatic.sizers[TRAIN].version if self._automatic else 0
 
     def restore(self) -> tuple[int, int] | None:
         """Returns the micro-batches used and dropped so far, or None if there is no checkpoint."""
@@ -94,6 +109,8 @@ class RunFolder:
             )
         self._checkpoint.restore(latest).expect_partial()
         self._checkpoint.layout.assign(self._layout)
+        if self._automatic and (sizes := self._sizes.numpy()):
+            self._automatic.load(sizes.decode())
         if pipelines == self._feed.pipelines:
             self._read_input(f"{latest}.input-{self._feed.pipeline}")
         else:
@@ -161,6 +178,9 @@ class RunFolder:
     def save(self, used: int, dropped: int) -> None:
         """Every process must call this at the same point."""
         self._progress.assign([used, dropped])
+        if self._automatic:
+            self._sizes.assign(self._automatic.export())
+            self._sizes_saved = self._sizes_version
         windows = accumulation_of(self._model.optimizer).placement.stored
         if self._model.distribute_strategy.num_replicas_in_sync > 1:
             # A restore puts all sums on one replica. Doing so now has both runs round alike.

@@ -1,16 +1,19 @@
 """Runs a model's steps on one device, or on replicas in sync."""
 
 import contextlib
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from tf_accum.frameworks.keras3 import models
 from tf_accum.replicas import per_replica, spans_processes, sum_over_replicas
+from tf_accum.sizing.fits import Way
 from tf_accum.trainer.feed import Feed
+from tf_accum.training.automatic import TEST, TRAIN, Automatic
 from tf_accum.training.optimizer import accumulation_of
+from tf_accum.training.step import TrainStep
 
 # Ops that keep their random state in the kernel, where no checkpoint reaches it.
 _UNSAVED_RANDOM_OPS = {
@@ -35,7 +38,8 @@ class Runner:
         logs: What a model's own `train_step` or `test_step` last returned, on the first replica.
     """
 
-    def __init__(self, model: keras.Model, feed: Feed) -> None:
+    def __init__(self, owner: TrainStep, feed: Feed) -> None:
+        model = owner.model
         self.stopping = False
         self.stop_agreed = False
         self.dropped = 0
@@ -43,10 +47,11 @@ class Runner:
         self._model, self._feed = model, feed
         self._strategy = model.distribute_strategy
         self._accumulation = accumulation_of(model.optimizer)
-        self._traced: tuple[Any, Any] | None = None
+        self._owner = owner
+        # For each step and variant of its way: what it was traced for, and the graph.
+        self._traced: dict[tuple[str, Any], tuple[Any, Any]] = {}
         # It is never called. But whatever makes a trace of `train_step` stale makes it anew.
         model.make_train_function()
-        self._tested: tuple[Feed, Any] | None = None
         self._count_votes = tf.function(self._sum_votes, autograph=False)
 
     def step(self) -> int:
@@ -54,7 +59,7 @@ class Runner:
         batches = self._next(self._feed)
         if batches is None:
             return 0
-        self.logs = self._train_function()(batches)
+        self.logs = self._sized(TRAIN, batches, lambda way: self._train_function(way)(batches))
         return 1
 
     def settle(self) -> None:
@@ -64,13 +69,18 @@ class Runner:
         return contextlib.nullcontext()
 
     def test(self, feed: Feed) -> None:
-        if self._tested is None or self._tested[0] is not feed:
-            self._tested = feed, self._trace("test_step", feed)
+        def run(batches: list[Any], way: Way) -> Any:
+            return self._function(TEST, way, feed, lambda: self._trace(TEST, feed))(batches)
+
         while (batches := self._next(feed)) is not None:
-            self.logs = self._tested[1](batches)
+            self.logs = self._sized(TEST, batches, functools.partial(run, batches))
 
     def unsaved_random_ops(self) -> set[str]:
-        graph = self._train_function().graph.as_graph_def()
+        """Those in the training step. With automatic sizes there is none before the first batch."""
+        if not self._automatic:
+            self._train_function(Way())
+        traced = [each for (step, _), (_, each) in self._traced.items() if step == TRAIN]
+        graph = traced[0].graph.as_graph_def() if traced else tf.compat.v1.GraphDef()
         nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
         return {node.op for node in nodes} & _UNSAVED_RANDOM_OPS
 
@@ -88,13 +98,29 @@ class Runner:
         has_data, self.stop_agreed = self.any_process(batches is not None, self.stopping)
         return batches or (feed.nothing(feed.local_replicas) if has_data else None)
 
-    def _train_function(self) -> Any:
+    @property
+    def _automatic(self) -> Automatic | None:
+        return self._owner.automatic
+
+    def _sized(self, step: str, batches: list[Any], run: Callable[[Way], Any]) -> Any:
+        return self._automatic.sizers[step].run(batches, run) if self._automatic else run(Way())
+
+    def _train_function(self, way: Way) -> Any:
         hooks = self._accumulation.hooks
-        version = hooks.version, self._model.train_function
-        if self._traced is None or self._traced[0] != version:
+
+        def trace() -> Any:
             with hooks.retraceable():
-                self._traced = version, self._trace_training()
-        return self._traced[1]
+                return self._trace_training()
+
+        return self._function(TRAIN, way, (hooks.version, self._model.train_function), trace)
+
+    def _function(self, step: str, way: Way, version: Any, trace: Callable[[], Any]) -> Any:
+        if self._automatic:
+            version = version, self._automatic, self._automatic.sizers[step].trials.generation
+        key = step, way.variant
+        if key not in self._traced or self._traced[key][0] != version:
+            self._traced[key] = version, trace()
+        return self._traced[key][1]
 
     def _trace_training(self) -> Any:
         return self._trace("train_step", self._feed)

@@ -42,6 +42,8 @@ class Trainer:
             `tf.distribute.InputContext` gives each worker its own, each for one replica.
         steps: The batches in a window, or a function from the number of updates to that.
         micro_batch_size: Split each batch into micro-batches of this many rows on a replica.
+            "auto", the default without `steps` and `weight_per_update`, is as for `accumulate`.
+            Checkpoints hold the sizes that it has chosen.
         memory_limit: As for `accumulate`.
         merge_rows: Likewise.
         weight_per_update: Update once the window has this much weight, as for `accumulate`.
@@ -65,7 +67,7 @@ class Trainer:
         progress: Whether to show a progress bar.
 
     Example:
-        >>> trainer = tf_accum.Trainer(model, "adamw", "mse", dataset, micro_batch_size=32)
+        >>> trainer = tf_accum.Trainer(model, "adamw", "mse", dataset)
         >>> logs = trainer.train()
     """
 
@@ -77,7 +79,7 @@ class Trainer:
         dataset: Source,
         steps: Steps = None,
         *,
-        micro_batch_size: int | None = None,
+        micro_batch_size: int | str | None = None,
         memory_limit: int | str | None = None,
         merge_rows: bool = False,
         weight_per_update: float | None = None,
@@ -120,9 +122,8 @@ class Trainer:
         strategy = model.distribute_strategy
         on_servers = isinstance(strategy, tf.distribute.ParameterServerStrategy)
         if on_servers:
-            check_options(
-                weight_per_update, arguments.component_name(component), jit_compile, memory_limit
-            )
+            name = arguments.component_name(component)
+            check_options(weight_per_update, name, jit_compile, memory_limit, shared.is_automatic)
             jit_compile = False
         elif backup_workers:
             raise ValueError("backup_workers needs a model made under ParameterServerStrategy.")
@@ -150,9 +151,9 @@ class Trainer:
                 raise ValueError(f"Model {model.name!r} has no trainable weights.")
             self.optimizer.build(model.trainable_weights)
         if on_servers:
-            self._runner: Runner = ParameterServerRunner(model, self._feed, backup_workers)
+            self._runner: Runner = ParameterServerRunner(self._step, self._feed, backup_workers)
         else:
-            self._runner = Runner(model, self._feed)
+            self._runner = Runner(self._step, self._feed)
 
         self._used = self._resumed_after = 0
         self._folder: RunFolder | None = None
@@ -163,6 +164,7 @@ class Trainer:
                 self._feed,
                 extra_state or {},
                 keep,
+                self._step.automatic,
                 barrier=lambda: self._runner.any_process(False),
             )
             self._used, self._runner.dropped = self._folder.restore() or (0, 0)
@@ -199,7 +201,7 @@ class Trainer:
         resuming = self._folder.explaining_errors() if self._folder else contextlib.nullcontext()
         with bar, resuming, runner.explaining_errors(), self._catching_sigterm():
             self._begin()
-            done, unlogged = self.updates, False
+            done, unlogged, used_before = self.updates, False, self._used
             while updates is None or done < updates:
                 with self._step.guarding():
                     used, before = runner.step(), done
@@ -208,6 +210,8 @@ class Trainer:
                         self._folder.warn_of_no_data()
                     self.optimizer.finalize_variable_values(self.model.trainable_weights)
                     break
+                if self._step.automatic and self._used == used_before:
+                    self._check_random_ops()  # Only a batch shows which graph is to run.
                 self._used, done, unlogged = self._used + used, self.updates, True
                 bar.update(used if updates is None else done - before)
                 evaluates = _crossed(before, done, self._evaluate_every)
@@ -217,7 +221,8 @@ class Trainer:
                     unlogged = False
                 if runner.stop_agreed:
                     break
-                if _crossed(self._used - used, self._used, self._checkpoint_every):
+                is_due = _crossed(self._used - used, self._used, self._checkpoint_every)
+                if is_due or (self._folder and self._folder.lacks_sizes):
                     self._save()
             runner.settle()
             self._save()
@@ -243,15 +248,19 @@ class Trainer:
         self._step.settle()
         if self._folder is None:
             return
-        if ops := self._runner.unsaved_random_ops():
+        if not self._step.automatic:
+            self._check_random_ops()
+        if self._used == 0:
+            # A run that is killed before its first periodic save then keeps its initial weights.
+            self._save()
+
+    def _check_random_ops(self) -> None:
+        if self._folder and (ops := self._runner.unsaved_random_ops()):
             warnings.warn(
                 f"The model uses {', '.join(sorted(ops))}, whose state no checkpoint holds, so a "
                 "resumed run will differ. Draw from a keras.random.SeedGenerator instead.",
                 stacklevel=3,
             )
-        if self._used == 0:
-            # A run that is killed before its first periodic save then keeps its initial weights.
-            self._save()
 
     def _exit_if_asked(self) -> None:
         if self._runner.any_process(self._runner.stopping)[0]:

@@ -36,7 +36,7 @@ class Settings:
     component: str | None
     registry: Registry
     noise_scale: bool
-    micro_batch_size: int | None = None
+    micro_batch_size: int | str | None = None
     merge_rows: bool = False
     memory_limit: int | None = None
 
@@ -210,13 +210,17 @@ class Accumulation:
         grads = self.hooked(batch.grads, 1.0 if self.summing else batch.scale)
         return Contribution(batch._replace(grads=grads, measure=self.measures), trace)
 
-    def add(self, own: Contribution) -> None:
-        """Adds to this replica's window, and updates if the windows are then full."""
-        # The disk may fail a late stage, and weight decay, for one, would wait for no gradient.
-        grads = [grad for grad in own.batch.grads if grad is not None]
-        waits = self.settings.memory_limit is not None and not tf.executing_eagerly()
-        with tf.control_dependencies([tf.group(grads)] if waits else []):
-            self.placement.submit(own, self._step)
+    def add(self, own: Contribution, gate: Callable[[Any], Any] = contextlib.nullcontext) -> None:
+        """Adds to this replica's window, and updates if the windows are then full.
+
+        Both happen within `gate(given)`, which is given what each replica adds.
+        """
+
+        def step(given: list[Contribution]) -> None:
+            with gate(given):
+                self._step(given)
+
+        self.placement.submit(own, step)
 
     def flush(self) -> None:
         if self.optimizer.built:

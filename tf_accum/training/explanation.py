@@ -1,15 +1,19 @@
 """Says in words how a model's batches run, and why."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tf_accum import memory
 from tf_accum.blocks.splitter import Splitter
 from tf_accum.blocks.summary import Summary
 from tf_accum.rowwise.marks import Cause
+from tf_accum.sizing.fits import Fit
+from tf_accum.sizing.shapes import Shape
 from tf_accum.training.accumulation import Settings
 
 _MOST_NAMED = 5
+_TITLES = {"train_step": "Training", "test_step": "Evaluation", "predict_step": "Prediction"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,16 +38,45 @@ def describe(settings: Settings, choices: dict[str, Choice]) -> str:
     """`choices` are by the names of the steps."""
     size = settings.micro_batch_size
     lines = [_window(settings)] if settings.size.steps != 1 else []
-    if size is None:
+    if not isinstance(size, int):
         lines.append("Each batch runs as it is given (WholeBatch): there is no micro_batch_size.")
         causes = [cause for each in choices.values() for cause in each.causes if cause.is_certain]
         return "\n".join(lines + [f"Not exact: {_listed(causes)}."] * bool(causes))
     if not choices:
         lines.append(f"Batches will run in micro-batches of {size:,}. The first decides the plan.")
-    for name, title in (("train_step", "Training"), ("test_step", "Evaluation")):
+    for name, title in _TITLES.items():
         if name in choices:
             lines += _choice(title, choices[name], size)
     return "\n".join([*lines, f"Why {size:,}: it is the micro_batch_size that was given."])
+
+
+def describe_automatic(
+    settings: Settings,
+    latest: Mapping[str, tuple[Shape, Fit] | None],
+    choices: Mapping[tuple[str, Any], Choice],
+) -> str:
+    """`latest` has each step's batch, and `choices` the plan of each step and variant."""
+    lines = [_window(settings)] if settings.size.steps != 1 else []
+    if not any(latest.values()):
+        lines.append("The first batch will decide the size of micro-batches, and the plan.")
+    for name, (shape, fit) in ((name, each) for name, each in latest.items() if each):
+        size, choice = fit.way.size, choices.get((name, fit.way.variant))
+        if size and choice:
+            lines += _choice(_TITLES[name], dataclasses.replace(choice, rows=shape.rows), size)
+        else:
+            plan = f" ({choice.plan})" if choice else ""
+            lines.append(f"{_how(name, shape, fit)}{plan}.")
+        lines.append(f"  Why {f'{size:,}' if size else 'whole'}: {fit.reason}.")
+    return "\n".join(lines)
+
+
+def in_one_line(name: str, shape: Shape, fit: Fit) -> str:
+    return f"{_how(name, shape, fit)}: {fit.reason}."
+
+
+def _how(name: str, shape: Shape, fit: Fit) -> str:
+    how = "whole" if fit.way.size is None else f"in micro-batches of {fit.way.size:,}"
+    return f"{_TITLES[name]} batches of {shape.rows:,} run {how}"
 
 
 def _window(settings: Settings) -> str:
@@ -87,9 +120,7 @@ def _stages(splitter: Splitter, rows: int | None) -> list[str]:
             lines.append(f"  Kept: {_kept(each, rows)}.")
     if splitter.shelf:
         limit = memory.in_words(splitter.shelf.limit)
-        lines.append(
-            f"  What is kept past the memory_limit of {limit} goes to the host or to disk."
-        )
+        lines.append(f"  What is kept past {limit} goes to the host or to disk.")
     return lines
 
 

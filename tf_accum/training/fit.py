@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_accum import memory
 from tf_accum.accumulators import arguments
 from tf_accum.registry import Registry, default_registry
-from tf_accum.rows import checked_size
+from tf_accum.rows import AUTO, checked_size
 from tf_accum.training import explanation
 from tf_accum.training.accumulation import Settings
 from tf_accum.training.keras_loop import KerasLoop
@@ -24,7 +24,7 @@ def accumulate(
     model: keras.Model,
     steps: Steps = None,
     *,
-    micro_batch_size: int | None = None,
+    micro_batch_size: int | str | None = None,
     memory_limit: int | str | None = None,
     merge_rows: bool = False,
     leftover: str = "flush",
@@ -35,20 +35,23 @@ def accumulate(
 ) -> keras.Model:
     """Makes a model train as it would with enough memory for large batches.
 
-    With `micro_batch_size`, pass the large batch, and it is split. With `steps`, pass the
-    micro-batches yourself. With both, an update takes `steps` batches, and each is split.
+    Pass the large batch, and it is split to fit the memory that there is. With `steps`, pass the
+    micro-batches yourself. With `micro_batch_size` too, an update takes `steps` batches, and each
+    is split.
 
     The model is changed in place, and returned. Its optimizer becomes an `AccumulatingOptimizer`
     around the compiled one. A model that already accumulates keeps its window.
 
     Args:
-        model: A Keras model. Without `micro_batch_size`, it must be compiled.
+        model: A Keras model. If batches are not split, it must be compiled.
         steps: The batches in a window, or a function from the number of updates to that.
         micro_batch_size: The most rows that one replica works on at once, in training, validation,
-            `evaluate` and `predict`. It lasts through a later `compile`.
-        memory_limit: Bytes, or text such as "6GiB": the most that a training step keeps on one
-            replica's device for layers such as BatchNormalization. The rest goes to the host, and
-            then to temporary files.
+            `evaluate` and `predict`. It lasts through a later `compile`. "auto" measures a size
+            that fits and is fast, and is the default without `steps` and `weight_per_update`.
+        memory_limit: Bytes, or text such as "6GiB": the most that a step may add to the model and
+            the optimizer on one replica; by default, what is free. Beside a number of rows, it
+            bounds only what is kept for layers such as BatchNormalization. Past it, that goes to
+            the host, and then to temporary files.
         merge_rows: Add up the repeated ids of a sparse gradient before the optimizer sees it, as
             for a dense gradient. That takes less time and memory, but is not what Keras does.
             `steps` and `weight_per_update` always do so.
@@ -62,13 +65,14 @@ def accumulate(
 
     Example:
         >>> model.compile(optimizer="adamw", loss="mse")
-        >>> model = tf_accum.accumulate(model, micro_batch_size=32)
-        >>> model.fit(x, y, batch_size=4096)  # In the memory of 32 rows.
+        >>> model = tf_accum.accumulate(model)
+        >>> model.fit(x, y, batch_size=4096)  # In the memory that there is.
     """
     check_backend()
     if not isinstance(model, keras.Model):
         raise TypeError(f"model must be a Keras 3 model, but is a {type(model).__name__}.")
-    if micro_batch_size is None and (not model.compiled or model.optimizer is None):
+    splits = micro_batch_size is not None or (steps is None and weight_per_update is None)
+    if not splits and (not model.compiled or model.optimizer is None):
         raise ValueError(
             f"Model {model.name!r} is not compiled with an optimizer. Call model.compile first."
         )
@@ -105,13 +109,16 @@ def explain(model: keras.Model) -> str:
         >>> print(tf_accum.explain(model))
         Training batches of 4,096 run as 64 micro-batches of 64, in two passes (TwoPasses).
           Why two: the loss 'info_nce' compares rows.
-        Why 64: it is the micro_batch_size that was given.
+          Why 64: 96 would need 7.1 GiB, and the GPU has 6.0 GiB to spare.
     """
     if not isinstance(model, keras.Model):
         raise TypeError(f"model must be a Keras 3 model, but is a {type(model).__name__}.")
     if _ATTRIBUTE not in vars(model):
         return f"Model {model.name!r} runs as under plain Keras. Give it to tf_accum.accumulate."
     step = vars(model)[_ATTRIBUTE].step
+    if step.automatic:
+        latest = {name: sizer.latest for name, sizer in step.automatic.sizers.items()}
+        return explanation.describe_automatic(step.settings, latest, step.automatic.choices)
     return explanation.describe(step.settings, step.choices)
 
 
@@ -134,19 +141,21 @@ class Options:
         if not isinstance(merge_rows, bool):
             raise TypeError(f"merge_rows must be True or False, but is {merge_rows!r}.")
         if steps is None and weight_per_update is None:
-            if micro_batch_size is None:
-                raise ValueError(
-                    "Give micro_batch_size, the rows to work on at once. Or cut the micro-batches "
-                    "yourself. Give steps, the number in a window, or weight_per_update."
-                )
-            steps = 1
+            steps, micro_batch_size = 1, AUTO if micro_batch_size is None else micro_batch_size
+        self.is_automatic = isinstance(micro_batch_size, str) and micro_batch_size == AUTO
+        if isinstance(micro_batch_size, str) and not self.is_automatic:
+            raise TypeError(
+                f'micro_batch_size must be a whole number of rows or "auto", but is '
+                f"{micro_batch_size!r}."
+            )
         if memory_limit is not None and micro_batch_size is None:
             raise ValueError(
-                "memory_limit applies to batches that are split. Give micro_batch_size."
+                "memory_limit applies to batches that are split. Give micro_batch_size, which may "
+                'be "auto".'
             )
         self._changes: dict[str, Any] = {
             "size": WindowSize(steps, weight_per_update),
-            "micro_batch_size": checked_size(micro_batch_size),
+            "micro_batch_size": AUTO if self.is_automatic else checked_size(micro_batch_size),
             "memory_limit": memory.checked_limit(memory_limit),
             "merge_rows": merge_rows,
             "noise_scale": noise_scale,

@@ -8,6 +8,7 @@ import keras
 
 from tf_accum.frameworks.keras3 import models
 from tf_accum.overrides import override, overriding
+from tf_accum.training import keras_functions
 from tf_accum.training.accumulation import Settings
 from tf_accum.training.step import TrainStep
 
@@ -37,8 +38,8 @@ class KerasLoop:
             ("compile", self._compile),
             ("fit", self._fit),
             ("evaluate", self._evaluate),
-            ("make_test_function", self._make_other_function),
-            ("make_predict_function", self._make_other_function),
+            ("make_test_function", functools.partial(self._make_function, "test")),
+            ("make_predict_function", functools.partial(self._make_function, "predict")),
             ("train_on_batch", self._train_on_batch),
             ("make_train_function", self._make_train_function),
             (models.LAST_LOGS_METHOD, self._last_logs),
@@ -50,7 +51,7 @@ class KerasLoop:
         """`flushes` says whether an epoch's end applies what is left in the window."""
         model, step = self._model, self.step
         did_split, step.settings, self._flushes = step.splits, settings, flushes
-        step.choices.clear()
+        step.start_over()
         step.attach()
         step.exactness.forget(_COMPILED_AGAIN)
         models.retrace(model)
@@ -61,7 +62,7 @@ class KerasLoop:
 
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        self.step.choices.clear()
+        self.step.start_over()
         if self.step.splits:
             self.step.attach()
         return result
@@ -97,13 +98,12 @@ class KerasLoop:
         if accumulation is None:
             if step.spans_calls:
                 step.exactness.warn(_COMPILED_AGAIN)
-            return self._make_other_function(original, force)
+            return self._make_function("train", original, force)
         if model.train_function is not None and not force:
             return original(force)
         # The model may have been compiled again, with this optimizer and another loss.
         step.attach()
-        with models.outside_xla(model):
-            original(force=True)
+        self._make_function("train", original, force=True)
         traced, hooks = model.train_function, accumulation.hooks
         version = hooks.version
 
@@ -120,9 +120,16 @@ class KerasLoop:
         model.train_function = train_function
         return train_function
 
-    def _make_other_function(self, original: Any, force: bool = False) -> Any:
-        with models.outside_xla(self._model) if self.step.splits else contextlib.nullcontext():
-            return original(force)
+    def _make_function(self, kind: str, original: Any, force: bool = False) -> Any:
+        model, step = self._model, self.step
+        is_owned = step.splits or (kind == "train" and step.accumulation)
+        with models.outside_xla(model) if is_owned else contextlib.nullcontext():
+            is_due = force or getattr(model, f"{kind}_function") is None
+            # A function of the model's own may want more from the data than batches.
+            if not (step.automatic and is_due) or models.has_own(model, f"make_{kind}_function"):
+                return original(force)
+            sizer = step.automatic.sizers[f"{kind}_step"]
+            return keras_functions.make(model, kind, sizer, lambda: original(force=True))
 
     def _last_logs(self, original: Any, logs: Any) -> Any:
         """Validation and all callbacks come after this, and so see the epoch's last update."""

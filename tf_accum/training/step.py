@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_accum import replicas, rows
+from tf_accum import replicas, rows, tracing
 from tf_accum.blocks.shelf import Shelf
 from tf_accum.blocks.splitter import Splitter
 from tf_accum.frameworks.keras3 import models
@@ -21,12 +21,15 @@ from tf_accum.plans.plan import Batch, Gathered, Plan
 from tf_accum.registry import ComponentSpec, default_registry
 from tf_accum.registry.declared import DeclaredState
 from tf_accum.rowwise.marks import Cause
+from tf_accum.sizing.fits import Way
 from tf_accum.sources import survey
 from tf_accum.sources.exactness import Exactness
 from tf_accum.sources.losses import LossWatcher, reduction_of
 from tf_accum.sources.source import GradientSource
 from tf_accum.sources.survey import Survey
+from tf_accum.training import gates
 from tf_accum.training.accumulation import Accumulation, Settings
+from tf_accum.training.automatic import PREDICT, TEST, TRAIN, Automatic
 from tf_accum.training.explanation import Choice
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, caller_of
 from tf_accum.training.stage import Stage
@@ -39,12 +42,14 @@ class TrainStep:
 
     Attributes:
         choices: How the first two have last run, by their names.
+        automatic: Chooses the sizes, unless one was given.
     """
 
     def __init__(self, model: keras.Model, settings: Settings) -> None:
         self.model, self.settings = model, settings
         self.exactness = Exactness(model)
         self.choices: dict[str, Choice] = {}
+        self.automatic: Automatic | None = None
         self._losses = LossWatcher(model)
         self._plan = Stage(DeclaredState())
         self._eager_survey: Survey | None = None
@@ -58,42 +63,53 @@ class TrainStep:
         accumulation = self.accumulation
         if accumulation is None and not self.splits:
             return train_step(data)
-        # Split and gradient: the plan cuts the batch, has the source find each micro-batch's
-        # gradient, and gathers those into the batch's.
-        gathered = self._run("train_step", train_step, data, accumulation)
-        # Window and update: the weights move if that fills the window.
-        for contribution in gathered.contributions:
-            assert accumulation is not None
-            accumulation.add(contribution)
+        with self._journaling(TRAIN):
+            windows = accumulation and self._windows(accumulation)
+            # Split and gradient: the plan cuts the batch, has the source find each micro-batch's
+            # gradient, and gathers those into the batch's.
+            gathered = self._run(TRAIN, train_step, data, windows)
+            # Window and update: the weights move if that fills the window.
+            for contribution in gathered.contributions:
+                assert windows is not None
+                windows.add(contribution)
         return gathered.logs
 
     def _test(self, test_step: Method, data: Any) -> Any:
-        return (
-            self._run("test_step", test_step, data, None).logs if self.splits else test_step(data)
-        )
+        if not self.splits:
+            return test_step(data)
+        with self._journaling(TEST):
+            return self._run(TEST, test_step, data, None).logs
 
     def _predict(self, predict_step: Method, data: Any) -> Any:
-        if (splitter := self._splitter(predict_step)) is None:
+        if (way := self._way(PREDICT)) is None:
             return predict_step(data)
-        with splitter.splitting():
-            return graphs.inlined(predict_step)(data)
+        step = graphs.inlined(predict_step)
+        with self._journaling(PREDICT):
+            if way.size is None:
+                compiles = self._compiles(predict_step) and not tf.executing_eagerly()
+                return tracing.call(step, data, jit_compile=compiles)
+            with self._splitter(PREDICT, predict_step, way).splitting():
+                return step(data)
 
     def _run(self, name: str, step: Method, data: Any, to: Accumulation | None) -> Gathered:
-        splitter = self._splitter(step, trains=name == "train_step")
-        size = self.settings.micro_batch_size
+        way, splitter = self._way(name), None
         data, most, cut = rows.as_tensors(data), None, False
-        if size is not None:
-            most = rows.most_known(data)
+        if way is not None:
+            splitter, most = self._splitter(name, step, way), rows.most_known(data)
+            size = splitter.size
+            cut = size != rows.ALL and (callable(size) or most is None or most > size)
             # Replicas must all take one plan, whatever their own rows.
-            cut = most is None or most > size or replicas.count() > 1
+            cut |= replicas.count() > 1
         found = survey.of_step(self.model, name, data) if cut else Survey()
-        if to is None and name == "train_step":
+        if to is None and name == TRAIN:
             found = Survey([Cause("the model", "has no optimizer"), *found.causes])
         is_inexact = to is not None and self._splits_calls
         if is_inexact:
             found = self._check_windows(data, found, cut)
         plan, is_forced = self._choose(cut, found.causes)
         self.choices[name] = Choice(plan, is_forced, most, found.causes, splitter)
+        if self.automatic and way is not None:
+            self.automatic.note(name, way, self.choices[name])
         is_loud = is_inexact or (to is not None and to.spans_batches and cut)
         exactness = self.exactness if is_loud else Exactness(self.model, splits=False)
         make = functools.partial(GradientSource, self.model, name, step, self._losses, exactness)
@@ -103,22 +119,50 @@ class TrainStep:
             source = make(found, to.summing, to.diverting, to.keeps_slices)
         return self._plan.evaluate(Batch(data, splitter, source, to))
 
-    def _splitter(self, step: Method, *, trains: bool = False) -> Splitter | None:
-        if (size := self.settings.micro_batch_size) is None:
-            return None
+    def _way(self, name: str) -> Way | None:
+        """None if batches are not split."""
+        if self.automatic:
+            return self.automatic.way_of(name)
+        size = self.settings.micro_batch_size
+        # Several threads may predict at once, and a shelf serves one step.
+        shelf = self.settings.memory_limit if name == TRAIN else None
+        return Way(size, shelf) if isinstance(size, int) else None
+
+    def _splitter(self, name: str, step: Method, way: Way) -> Splitter:
         # Replicas take turns in one step, and share its layers.
         if not (self._latest_splitter and self._latest_splitter.is_in_use):
-            wants_xla = bool(self.model.jit_compile) or graphs.asks_for_xla(step)
-            compiles = wants_xla and not graphs.under_xla()
-            # Several threads may predict at once, and a shelf serves one step.
-            shelf = self._shelf if trains and self.settings.memory_limit else None
-            self._shelf.limit = self.settings.memory_limit or 0
+            size: Any = self.automatic.size_of(name, way) if self.automatic else way.size
+            shelf = None if way.shelf is None else self._shelf
+            if way.shelf is not None:
+                self._shelf.limit = way.shelf
+            compiles = self._compiles(step)
             self._latest_splitter = Splitter(self.model, size, compiles=compiles, shelf=shelf)
         return self._latest_splitter
 
+    def _compiles(self, step: Method) -> bool:
+        wants_xla = bool(self.model.jit_compile) or graphs.asks_for_xla(step)
+        return wants_xla and not graphs.under_xla()
+
+    def _windows(self, accumulation: Accumulation) -> Any:
+        if self.automatic:
+            return self.automatic.windows(accumulation)
+        # The disk may fail a late stage.
+        return gates.Waiting(accumulation) if self.settings.memory_limit else accumulation
+
+    def _journaling(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self.automatic.journaling(name) if self.automatic else contextlib.nullcontext()
+
     def guarding(self) -> contextlib.AbstractContextManager[None]:
         """For whatever runs a training step's graph."""
-        return self._shelf.guarding() if self.settings.memory_limit else contextlib.nullcontext()
+        has_shelf = self.settings.memory_limit and not self.automatic
+        return self._shelf.guarding() if has_shelf else contextlib.nullcontext()
+
+    def start_over(self) -> None:
+        """Forgets how batches have run."""
+        self.choices, self.automatic = {}, None
+        if self.settings.micro_batch_size == rows.AUTO:
+            limit = self.settings.memory_limit
+            self.automatic = Automatic(self.model, limit, lambda: self.accumulation, self._shelf)
 
     def _check_windows(self, data: Any, found: Survey, cut: bool) -> Survey:
         """Warns of what keeps several batches from adding up to a large one."""

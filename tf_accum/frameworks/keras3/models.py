@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -203,3 +204,36 @@ def activity_is_averaged() -> bool:
         layer = keras.layers.ActivityRegularization(l1=1.0, name="probe", dtype="float32")
         layer(tf.ones([2, 1]))
         return float(layer.losses[0]) == 1.0
+
+
+def batches_from(iterator: Any, most: int) -> Iterator[Any]:
+    """Takes them from what a step function is given."""
+    if not isinstance(iterator, tf.data.Iterator | tf.distribute.DistributedIterator):
+        yield from itertools.islice(iterator, most)
+        return
+    for _ in range(most):
+        if not (optional := iterator.get_next_as_optional()).has_value():
+            return
+        yield optional.get_value()
+
+
+def local_batches(model: keras.Model, batch: Any) -> list[Any]:
+    """As this process's replicas get it from a step function, which has no None in its data."""
+    batch = tf.nest.map_structure(
+        lambda part: None if isinstance(part, tf.experimental.Optional) else part, batch
+    )
+    return list(model.distribute_strategy.experimental_local_results(batch))
+
+
+def variables_around(model: keras.Model) -> list[Any]:
+    """All that a step can be expected to write: the model's, and those that its layers hold."""
+    found = [*model.variables, *model.metrics_variables, global_seed_generator().state]
+    for layer in layers_of(model):
+        for each in keras.tree.flatten(list(vars(layer).values())):
+            if isinstance(each, keras.optimizers.Optimizer):
+                found += each.variables
+            elif isinstance(each, tf.random.Generator):
+                found.append(each.state)
+            elif isinstance(each, tf.Variable | keras.Variable):
+                found.append(each)
+    return found

@@ -1,0 +1,93 @@
+"""Measures a model's step on some of a batch's rows, with no update, and undoes it."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_accum import replicas, rows
+from tf_accum.frameworks.keras3 import models
+from tf_accum.internals import graphs
+from tf_accum.rowwise.attributes import Attributes
+from tf_accum.sizing.fits import Way
+
+
+class Rehearsals:
+    """Their graphs are apart from the real step's, and so are the states of their random ops."""
+
+    def __init__(self, model: keras.Model, name: str) -> None:
+        self._model, self._name = model, name
+        self._functions: dict[Any, Any] = {}
+        self._specs: dict[Any, Any] = {}
+
+    def is_new(self, way: Way, *, any_rows: bool) -> bool:
+        return (way.variant, any_rows) not in self._functions
+
+    def prepare(self, way: Way, batches: Sequence[Any], *, any_rows: bool) -> Callable[[Any], Any]:
+        """Returns the step for parts of `batches` or, without `any_rows`, for themselves."""
+        model, key = self._model, (way.variant, any_rows)
+        if model.run_eagerly:
+            if self.is_new(way, any_rows=any_rows):
+                # Keras's own step would say better what is wrong.
+                with contextlib.suppress(Exception), model.distribute_strategy.scope():
+                    models.build_symbolically(model, batches[0])
+            self._functions[key] = self._run_eagerly
+            return self._run_eagerly
+        if self.is_new(way, any_rows=any_rows):
+            if any_rows and not all(layer.built for layer in models.layers_of(model)):
+                # A layer's `build` may use the number of rows, where plain Keras knows it.
+                self._function().get_concrete_function(batches)
+            self._functions[key] = self._function()
+        specs = tf.nest.map_structure(functools.partial(_spec, any_rows), batches)
+        # A size that has varied is left open, so that no later shape needs a trace.
+        with contextlib.suppress(KeyError, ValueError, TypeError):
+            specs = tf.nest.map_structure(_common, specs, self._specs[key])
+        self._specs[key] = specs
+        return self._functions[key].get_concrete_function(specs)
+
+    def _function(self) -> Any:
+        return tf.function(lambda batches: self._run(batches), autograph=False)
+
+    def _run(self, batches: Sequence[Any]) -> list[Any]:
+        strategy = self._model.distribute_strategy
+        batch = batches[0] if len(batches) == 1 else replicas.per_replica(strategy, batches)
+        with tf.summary.record_if(False):
+            result = strategy.run(getattr(self._model, self._name), args=(batch,))
+        results = tf.nest.flatten(strategy.experimental_local_results(result))
+        return [each for each in results if tf.is_tensor(each)]
+
+    def _run_eagerly(self, batches: Sequence[Any]) -> list[Any]:
+        with python_undone(self._model, always=True), graphs.other_op_seeds():
+            return self._run(batches)
+
+
+@contextlib.contextmanager
+def python_undone(model: keras.Model, *, always: bool) -> Iterator[None]:
+    """Around an eager step: puts back what it keeps in Python, at least if it fails."""
+    attributes = Attributes(models.layers_of(model))
+    own, of_numpy = random.getstate(), np.random.get_state()
+    has_failed = True
+    try:
+        yield
+        has_failed = False
+    finally:
+        if always or has_failed:
+            attributes.restore(None)
+            random.setstate(own)
+            np.random.set_state(of_numpy)
+
+
+def _spec(any_rows: bool, part: Any) -> Any:
+    if any_rows and rows.has_rows(part):
+        return rows.spec_of(part, None)
+    return tf.type_spec_from_value(part) if tf.is_tensor(part) else part
+
+
+def _common(first: Any, second: Any) -> Any:
+    is_spec = isinstance(first, tf.TypeSpec)
+    return (is_spec and first.most_specific_common_supertype([second])) or first

@@ -1,0 +1,158 @@
+"""One run of a model's step in a given way, real or rehearsed, that can be undone."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import keras
+import tensorflow as tf
+
+from tf_accum.internals import graphs
+from tf_accum.sizing import shapes
+from tf_accum.sizing.fits import Way
+from tf_accum.sizing.journal import Journal
+from tf_accum.sizing.limit import Limit
+from tf_accum.sizing.meters import Cost, meter_for
+from tf_accum.sizing.peers import Peers
+from tf_accum.sizing.refusals import resident_bytes
+from tf_accum.sizing.rehearsal import Rehearsals, python_undone
+
+# The most of a step's memory that may go to being able to undo it.
+_JOURNAL_SHARE = 0.25
+# A time between these is taken twice more, since the machine is noisy and it costs little.
+_WORTH_REPEATING = 0.005, 1.0
+
+
+class Owner(Protocol):
+    """What sizing needs of the model's `TrainStep`. `name` is that of one of the model's steps."""
+
+    model: keras.Model
+
+    def window_bytes(self, name: str, way: Way) -> int: ...
+
+    def can_shelve(self, name: str) -> bool: ...
+
+    def must_split(self, name: str) -> bool: ...
+
+    def guarding(self, way: Way) -> contextlib.AbstractContextManager[None]: ...
+
+    def announce(self, name: str, *, is_change: bool) -> None: ...
+
+
+class CannotSample(Exception):
+    """The step fails on a part of the batch, for another reason than memory."""
+
+
+class CannotUndo(Exception):
+    """The message says why."""
+
+
+class Trials:
+    """For one of a model's steps. All processes of a cluster get the same results.
+
+    Attributes:
+        way: That of the run in progress, which the step follows as it is traced. Else None.
+        rehearses: Whether that run is only to measure.
+        generation: Grows whenever the step's graphs must be traced anew.
+    """
+
+    def __init__(self, owner: Owner, name: str, memory_limit: int | None) -> None:
+        self._owner, self._model, self._name = owner, owner.model, name
+        strategy = self._model.distribute_strategy
+        self.peers, self._meter = Peers(strategy), meter_for(strategy)
+        self.limit, self.journal = Limit(memory_limit, self._meter, self.peers), Journal()
+        self.way: Way | None = None
+        self.rehearses, self.generation = False, 0
+        self.forget_graphs()
+        with tf.init_scope(), tf.device("/device:CPU:0"):
+            self._size, self._assigned = graphs.local_variable(1, tf.int64), 1
+
+    def read_size(self) -> tf.Tensor:
+        return self._size.read_value()
+
+    def forget_graphs(self) -> None:
+        self._rehearsals = Rehearsals(self._model, self._name)
+
+    def attempt(self, way: Way, limit: int, step: Callable[[Way], Any]) -> Any:
+        """Returns `step(way)`. If that runs out of memory, it is undone."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._running(way, limit, rehearses=False))
+            if self._model.run_eagerly:
+                stack.enter_context(python_undone(self._model, always=False))
+            try:
+                return self._together(lambda: step(way))
+            except tf.errors.ResourceExhaustedError as error:
+                why = self.journal.why_not_undone()
+                if self.peers.most(why is not None)[0]:
+                    raise CannotUndo(why or "another worker cannot undo it") from error
+                self.journal.undo()
+                raise
+
+    def cost(self, batches: Sequence[Any], way: Way, rows: int | None, timed: bool) -> Cost | None:
+        """Of so many rows, or of the batches as they are. None says that it ran out of memory."""
+        if rows is not None and self.peers.most(not all(map(shapes.can_sample, batches)))[0]:
+            raise CannotSample
+        try:
+            return self._rehearse(batches, way, rows, timed)
+        except tf.errors.ResourceExhaustedError:
+            return None
+        except (CannotUndo, Warning, OSError):
+            raise
+        except Exception as error:
+            if rows is None:
+                raise
+            raise CannotSample from error
+
+    def _rehearse(self, batches: Sequence[Any], way: Way, rows: int | None, timed: bool) -> Cost:
+        rehearsals, any_rows = self._rehearsals, rows is not None
+        is_new = rehearsals.is_new(way, any_rows=any_rows)
+        before = self._overhead() if is_new else 0
+        with self._running(way, self.limit.bytes, rehearses=True):
+            step = self._together(lambda: rehearsals.prepare(way, batches, any_rows=any_rows))
+        if self.journal.obstacle:
+            raise CannotUndo(self.journal.obstacle)
+        given = batches if rows is None else [shapes.sample(each, rows) for each in batches]
+
+        def once() -> Cost:
+            with self._running(way, self.limit.bytes, rehearses=True):
+                try:
+                    cost = self._together(lambda: self._meter.cost(lambda: step(given)))
+                finally:
+                    self.journal.undo()
+            peak, seconds = self.peers.most(*cost)
+            return Cost(int(peak), seconds)
+
+        if is_new or timed:
+            once()  # It compiles for this shape, and first touches the memory.
+        if is_new:
+            self.limit.read(graph=self._overhead() - before)
+        costs = [once()]
+        if timed and _WORTH_REPEATING[0] < costs[0].seconds < _WORTH_REPEATING[1]:
+            costs += [once(), once()]
+        return Cost(*map(min, zip(*costs, strict=True)))
+
+    def _overhead(self) -> int:
+        return self._meter.overhead(sum(resident_bytes(self._model)))
+
+    def _together(self, run: Callable[[], Any]) -> Any:
+        try:
+            return self.peers.together(run)
+        except Exception:
+            if self.peers.count > 1:
+                # An exchange that was cut short may have left a message under its key.
+                self.generation += 1
+                self.forget_graphs()
+            raise
+
+    @contextlib.contextmanager
+    def _running(self, way: Way, limit: int, *, rehearses: bool) -> Iterator[None]:
+        if way.size is not None and way.size != self._assigned:
+            self._size.assign(way.size)
+            self._assigned = way.size
+        self.way, self.rehearses = way, rehearses
+        try:
+            keeping = self.journal.keeping(_JOURNAL_SHARE * limit, rehearses=rehearses)
+            with keeping, self._owner.guarding(way):
+                yield
+        finally:
+            self.way, self.rehearses = None, False

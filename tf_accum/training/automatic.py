@@ -1,0 +1,169 @@
+"""`micro_batch_size="auto"`: joins a model's three steps to their sizers."""
+
+import contextlib
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_accum import rows
+from tf_accum.blocks.shelf import Shelf
+from tf_accum.frameworks.keras3 import models, optimizers
+from tf_accum.sizing.fits import Way
+from tf_accum.sizing.sizer import Sizer
+from tf_accum.training import explanation, gates
+from tf_accum.training.accumulation import Accumulation
+from tf_accum.training.explanation import Choice
+
+STEPS = TRAIN, TEST, PREDICT = "train_step", "test_step", "predict_step"
+_FORMAT_VERSION = 1
+_LOG = logging.getLogger("tf_accum")
+
+
+class Automatic:
+    """Lasts until the model is compiled or given to `accumulate` again.
+
+    Attributes:
+        sizers: By the names of the steps.
+        choices: By a step's name, and the variant of its way.
+        ticket: On parameter servers, the size in the graph that is being traced for the workers.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        memory_limit: int | None,
+        accumulation: Callable[[], Accumulation | None],
+        shelf: Shelf,
+    ) -> None:
+        self.model, self._accumulation, self._shelf = model, accumulation, shelf
+        self.sizers = {name: Sizer(self, name, memory_limit) for name in STEPS}
+        self.choices: dict[tuple[str, Any], Choice] = {}
+        self.ticket: tf.Tensor | None = None
+        self._rehearsed: Choice | None = None
+        self._closed: gates.Closed | None = None
+        self._announced: set[str] = set()
+
+    # For the step, as it runs or is traced.
+
+    def way_of(self, name: str) -> Way:
+        sizer = self.sizers[name]
+        if sizer.trials.way is None and sizer.latest is None:
+            warnings.warn(
+                f"{name} was called by something other than Keras's own functions or a Trainer, so "
+                "no size has been measured, and batches run whole. Give micro_batch_size a number.",
+                stacklevel=2,
+            )
+        return sizer.trials.way or (sizer.latest[1].way if sizer.latest else Way())
+
+    def size_of(self, name: str, way: Way) -> rows.Size:
+        trials = self.sizers[name].trials
+        if way.size is None:
+            return rows.ALL
+        if tf.executing_eagerly() or trials.way is None:
+            return way.size
+        return trials.read_size if self.ticket is None else lambda: self.ticket
+
+    def windows(self, accumulation: Accumulation) -> Any:
+        trials = self.sizers[TRAIN].trials
+        if trials.way is None:
+            return accumulation
+        if not trials.rehearses:
+            return gates.Waiting(accumulation, trials.journal)
+        self._closed = self._closed or gates.Closed(accumulation)
+        return self._closed
+
+    def note(self, name: str, way: Way, choice: Choice) -> None:
+        if not self.sizers[name].trials.rehearses:
+            self.choices[name, way.variant] = choice
+        elif name == TRAIN:
+            self._rehearsed = choice
+
+    @contextlib.contextmanager
+    def journaling(self, name: str) -> Iterator[None]:
+        """Around the step: tells the journal what it writes."""
+        trials, accumulation = self.sizers[name].trials, self._accumulation()
+        if trials.way is None:
+            yield
+            return
+        # A window that lasts is no variable, and so an update that has reached one stands.
+        may_undo_update = accumulation and not (accumulation.spans_batches or accumulation.measures)
+        if not tf.executing_eagerly():
+            yield
+            trials.journal.note_graph(self._handles(self.model.weights if may_undo_update else []))
+            return
+
+        def create(make: Callable[..., Any], **options: Any) -> Any:
+            variable = make(**options)
+            trials.journal.note(self._handles([variable]))
+            return variable
+
+        updated = [*accumulation.optimizer.variables] if accumulation else []
+        if not models.has_own(self.model, name):
+            updated += self.model.trainable_weights
+        late = set(map(id, updated))
+        early = [each for each in models.variables_around(self.model) if id(each) not in late]
+        is_kept = may_undo_update and name == TRAIN
+        trials.journal.note(self._handles(early), self._handles(updated if is_kept else []))
+        with tf.variable_creator_scope(create):
+            yield
+
+    def _handles(self, variables: Sequence[Any]) -> list[tf.Tensor]:
+        local = self.model.distribute_strategy.experimental_local_results
+        with tf.init_scope():
+            own = map(optimizers.backend_variable, variables)
+            return [each.handle for variable in own for each in local(variable)]
+
+    # For the sizers.
+
+    def window_bytes(self, name: str, way: Way) -> int:
+        accumulation = self._accumulation()
+        if name != TRAIN or not (accumulation and self._closed and self._rehearsed):
+            return 0
+        # Two passes carry their sums through a loop, where a measurement sees them.
+        copies = int(way.size is None or self._rehearsed.plan != "TwoPasses")
+        copies += accumulation.spans_batches and accumulation.placement.runs_here
+        # An all-reduce makes a weighted copy and a summed one.
+        copies += 2 * (self.model.distribute_strategy.num_replicas_in_sync > 1)
+        return copies * self._closed.dense_bytes
+
+    def can_shelve(self, name: str) -> bool:
+        accumulation, choice = self._accumulation(), self._rehearsed
+        is_staged = bool(name == TRAIN and choice and choice.splitter and choice.splitter.staged)
+        return is_staged and (accumulation is None or accumulation.placement.runs_here)
+
+    def must_split(self, name: str) -> bool:
+        """The noise scale compares the gradients of a window's micro-batches."""
+        accumulation = self._accumulation() if name == TRAIN else None
+        return bool(accumulation and accumulation.measures and not accumulation.spans_batches)
+
+    def guarding(self, way: Way) -> contextlib.AbstractContextManager[None]:
+        if way.shelf is None:
+            return contextlib.nullcontext()
+        self._shelf.limit = way.shelf
+        return self._shelf.guarding()
+
+    def announce(self, name: str, *, is_change: bool) -> None:
+        """Once, and for training also if another step has spoken first."""
+        if is_change or not self._announced or (name == TRAIN and name not in self._announced):
+            self._announced.add(name)
+            latest = self.sizers[name].latest
+            assert latest is not None
+            _LOG.warning("tf_accum: %s", explanation.in_one_line(name, *latest))
+
+    # For a Trainer.
+
+    def export(self) -> str:
+        fits = {name: sizer.fits.export() for name, sizer in self.sizers.items()}
+        return json.dumps({"format_version": _FORMAT_VERSION, **fits})
+
+    def load(self, text: str) -> None:
+        """Sizes in a later format are measured anew."""
+        stored = json.loads(text)
+        if stored["format_version"] <= _FORMAT_VERSION:
+            for name, sizer in self.sizers.items():
+                sizer.load(stored[name])

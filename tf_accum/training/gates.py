@@ -1,0 +1,87 @@
+"""Stand between a plan and the optimizer's windows, in a step that may fail or be undone."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_accum import gradients, replicas
+from tf_accum.distribute.placement import Contribution
+from tf_accum.internals import copies, graphs
+from tf_accum.sizing.journal import UPDATE, Journal
+from tf_accum.training.accumulation import Accumulation
+from tf_accum.windows.window import Gradient, MicroBatch
+
+
+class _Gate:
+    def __init__(self, accumulation: Accumulation) -> None:
+        self._accumulation = accumulation
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accumulation, name)
+
+
+class Waiting(_Gate):
+    """Lets a gradient in only once all that came before it has run, on every replica.
+
+    Weight decay, for one, would otherwise wait for no gradient.
+    """
+
+    def __init__(self, accumulation: Accumulation, journal: Journal | None = None) -> None:
+        super().__init__(accumulation)
+        self._journal = journal
+
+    def add(self, own: Contribution) -> None:
+        with tf.name_scope(UPDATE):
+            self._accumulation.add(own, self._after_all)
+
+    @contextlib.contextmanager
+    def _after_all(self, given: Sequence[Contribution]) -> Iterator[None]:
+        graph, placement = graphs.current_graph(), self._accumulation.placement
+        earlier = [grad for each in given for grad in each.batch.grads if grad is not None]
+        if graph is not None:
+            earlier += filter(_has_effect, graph.get_operations())
+        ready = tf.group(earlier)
+        if replicas.spans_processes(placement.strategy):
+            with tf.control_dependencies([ready]):
+                ready = placement.total([tf.identity(0.0) for _ in given])
+        if self._journal:
+            with tf.control_dependencies([ready]):
+                ready = self._journal.mark_update()
+        with tf.control_dependencies([ready]):
+            yield
+
+
+class Closed(_Gate):
+    """For a rehearsal: gradients are computed, and reach no hook and no lasting window.
+
+    Attributes:
+        dense_bytes: Those of the latest gradient.
+    """
+
+    dense_bytes = 0
+
+    def regulariser_share(self) -> tf.Tensor:
+        return tf.constant(1, tf.float64)
+
+    def hooked(self, grads: Sequence[Gradient], scale: Any) -> list[Gradient]:
+        return list(grads)
+
+    def contribution(self, batch: MicroBatch, trace: Any) -> Contribution:
+        return Contribution(batch)
+
+    def announce_micro_batch(self, after: tf.Tensor, when: Any) -> None:
+        pass
+
+    def add(self, own: Contribution) -> None:
+        grads = [grad for grad in own.batch.grads if grad is not None]
+        self.dense_bytes = max(self.dense_bytes, gradients.dense_bytes(grads))
+        # A graph computes only what an op with an effect needs.
+        firsts = [tf.reshape(gradients.values_of(grad), [-1])[:1] for grad in grads]
+        numbers = tf.concat([[0.0], *(tf.cast(each, tf.float32) for each in firsts)], 0)
+        tf.raw_ops.Assert(condition=True, data=[numbers])
+
+
+def _has_effect(op: tf.Operation) -> bool:
+    return copies.is_stateful(op) and op.type != "ReadVariableOp"
