@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := "$(BIN)/python" -m pytest
-BENCHMARKS ?= accumulators updates fit split two_towers stages stage_errors saved_tensors \
+BENCHMARKS ?= accumulators updates fit split auto two_towers stages stage_errors saved_tensors \
 	input_pipeline distributed scaling
 CC_SOURCES = $(shell find cc benchmarks tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
@@ -27,7 +27,8 @@ test: library
 
 # The plain allocator does not count its memory.
 split: library
-	TF_CPU_ALLOCATOR_USE_BFC=true $(PYTEST) --numprocesses=2 --dist=worksteal -m slow tests/split $(ARGS)
+	TF_CPU_ALLOCATOR_USE_BFC=true $(PYTEST) --numprocesses=2 --dist=worksteal -m slow \
+		tests/split tests/sizing $(ARGS)
 
 faults: library
 	$(PYTEST) -m slow tests/distributed $(ARGS)
@@ -41,7 +42,7 @@ installs: $(VENV)/.installed
 
 slow: library
 	$(PYTEST) -m slow --ignore=tests/distributed --ignore=tests/stress --ignore=tests/split \
-		--ignore=tests/native/test_install.py $(ARGS)
+		--ignore=tests/sizing --ignore=tests/native/test_install.py $(ARGS)
 
 matrix:
 	.ci/matrix $(ARGS)

@@ -44,16 +44,21 @@ def info_nce(_: tf.Tensor, pairs: tf.Tensor) -> tf.Tensor:
     return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.range(tf.shape(logits)[0]), logits)
 
 
-def contender(rows: int, name: str) -> Callable[[], Any]:
-    """Returns a function that fits one batch."""
+def model_and_batch(rows: int) -> tuple[keras.Model, Any]:
     keras.utils.set_random_seed(0)
     inputs = keras.Input([32, 32, 3]), keras.Input([32], dtype="int32")
     model = keras.Model(inputs, keras.ops.stack([image_tower(inputs[0]), text_tower(inputs[1])], 1))
     model.compile("adamw", info_nce)
+    x = tf.random.normal([rows, 32, 32, 3]), tf.random.uniform([rows, 32], 0, 2000, tf.int32)
+    return model, (x, np.zeros(rows, "float32"))
+
+
+def contender(rows: int, name: str) -> Callable[[], Any]:
+    """Returns a function that fits one batch."""
+    model, batch = model_and_batch(rows)
     if name == OURS:
         tf_accum.accumulate(model, micro_batch_size=MICRO_BATCH)
-    x = tf.random.normal([rows, 32, 32, 3]), tf.random.uniform([rows, 32], 0, 2000, tf.int32)
-    data = fit.without_autotuning(tf.data.Dataset.from_tensors((x, np.zeros(rows, "float32"))))
+    data = fit.without_autotuning(tf.data.Dataset.from_tensors(batch))
     return lambda: model.fit(data, shuffle=False, verbose=0)
 
 

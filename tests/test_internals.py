@@ -163,6 +163,11 @@ def cluster_class(_):
     return inspect.getmodule(coordinator).Cluster
 
 
+def seeded_context(_):
+    tf.random.set_seed(0)
+    return pkgutil.resolve_name("tensorflow.python.eager.context:context")()
+
+
 def masked_tensor(_):
     return keras.layers.Masking()(tf.ones([1, 1, 1]))
 
@@ -204,6 +209,9 @@ ATTRIBUTES = [
     ("metrics.py", lambda _: keras.metrics.MeanAbsoluteError(), "_fn _fn_kwargs"),
     ("copies.py", graph, "_get_function _add_function_recursive _create_op_internal"),
     ("copies.py", lambda _: graph(_).outputs[0].op, "_update_input _gradient_function"),
+    ("copies.py", lambda _: graph(_).outputs[0].op, "_add_control_input"),
+    ("handles.py", lambda _: graph(_).outputs[0].op, "_id"),
+    ("graphs.py", seeded_context, "_rng config"),
     ("graphs.py", cluster_class, "stop"),
     ("graphs.py", graph, "outer_graph building_function"),
     ("graphs.py", lambda _: graph(_).outputs[0], "op._is_stateful"),

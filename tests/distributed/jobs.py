@@ -135,6 +135,34 @@ def splitting(folder, kind):
     report(folder, trainer.model, logs=logs, components=trainer.optimizer.components)
 
 
+def running_out(folder, kind):
+    """One worker runs out of memory in the second batch, and again in evaluation."""
+    on_servers = kind == "servers"
+    strategy = coordinator_strategy() if on_servers else tf.distribute.MultiWorkerMirroredStrategy()
+    holder = {}
+
+    def hungry(x):
+        """Workers of parameter servers run no Python, so this is a real failure to allocate."""
+        trainer = holder.get("trainer")
+        if trainer is None:
+            return x
+        is_due = (tf.shape(x)[0] > 4) & (trainer.optimizer.iterations > 0)
+        is_due &= on_servers or strategy.cluster_resolver.task_id == 1
+        return x + tf.cast(
+            tf.random.stateless_uniform([tf.where(is_due, tf.constant(2**44), 1)], [0, 0])[0],
+            x.dtype,
+        )
+
+    def make():
+        trap = tf_accum.row_wise(keras.layers.Lambda(hungry, lambda shape: shape))
+        return keras.Sequential([keras.Input([8], dtype="int32"), trap, *tagger().layers])
+
+    options = {"merge_rows": True, "eval_dataset": batches(16), "metrics": ["accuracy"]}
+    trainer = holder["trainer"] = trainer_in(strategy, batches(16), None, make=make, **options)
+    logs = trainer.train()[-1]
+    report(folder, trainer.model, logs=logs, explained=tf_accum.explain(trainer.model))
+
+
 def gauged_tagger():
     def at_most_three_rows(x):
         with tf.control_dependencies([tf.debugging.assert_less_equal(tf.shape(x)[0], 3)]):

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import tf_accum
 from tests.distributed import jobs
-from tests.support import ROOT, assert_same_weights
+from tests.support import ROOT, assert_same_weights, fit
 from tf_accum.cli.local_cluster import LocalCluster
 from tf_accum.trainer.coordinator import check_options
 
@@ -119,6 +119,24 @@ def test_batches_are_split_on_a_cluster(tmp_path, kind):
     assert found["logs"]["val_loss"] == pytest.approx(expected, rel=1e-5)
     assert found["logs"]["gradient_norm"] > 0
     assert found["components"][0] == "NativeAccumulator"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["workers", "servers"])
+def test_a_cluster_runs_a_batch_again_when_a_worker_runs_out_of_memory(tmp_path, kind):
+    if kind == "workers":
+        reports = run_workers(tmp_path, "running_out", kind)
+    else:
+        with coordinated(tmp_path, "running_out", kind, worker=2, ps=2) as (_, chief):
+            reports = [finished(chief, tmp_path, "chief-0")]
+    reference = jobs.tagger(True)
+    reference.compile(jobs.optimizer(), jobs.LOSS, metrics=["accuracy"])
+    logs = fit(reference, jobs.DATA, 16, validation_data=jobs.DATA).history
+    for found in reports:
+        assert_same_weights(found["weights"], reference)
+        assert "Why 4: 8 rows ran out of memory" in found["explained"]
+        for name in ("loss", "accuracy", "val_loss", "val_accuracy"):
+            assert found["logs"][name] == pytest.approx(logs[name][0], rel=1e-5), name
 
 
 @pytest.mark.slow

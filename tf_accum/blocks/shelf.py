@@ -135,8 +135,8 @@ class Shelf:
         except OSError as error:
             self._failure = OSError(
                 error.errno,
-                f"A step's tensors past the {memory.in_words(self.limit)} that memory_limit leaves could "
-                f"not be kept in {tempfile.tempdir or 'a temporary folder'}: "
+                f"A step's tensors past the {memory.in_words(self.limit)} that memory_limit leaves "
+                f"could not be kept in {tempfile.tempdir or 'a temporary folder'}: "
                 f"{error.strerror or error}. Free some space, set TMPDIR to a larger disk, or "
                 "raise the limit.",
             )

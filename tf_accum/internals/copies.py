@@ -33,6 +33,10 @@ def replace_input(op: tf.Operation, place: int, tensor: tf.Tensor) -> None:
     op._update_input(place, tensor)
 
 
+def wait_for(op: tf.Operation, earlier: tf.Operation) -> None:
+    op._add_control_input(earlier)
+
+
 def inner_graphs(op: tf.Operation) -> list[Any]:
     """Those of the functions that a call, a branch or a loop runs."""
     return [function.graph for function in _functions(op)]

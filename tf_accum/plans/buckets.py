@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from tf_accum import gradients
-from tf_accum.internals import graphs
+from tf_accum.internals import copies, graphs
 from tf_accum.registry.builtin import Builtin
+from tf_accum.sources.source import Applied
+from tf_accum.windows.accumulate import NativeAccumulator
 from tf_accum.windows.lazy import LazyWindow
 from tf_accum.windows.window import Added, Gradient, MicroBatch
 
@@ -17,16 +18,25 @@ _MOST_BUCKETS = 16
 _LEAST_BYTES = 1 << 20
 
 
-def add(window: LazyWindow, batch: MicroBatch, raw: Sequence[Gradient], trace: Any) -> Added:
-    """As `window.add`, but the count is of buckets. `raw` has the gradients before their hooks."""
+def add(window: LazyWindow, batch: MicroBatch, applied: Applied) -> Added:
+    """As `window.add`, but the count is of buckets. `batch` is `applied` after its hooks."""
+    raw, trace = applied.grads, applied.trace.value
     # A component of the user's, and a trace, expect one call for each micro-batch.
     is_apart = trace is None and isinstance(window.component, Builtin)
     buckets = _buckets(batch.grads, raw) if is_apart and not tf.executing_eagerly() else []
     if len(buckets) < 2 or graphs.under_xla():
         return window.add(batch, trace)
     share = batch._replace(weight=batch.weight / len(buckets), scale=batch.scale * len(buckets))
-    results = []
+    # Otherwise an add may need a later gradient, which then must not wait for it.
+    is_plain = applied.weight is None and all(
+        grad is None or grad is own for grad, own in zip(batch.grads, raw, strict=True)
+    )
+    throttles = is_plain and isinstance(window.component, NativeAccumulator)
+    results: list[Added] = []
     for bucket in map(set, buckets):
+        # The backward pass may get only one bucket ahead of the adds.
+        for i in bucket if throttles and len(results) > 1 else ():
+            copies.wait_for(gradients.values_of(raw[i]).op, results[-2].count.op)
         grads = [grad if i in bucket else None for i, grad in enumerate(batch.grads)]
         results.append(window.add(share._replace(grads=grads)))
     return results[-1]._replace(squared_norm=tf.add_n([each.squared_norm for each in results]))

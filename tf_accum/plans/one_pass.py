@@ -180,7 +180,7 @@ class _Pass:
                     norm += gradients.squared_norm([gradients.distinct_rows(grad)])
                 grads[i] = None
         with tf.name_scope(UNKEPT):
-            added = buckets.add(self._window, batch, applied.grads, applied.trace.value)
+            added = buckets.add(self._window, batch, applied)
         self._kinds = list(map(widest, self._kinds or [Kind.NONE] * len(grads), kinds_of(grads)))
         if batch.measure:
             loss_scale = optimizers.loss_scale(windows.optimizer)

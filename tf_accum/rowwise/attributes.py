@@ -73,14 +73,14 @@ class Attributes:
 
     def _has_built(self, owner: Any) -> bool:
         """Whether it has made variables on its first call, as some metrics do."""
-        leaves = (leaf for _, value in self._changes_of(owner) for leaf in _leaves(value))
-        return any(isinstance(leaf, _VARIABLES) for leaf in leaves)
+        found = (leaf for _, value in self._changes_of(owner) for leaf in leaves(value))
+        return any(isinstance(leaf, _VARIABLES) for leaf in found)
 
 
 def foreign_type(value: Any) -> type | None:
     """That of any part of a nest which may hold tensors that `substituted` cannot reach."""
     known = *_DATA, *_VARIABLES
-    return next((type(leaf) for leaf in _leaves(value) if not isinstance(leaf, known)), None)
+    return next((type(leaf) for leaf in leaves(value) if not isinstance(leaf, known)), None)
 
 
 def substituted(value: Any, graph: tf.Graph, replacement: Callable[[tf.Tensor], Any]) -> Any:
@@ -139,16 +139,16 @@ def _is_same(value: Any, before: Any, contents: Any) -> bool:
     return is_complete and all(_is_same(value[key], *contents[key]) for key in keys)
 
 
-def _leaves(value: Any) -> list[Any]:
+def leaves(value: Any) -> list[Any]:
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):
-        return [leaf for part in value for leaf in _leaves(part)]
+        return [leaf for part in value for leaf in leaves(part)]
     return [value]
 
 
 def _tensors(value: Any, graph: tf.Graph | None) -> list[tf.Tensor]:
-    tensors = [leaf for leaf in _leaves(value) if isinstance(leaf, _TENSORS)]
+    tensors = [leaf for leaf in leaves(value) if isinstance(leaf, _TENSORS)]
     return [x for x in tf.nest.flatten(tensors, expand_composites=True) if _is_of(x, graph)]
 
 

@@ -49,4 +49,6 @@ class Curve:
             return peaks[0] + max(peaks[0] - self._base, 0) * (size / sizes[0] - 1)
         slopes = np.diff(peaks) / np.diff(sizes)
         bend = max(slopes[-1] - slopes[0], 0) / (sizes[-1] - sizes[0])
+        if len(sizes) == 2 and sizes[0] > 1:
+            bend = slopes[0] / sum(sizes)  # As if all of the growth were of pairs.
         return float(peaks[-1] + (size - sizes[-1]) * (slopes[-1] + bend * (size - sizes[-2])))

@@ -42,7 +42,7 @@ class Journal:
 
     @contextlib.contextmanager
     def keeping(self, room: float, *, rehearses: bool) -> Iterator[None]:
-        """Around a step. What is past `room` goes to a file in a rehearsal, and is else not kept."""
+        """Around a step. What is past `room` is kept only in a rehearsal, in a file."""
         self._room, self._spool = room, Spool() if rehearses else None
         self._is_whole = self._has_late = True
         self._updates_before = self._updates.read_value()
@@ -60,6 +60,11 @@ class Journal:
             known.update({x.ref(): handles.variable_bytes(x) for x in more if x.ref() not in known})
         with tf.init_scope():
             self._keep()
+
+    def note_new(self, made: Iterable[tf.Tensor]) -> None:
+        """Keeps, for this run alone, variables that an eager step has just made."""
+        with tf.init_scope():
+            self._values |= {each.ref(): copies.read(each) for each in made}
 
     def note_graph(self, weights: Sequence[tf.Tensor]) -> None:
         """Adds what the step that has just been traced writes.

@@ -2,18 +2,16 @@
 
 import contextlib
 import functools
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tf_accum import replicas, rows
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import graphs
-from tf_accum.rowwise.attributes import Attributes
+from tf_accum.sizing.eager import python_undone
 from tf_accum.sizing.fits import Way
 
 
@@ -31,15 +29,17 @@ class Rehearsals:
     def prepare(self, way: Way, batches: Sequence[Any], *, any_rows: bool) -> Callable[[Any], Any]:
         """Returns the step for parts of `batches` or, without `any_rows`, for themselves."""
         model, key = self._model, (way.variant, any_rows)
+        is_built = all(layer.built for layer in models.layers_of(model))
         if model.run_eagerly:
-            if self.is_new(way, any_rows=any_rows):
-                # Keras's own step would say better what is wrong.
+            if self.is_new(way, any_rows=any_rows) and not is_built:
+                # What a layer's `build` does is not to be undone. Where this fails,
+                # Keras's own step says better what is wrong.
                 with contextlib.suppress(Exception), model.distribute_strategy.scope():
                     models.build_symbolically(model, batches[0])
             self._functions[key] = self._run_eagerly
             return self._run_eagerly
         if self.is_new(way, any_rows=any_rows):
-            if any_rows and not all(layer.built for layer in models.layers_of(model)):
+            if any_rows and not is_built:
                 # A layer's `build` may use the number of rows, where plain Keras knows it.
                 self._function().get_concrete_function(batches)
             self._functions[key] = self._function()
@@ -64,22 +64,6 @@ class Rehearsals:
     def _run_eagerly(self, batches: Sequence[Any]) -> list[Any]:
         with python_undone(self._model, always=True), graphs.other_op_seeds():
             return self._run(batches)
-
-
-@contextlib.contextmanager
-def python_undone(model: keras.Model, *, always: bool) -> Iterator[None]:
-    """Around an eager step: puts back what it keeps in Python, at least if it fails."""
-    attributes = Attributes(models.layers_of(model))
-    own, of_numpy = random.getstate(), np.random.get_state()
-    has_failed = True
-    try:
-        yield
-        has_failed = False
-    finally:
-        if always or has_failed:
-            attributes.restore(None)
-            random.setstate(own)
-            np.random.set_state(of_numpy)
 
 
 def _spec(any_rows: bool, part: Any) -> Any:

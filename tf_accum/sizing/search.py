@@ -92,16 +92,15 @@ class Search:
             raise DoesNotFit(whole.peak(1))
         best, need = min(whole.sizes, key=whole.pace), whole.peak(rows)
         fits = rows == self._most and rows <= _STRIDE * whole.last and need <= self._room(Way())
-        as_whole = f"it needs {self._amount(need, Way())}, and {self._probe.limit}"
         if rows == 1 or (fits and not _is_slower(whole, whole.pace(best))):
-            return self._fit(Way(), as_whole, need, need)
+            return self._whole(need)
         is_rising = best == whole.last or whole.seconds(whole.last) < _TELLING_SECONDS
         wanted = min(_STRIDE * whole.last if is_rising else best, self._most)
         # Even if nothing could be split, twice these rows would fit.
         way = Way(max(min(best, whole.last // _STRIDE), 1))
         cut = self._split(whole, way, wanted, timed=fits)
         if fits and not (cut.sizes and _is_slower(whole, cut.pace(cut.last))):
-            return self._fit(Way(), as_whole, need, need)
+            return self._whole(need)
         cramped = self._need(whole, cut, way, way.size) > self._room(way)
         if cramped and self._probe.can_shelve():
             way = way._replace(shelf=0)
@@ -180,7 +179,7 @@ class Search:
         reason = f"it needs {self._amount(need, way)}, and {limit}"
         # Stages hold less than a whole step does, even at the full size.
         if size == rows and _STRIDE * need <= self._room(Way()):
-            return self._fit(Way(), reason, need, need)
+            return self._whole(need)
         return self._if_allowed(self._fit(Way(size), reason, need, need), 0, need)
 
     def _climb(
@@ -203,6 +202,10 @@ class Search:
         curve.failed = size
         return curve
 
+    def _whole(self, need: float) -> Fit:
+        reason = f"it needs {self._amount(need, Way())}, and {self._probe.limit}"
+        return self._fit(Way(), reason, need, need)
+
     def _fit(self, way: Way, reason: str, need: float, held: float) -> Fit:
         probe = self._probe
         return Fit(
@@ -221,7 +224,8 @@ class Search:
 
 def _stride(curve: Curve, room: float) -> int:
     """A fixed cost may hide how fast memory grows, so near the limit the steps are shorter."""
-    return _STRIDE if _STRIDE * curve.peak(curve.last) <= room else 2
+    is_blind = len(curve.sizes) == 1 and curve.last > 1
+    return 2 if is_blind or _STRIDE * curve.peak(curve.last) > room else _STRIDE
 
 
 def _is_slower(whole: Curve, pace: float) -> bool:

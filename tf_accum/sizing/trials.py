@@ -9,13 +9,14 @@ import tensorflow as tf
 
 from tf_accum.internals import graphs
 from tf_accum.sizing import shapes
+from tf_accum.sizing.eager import python_undone
 from tf_accum.sizing.fits import Way
 from tf_accum.sizing.journal import Journal
 from tf_accum.sizing.limit import Limit
 from tf_accum.sizing.meters import Cost, meter_for
 from tf_accum.sizing.peers import Peers
 from tf_accum.sizing.refusals import resident_bytes
-from tf_accum.sizing.rehearsal import Rehearsals, python_undone
+from tf_accum.sizing.rehearsal import Rehearsals
 
 # The most of a step's memory that may go to being able to undo it.
 _JOURNAL_SHARE = 0.25
@@ -135,8 +136,14 @@ class Trials:
         return self._meter.overhead(sum(resident_bytes(self._model)))
 
     def _together(self, run: Callable[[], Any]) -> Any:
+        def own() -> Any:
+            try:
+                return run()
+            except MemoryError as error:  # NumPy's, in an eager step.
+                raise tf.errors.ResourceExhaustedError(None, None, str(error)) from error
+
         try:
-            return self.peers.together(run)
+            return self.peers.together(own)
         except Exception:
             if self.peers.count > 1:
                 # An exchange that was cut short may have left a message under its key.

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_accum import rows
 from tf_accum.blocks.shelf import Shelf
 from tf_accum.frameworks.keras3 import models, optimizers
+from tf_accum.sizing import eager
 from tf_accum.sizing.fits import Way
 from tf_accum.sizing.sizer import Sizer
 from tf_accum.training import explanation, gates
@@ -72,10 +73,11 @@ class Automatic:
         trials = self.sizers[TRAIN].trials
         if trials.way is None:
             return accumulation
-        if not trials.rehearses:
-            return gates.Waiting(accumulation, trials.journal)
-        self._closed = self._closed or gates.Closed(accumulation)
-        return self._closed
+        # All replicas share them.
+        if self._closed is None or self._closed.accumulation is not accumulation:
+            self._closed = gates.Closed(accumulation)
+            self._waiting = gates.Waiting(accumulation, trials.journal)
+        return self._closed if trials.rehearses else self._waiting
 
     def note(self, name: str, way: Way, choice: Choice) -> None:
         if not self.sizers[name].trials.rehearses:
@@ -99,14 +101,14 @@ class Automatic:
 
         def create(make: Callable[..., Any], **options: Any) -> Any:
             variable = make(**options)
-            trials.journal.note(self._handles([variable]))
+            trials.journal.note_new(self._handles([variable]))
             return variable
 
         updated = [*accumulation.optimizer.variables] if accumulation else []
         if not models.has_own(self.model, name):
             updated += self.model.trainable_weights
         late = set(map(id, updated))
-        early = [each for each in models.variables_around(self.model) if id(each) not in late]
+        early = [each for each in eager.variables_around(self.model) if id(each) not in late]
         is_kept = may_undo_update and name == TRAIN
         trials.journal.note(self._handles(early), self._handles(updated if is_kept else []))
         with tf.variable_creator_scope(create):

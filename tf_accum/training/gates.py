@@ -16,10 +16,10 @@ from tf_accum.windows.window import Gradient, MicroBatch
 
 class _Gate:
     def __init__(self, accumulation: Accumulation) -> None:
-        self._accumulation = accumulation
+        self.accumulation = accumulation
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._accumulation, name)
+        return getattr(self.accumulation, name)
 
 
 class Waiting(_Gate):
@@ -31,18 +31,41 @@ class Waiting(_Gate):
     def __init__(self, accumulation: Accumulation, journal: Journal | None = None) -> None:
         super().__init__(accumulation)
         self._journal = journal
+        self._gate: tf.Operation | None = None
+
+    def wait_for_the_rest(self) -> None:
+        """Once the step is traced: has the update wait for what follows it but needs nothing of it.
+
+        Those are as a rule the metrics. A failure there then finds the weights unmoved.
+        """
+        gate = self._gate
+        if gate is None or gate.graph is not graphs.current_graph():
+            return
+        ops = gate.graph.get_operations()
+        needing, used = {gate}, set[str | None]()
+        for op in ops[ops.index(gate) + 1 :]:
+            shared = _shared_by(op)
+            earlier = [*op.control_inputs, *(each.op for each in op.inputs)]
+            if UPDATE in op.name or shared & used or not needing.isdisjoint(earlier):
+                needing.add(op)
+                used |= shared
+            elif _has_effect(op):
+                copies.wait_for(gate, op)
 
     def add(self, own: Contribution) -> None:
         with tf.name_scope(UPDATE):
-            self._accumulation.add(own, self._after_all)
+            self.accumulation.add(own, self._after_all)
 
     @contextlib.contextmanager
     def _after_all(self, given: Sequence[Contribution]) -> Iterator[None]:
-        graph, placement = graphs.current_graph(), self._accumulation.placement
+        graph, placement = graphs.current_graph(), self.accumulation.placement
         earlier = [grad for each in given for grad in each.batch.grads if grad is not None]
         if graph is not None:
             earlier += filter(_has_effect, graph.get_operations())
-        ready = tf.group(earlier)
+        with tf.control_dependencies([tf.group(earlier)]):
+            ready = tf.no_op()
+        if graph is not None and (self._gate is None or self._gate.graph is not graph):
+            self._gate = ready
         if replicas.spans_processes(placement.strategy):
             with tf.control_dependencies([ready]):
                 ready = placement.total([tf.identity(0.0) for _ in given])
@@ -85,3 +108,13 @@ class Closed(_Gate):
 
 def _has_effect(op: tf.Operation) -> bool:
     return copies.is_stateful(op) and op.type != "ReadVariableOp"
+
+
+def _shared_by(op: tf.Operation) -> set[str | None]:
+    """A graph runs the users of each resource in order, and so the stateful ops that use none."""
+    names: set[str | None] = set()
+    for handle in (each for each in op.inputs if each.dtype == tf.resource):
+        while handle.op.type == "Identity":
+            handle = handle.op.inputs[0]
+        names.add(handle.name)
+    return names or ({None} if copies.is_stateful(op) else names)

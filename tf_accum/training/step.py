@@ -72,6 +72,8 @@ class TrainStep:
             for contribution in gathered.contributions:
                 assert windows is not None
                 windows.add(contribution)
+            if isinstance(windows, gates.Waiting):
+                windows.wait_for_the_rest()
         return gathered.logs
 
     def _test(self, test_step: Method, data: Any) -> Any:

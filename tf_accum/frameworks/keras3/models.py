@@ -223,17 +223,3 @@ def local_batches(model: keras.Model, batch: Any) -> list[Any]:
         lambda part: None if isinstance(part, tf.experimental.Optional) else part, batch
     )
     return list(model.distribute_strategy.experimental_local_results(batch))
-
-
-def variables_around(model: keras.Model) -> list[Any]:
-    """All that a step can be expected to write: the model's, and those that its layers hold."""
-    found = [*model.variables, *model.metrics_variables, global_seed_generator().state]
-    for layer in layers_of(model):
-        for each in keras.tree.flatten(list(vars(layer).values())):
-            if isinstance(each, keras.optimizers.Optimizer):
-                found += each.variables
-            elif isinstance(each, tf.random.Generator):
-                found.append(each.state)
-            elif isinstance(each, tf.Variable | keras.Variable):
-                found.append(each)
-    return found

@@ -1,0 +1,163 @@
+"""Measuring leaves no trace, on the real host."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_accum
+from tests.sizing.rigs import Trap, Trapped, assert_fit_alike, network, size_of, twins
+from tests.split import coupled
+from tests.split.comparing import slow
+from tests.support import assert_same_weights, mirrored, regression
+from tf_accum.sizing import shapes, trials
+from tf_accum.sizing.shapes import Shape
+
+pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
+layers = keras.layers
+X, Y = regression(40)
+
+
+class Noise(layers.Layer):
+    """Draws from a kernel's own state, and from Keras's global generator."""
+
+    def call(self, x):
+        return x + tf.random.normal(tf.shape(x)) + keras.random.normal(tf.shape(x))
+
+
+class Unbuilt(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.stack = [layers.Dense(4), layers.BatchNormalization(), layers.Dropout(0.3)]
+        self.stack += [coupled.Annealing(), layers.Dense(2)]
+
+    def call(self, x, training=False):
+        for layer in self.stack:
+            x = layer(x, **({"training": training} if layer in self.stack[1:3] else {}))
+        return x
+
+
+@pytest.mark.parametrize("mode", ["graph", "eager", slow("xla")])
+def test_state_and_random_numbers_are_plain_keras(mode):
+    def make(_):
+        noise = [] if mode == "xla" else [Noise()]
+        return network(layers.BatchNormalization(), layers.Dropout(0.3), *noise, coupled.Running())
+
+    pair = twins(make, mode=mode)
+    assert_fit_alike(pair, X, Y, batch_size=20, epochs=2, validation_data=(X, Y))
+    assert size_of(pair[0]) is None
+
+
+@pytest.mark.parametrize("mode", [slow("graph"), slow("eager")])
+def test_a_model_that_the_first_batch_builds(mode):
+    assert_fit_alike(twins(lambda _: Unbuilt(), mode=mode), X, Y, batch_size=20)
+
+
+def test_no_batch_is_lost_and_no_hook_is_called():
+    pair, calls = twins(lambda ours: network(Trapped(Trap(4) if ours else None))), []
+    pair[0].optimizer.register_micro_batch_hook(lambda: calls.append("micro-batch"))
+    pair[0].optimizer.register_update_hook(lambda: calls.append("update"))
+    assert_fit_alike(pair, lambda: [((X[i : i + 8], Y[i : i + 8]) for i in range(0, 40, 8))])
+    assert size_of(pair[0]) == 4
+    assert (calls.count("update"), calls.count("micro-batch")) == (5, 10)
+
+
+@pytest.mark.parametrize(
+    ("mode", "share"), [slow("graph", 0.25), slow("eager", 0.25), ("graph", 0)]
+)
+def test_a_steps_own_optimizers_are_put_back_even_if_that_takes_a_file(mode, share, monkeypatch):
+    monkeypatch.setattr(trials, "_JOURNAL_SHARE", share)
+
+    def make(_):
+        return coupled.Gan(network(shape=[2]), network(layers.Dense(1), shape=[2]))
+
+    assert_fit_alike(twins(make, mode=mode, compiling=lambda _: {}), Y, Y, batch_size=20)
+
+
+def test_a_step_that_cannot_be_undone_is_not_measured():
+    queues = {ours: tf.queue.FIFOQueue(99, tf.float32) for ours in (True, False)}
+
+    def make(ours):
+        def call(x):
+            queues[ours].enqueue(1.0)
+            return x
+
+        return network(layers.Lambda(call, lambda shape: shape))
+
+    with pytest.warns(UserWarning, match="cannot be measured, because it runs QueueEnqueue"):
+        assert_fit_alike(twins(make), X, Y, batch_size=20)
+    assert queues[True].size() == queues[False].size() == 2
+
+
+@pytest.mark.slow
+def test_a_loss_that_needs_several_rows():
+    def hardest(y, predicted):
+        return tf.reduce_mean(tf.math.top_k(tf.reduce_sum((y - predicted) ** 2, 1), 3).values)
+
+    assert_fit_alike(twins(lambda _: network(), hardest), X, Y, batch_size=20)
+
+
+@pytest.mark.slow
+def test_a_stateful_layer_with_a_fixed_number_of_rows():
+    def make(_):
+        stack = layers.SimpleRNN(4, stateful=True), layers.Dense(2)
+        return keras.Sequential([keras.Input([3, 1], batch_size=20), *stack])
+
+    assert_fit_alike(twins(make), X[..., None], Y, batch_size=20)
+
+
+def test_the_steps_own_error_is_raised():
+    model, plain = twins(
+        lambda _: network(), "sparse_categorical_crossentropy", compiling=lambda _: {}
+    )
+    with pytest.raises(tf.errors.InvalidArgumentError, match="outside the valid range"):
+        model.fit(X[:4], np.full(4, 9), verbose=0)
+    assert_same_weights(model, plain, 0)
+
+
+@pytest.mark.parametrize("loss", ["mse", slow(coupled.info_nce)])
+def test_replicas_that_fit(loss):
+    with mirrored().scope():
+        keras.utils.set_random_seed(0)
+        plain = network(layers.Dropout(0.2))
+        plain.compile(keras.optimizers.SGD(0.1), loss, metrics=["mae"])
+    options = {"strategy": mirrored(), "optimizer": lambda: keras.optimizers.SGD(0.1)}
+    ours, _ = twins(lambda _: network(layers.Dropout(0.2)), loss, **options)
+    assert_fit_alike([ours, plain], X, Y, batch_size=20)
+    assert size_of(ours) is None
+
+
+def test_uneven_rows_are_measured_by_the_largest():
+    ragged = tf.ragged.constant([[1], [2, 3, 4], [], [5, 6]])
+    batch = {"a": ragged, "b": ragged.to_sparse(), "c": tf.constant(["", "", "", "xy"]), "d": None}
+    assert Shape.of([batch]) == Shape(4, (3, 3, 2))
+    found = shapes.sample(batch, 2)
+    assert found["a"].to_list() == [[2, 3, 4], [5, 6]]
+    assert tf.sparse.to_dense(found["b"]).numpy().tolist() == [[2, 3, 4], [5, 6, 0]]
+    assert found["c"].numpy().tolist() == [b"", b"xy"]
+
+
+@pytest.mark.slow
+def test_sparse_inputs_and_a_missing_one():
+    class Optional(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = layers.Dense(2)
+            self.dense.build([None, 3])
+
+        def call(self, x):
+            return self.dense(x["given"])
+
+    def data():
+        x = {"given": tf.sparse.from_dense(X * (X > 0)), "missing": None}
+        return [tf.data.Dataset.from_tensor_slices((x, Y)).batch(16)]
+
+    assert_fit_alike(twins(lambda _: Optional()), data)
+
+
+def test_a_later_compile_measures_anew():
+    model = tf_accum.accumulate(network())
+    model.predict_on_batch(X)
+    assert "Prediction batches of 40 run whole" in tf_accum.explain(model)
+    model.compile("sgd", "mse")
+    assert "first batch will decide" in tf_accum.explain(model)
