@@ -76,8 +76,7 @@ def alone(workload: str, name: str) -> dict[str, Any]:
         start = time.perf_counter()
         epoch()
         seconds.append(time.perf_counter() - start)
-    peak = measure.resident_mib("VmHWM")
-    return {"seconds": seconds, "peak": peak, "explained": tf_accum.explain(model)}
+    return {"seconds": seconds, "explained": tf_accum.explain(model)}
 
 
 def in_turns(workload: str, names: list[str], rounds: int) -> dict[str, Any]:

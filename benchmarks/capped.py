@@ -36,7 +36,7 @@ def _group(cap: int) -> Iterator[Path]:
 
 
 def run(cap: int, module: str, *arguments: str) -> Any:
-    """Returns the JSON on the child's last line, or None if it was killed."""
+    """Returns the JSON on the child's last line, with the group's "peak" in MiB; None if killed."""
     with _group(cap) as group:
         done = subprocess.run(
             [sys.executable, "-m", module, *arguments],
@@ -44,8 +44,10 @@ def run(cap: int, module: str, *arguments: str) -> Any:
             text=True,
             preexec_fn=lambda: (group / "cgroup.procs").write_text("0"),
         )
+        peaks = (group / name for name in ("memory.peak", "memory.max_usage_in_bytes"))
+        peak = int(next(filter(Path.exists, peaks)).read_text()) >> 20
     if done.returncode == -9:
         return None
     if done.returncode:
         raise RuntimeError(done.stderr[-4000:])
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(done.stdout.splitlines()[-1]) | {"peak": peak}

@@ -39,7 +39,7 @@ def test_a_group_above_binds_and_its_file_cache_is_free(machine):
         "a/b/memory.current": GIB,
         "a/memory.high": 4 * GIB,
         "a/memory.current": 3 * GIB,
-        "a/memory.stat": f"anon 5\ninactive_file {GIB}\nactive_file 7\nshmem 11",
+        "a/memory.stat": f"anon 5\ninactive_file {GIB}\nactive_file 9\nshmem 11\nfile_mapped 2",
     }
     machine("0::/a/b\n", **files)
     assert host.free() == (2 * GIB + 7, "the container")

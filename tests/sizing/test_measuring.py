@@ -7,8 +7,8 @@ import tensorflow as tf
 
 import tf_accum
 from tests.sizing.rigs import Trap, Trapped, assert_fit_alike, network, size_of, twins
-from tests.split import coupled
-from tests.split.comparing import slow
+from tests.split import coupled, normed
+from tests.split.comparing import peak_bytes, slow
 from tests.support import assert_same_weights, mirrored, regression
 from tf_accum.sizing import shapes, trials
 from tf_accum.sizing.shapes import Shape
@@ -161,3 +161,17 @@ def test_a_later_compile_measures_anew():
     assert "Prediction batches of 40 run whole" in tf_accum.explain(model)
     model.compile("sgd", "mse")
     assert "first batch will decide" in tf_accum.explain(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("limit", "spills"), [(20, True), (64, False)])
+def test_stages_keep_to_the_limit_and_use_the_disk_only_if_they_must(limit, spills):
+    x = np.random.default_rng(0).normal(size=[4096, 2])
+    options = {"optimizer": keras.optimizers.SGD, "memory_limit": f"{limit}MiB"}
+    ours, plain = twins(lambda _: normed.deep(6), **options)
+    assert peak_bytes(ours.train_on_batch, x, x) < limit << 20
+    for _ in range(2):
+        plain.train_on_batch(x, x)
+    assert_same_weights(ours, plain, 1e-4)
+    assert size_of(ours) > 1
+    assert ("to disk" in tf_accum.explain(ours)) == spills

@@ -17,7 +17,7 @@ from tf_accum.sizing.trials import CannotSample
 
 @dataclasses.dataclass
 class Costs:
-    """A step takes `row` for each row at work, `kept` for each of the batch, `pair` for each two."""
+    """Bytes: `row` for each row at work, `kept` for each of the batch, `pair` for each two."""
 
     most: int
     row: int = 1000
@@ -32,7 +32,7 @@ class Costs:
 
     @property
     def limit(self):
-        return types.SimpleNamespace(bytes=self.most)
+        return types.SimpleNamespace(bytes=self.most, utmost=self.most)
 
     def need(self, way, rows):
         kept = 0 if way.shelf is not None else self.kept * rows
@@ -113,6 +113,14 @@ def test_a_step_that_needs_many_rows(least):
     costs = Costs(200_000, least=least)
     assert 64 <= costs.search().way.size <= 150
     assert costs.highest <= 200_000
+
+
+def test_one_noisy_figure_refuses_nothing():
+    class Noisy(Costs):
+        def need(self, way, rows):
+            return super().need(way, rows) + 4000 * (way.size is not None and rows > 2)
+
+    assert Noisy(12_000).search().way.size >= 2
 
 
 def test_what_does_not_fit_is_told_apart():

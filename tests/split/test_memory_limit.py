@@ -216,7 +216,7 @@ def test_a_full_disk_moves_nothing_at_any_point_of_a_step(mode, kind, disk):
     assert files > 1
     for place in range(files):
         disk.fills_at = len(disk.files) + place
-        said = f"1 B that memory_limit leaves could not be kept in {re.escape(str(disk.folder))}: No space"
+        said = f"1 B .* could not be kept in {re.escape(str(disk.folder))}: No space"
         with pytest.raises(OSError, match=said) as caught:
             model.train_on_batch(X, Y)
         assert caught.value.errno == errno.ENOSPC

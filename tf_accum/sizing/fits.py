@@ -11,6 +11,8 @@ USABLE = 0.75
 _ALIKE = 2.0
 # Up to this growth a size is scaled down, which wastes less than measuring again.
 _NEAR = 1.25
+# What is free varies by this much from run to run, which the margin can take.
+_SAME_MACHINE = 0.9
 # A step of less than this has nothing to gain from splitting.
 _SMALL = 32 << 20
 
@@ -59,11 +61,11 @@ class Fit:
         """Memory grows at most with the square of a row's size, and of the number of rows."""
         growth, more = shape.growth(self.shape), shape.rows / self.shape.rows
         longer, size = max(growth, 1) ** 2, self.way.size
-        room = USABLE * min(limit, self.limit) - self.fixed
+        room = USABLE * limit - self.fixed
+        if limit >= _SAME_MACHINE * self.limit:
+            room = max(USABLE * self.limit - self.fixed, self.need)
         held = self.held * longer * max(more, 1) ** 2
         need = (self.need - self.held) * longer + held
-        if shape == self.shape and limit >= self.limit:
-            return self
         if size is None:
             is_alike = growth * more <= _ALIKE or need <= _SMALL
             return self if need <= room and is_alike else None

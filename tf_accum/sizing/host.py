@@ -6,9 +6,9 @@ from pathlib import Path
 import psutil
 
 MEMBERSHIP, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# For each version of cgroups: the files of limits, that of the usage, and the statistics' prefix.
-_UNIFIED = ("memory.max", "memory.high"), "memory.current", ""
-_LEGACY = ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"
+# For each version of cgroups: the files of limits and of the usage, and the statistics' names.
+_UNIFIED = ("memory.max", "memory.high"), "memory.current", "", "file_mapped"
+_LEGACY = ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_", "total_mapped_file"
 
 
 def free() -> tuple[int, str]:
@@ -29,12 +29,13 @@ def _container_rooms() -> Iterator[int]:
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        limits, usage, prefix = _LEGACY if controllers else _UNIFIED
+        limits, usage, prefix, mapped = _LEGACY if controllers else _UNIFIED
         own = Path(path.lstrip("/"))
         for group in (GROUPS / controllers / each for each in (own, *own.parents)):
             stats = dict(map(str.split, _text(group / "memory.stat").splitlines()))
-            # The kernel drops the file cache before it kills.
+            # The kernel drops the file cache before it kills. But mapped libraries are in use.
             cache = sum(int(stats.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+            cache = max(cache - int(stats.get(mapped, 0)), 0)
             for limit in filter(str.isdigit, (_text(group / name) for name in limits)):
                 yield int(limit) - int(_text(group / usage) or 0) + cache
 

@@ -6,22 +6,31 @@ from tf_accum.sizing.peers import Peers
 
 # Of what is free. The rest is for the input pipeline, and for whatever else runs.
 _SHARE = 0.9
-# The real step has an update too, and Keras traces it again for a last, smaller batch.
-_GRAPHS_TO_COME = 2
+# The real step is traced whole and split, and each again when shapes first vary. They may never be,
+# so room for them takes at most this much of what is free.
+_GRAPHS_TO_COME, _MOST_FOR_GRAPHS = 4, 2 / 3
 
 
 class Limit:
-    """The `memory_limit` that was given, or what is free if that is less."""
+    """The `memory_limit` that was given, or what is free if that is less.
+
+    Attributes:
+        bytes: What to plan with.
+        utmost: What may be used rather than give up, with room for only one more graph.
+    """
 
     def __init__(self, given: int | None, meter: Meter, peers: Peers) -> None:
         self._given, self._meter, self._peers = given, meter, peers
         self.bytes, self._whose = given or 0, "the device"
+        self.utmost, self._graph = self.bytes, 0
 
     def read(self, graph: int = 0) -> None:
         """`graph` is what a trace of the step has just taken."""
         free, self._whose = self._meter.free()
-        own = max(_SHARE * (free - _GRAPHS_TO_COME * max(graph, 0)), 0)
-        self.bytes = -int(self._peers.most(-min(own, self._given or own))[0])
+        self._graph, free = max(self._graph, graph), max(free, 0)
+        kept = (min(n * self._graph, _MOST_FOR_GRAPHS * free) for n in (_GRAPHS_TO_COME, 1))
+        own = [min(_SHARE * (free - each), self._given or free) for each in kept]
+        self.bytes, self.utmost = (-int(each) for each in self._peers.most(-own[0], -own[1]))
 
     @property
     def is_given(self) -> bool:

@@ -1,5 +1,6 @@
 """Reads how much memory a replica's device has free, and how much of it some work takes."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -47,8 +48,12 @@ class Meter:
         for device in self._devices:
             tf.config.experimental.reset_memory_stats(device)
         before = {device: _info(device)["current"] for device in self._devices}
-        seconds = _seconds(lambda: self._to_the_end(run))
+        seconds = self.seconds(run)
         return Cost(max(_info(each)["peak"] - held for each, held in before.items()), seconds)
+
+    def seconds(self, run: Callable[[], Any]) -> float:
+        """Without the cost of watching memory."""
+        return _seconds(lambda: self._to_the_end(run))
 
     def _to_the_end(self, run: Callable[[], Any]) -> None:
         """A call returns once its kernels are queued."""
@@ -59,7 +64,11 @@ class Meter:
 
 
 class HostMeter(Meter):
-    """The replicas share the host. oneDNN's allocator counts, and never gives memory back."""
+    """The replicas share the host.
+
+    The plain allocator counts nothing. oneDNN's counts only large tensors, and never gives their
+    memory back. So a cost is what is counted, and what else the resident size grows by.
+    """
 
     # The most that this process's allocator has held. Reading a new peak resets its own figure.
     _pool = 0
@@ -80,8 +89,14 @@ class HostMeter(Meter):
         return (psutil.Process().memory_info().rss - pool) // self._replicas
 
     def cost(self, run: Callable[[], Any]) -> Cost:
-        peak, seconds = super().cost(run) if self._counted() else _resident_cost(run)
-        return Cost(peak // self._replicas, seconds)
+        before, counted = self._counted(), [0]
+        counting = functools.partial(super().cost, run)
+        resident, seconds = _resident_cost(
+            (lambda: counted.append(counting().peak)) if before else run
+        )
+        # What the allocator has had to take from the system is in both figures.
+        taken = after[0] - before[0] if before and (after := self._counted()) else 0
+        return Cost((counted[-1] + max(resident - taken, 0)) // self._replicas, seconds)
 
     def _counted(self) -> tuple[int, int] | None:
         """What the allocator has taken from the system, and what of that is in use."""

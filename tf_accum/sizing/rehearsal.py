@@ -23,22 +23,18 @@ class Rehearsals:
         self._functions: dict[Any, Any] = {}
         self._specs: dict[Any, Any] = {}
 
-    def is_new(self, way: Way, *, any_rows: bool) -> bool:
-        return (way.variant, any_rows) not in self._functions
-
     def prepare(self, way: Way, batches: Sequence[Any], *, any_rows: bool) -> Callable[[Any], Any]:
         """Returns the step for parts of `batches` or, without `any_rows`, for themselves."""
         model, key = self._model, (way.variant, any_rows)
         is_built = all(layer.built for layer in models.layers_of(model))
         if model.run_eagerly:
-            if self.is_new(way, any_rows=any_rows) and not is_built:
+            if key not in self._functions and not is_built:
                 # What a layer's `build` does is not to be undone. Where this fails,
                 # Keras's own step says better what is wrong.
                 with contextlib.suppress(Exception), model.distribute_strategy.scope():
                     models.build_symbolically(model, batches[0])
-            self._functions[key] = self._run_eagerly
-            return self._run_eagerly
-        if self.is_new(way, any_rows=any_rows):
+            return self._functions.setdefault(key, functools.partial(self._run_eagerly))
+        if key not in self._functions:
             if any_rows and not is_built:
                 # A layer's `build` may use the number of rows, where plain Keras knows it.
                 self._function().get_concrete_function(batches)

@@ -79,8 +79,12 @@ class Search:
             first *= _STRIDE
         return self._by_whole_batches()
 
-    def _room(self, way: Way, share: float = USABLE) -> float:
-        return share * self._probe.limit.bytes - self._probe.fixed(way)
+    def _room(self, way: Way) -> float:
+        return USABLE * self._probe.limit.bytes - self._probe.fixed(way)
+
+    def _utmost(self, way: Way) -> float:
+        """The room without a margin, for a batch that would otherwise be refused."""
+        return self._probe.limit.utmost - self._probe.fixed(way)
 
     def _by_samples(self, first: int) -> Fit:
         rows = self._rows
@@ -88,7 +92,7 @@ class Search:
         whole = self._climb(Curve(), measure, first, room, self._has_seen_enough)
         if not whole.sizes:
             raise DoesNotFit(None)
-        if whole.peak(1) > self._room(Way(), 1):
+        if whole.peak(1) > self._utmost(Way()):
             raise DoesNotFit(whole.peak(1))
         best, need = min(whole.sizes, key=whole.pace), whole.peak(rows)
         fits = rows == self._most and rows <= _STRIDE * whole.last and need <= self._room(Way())
@@ -131,9 +135,9 @@ class Search:
 
         first = min(max(2 * way.size, whole.sizes[0]), self._rows)
         measure = functools.partial(self._probe, way, timed=timed)
-        # The smallest size may use the margin too.
         curve = Curve(base=whole.peak(way.size))
-        return self._climb(curve, measure, first, lambda: self._room(way, 1), is_enough)
+        # One noisy figure bends a curve, and a short step straightens it again.
+        return self._climb(curve, measure, first, lambda: self._utmost(way), is_enough, 1.25)
 
     def _need(self, whole: Curve, cut: Curve, way: Way, size: int | None) -> float:
         """Of the batch, in micro-batches of `size`. `cut` was measured at that of `way`."""
@@ -145,6 +149,8 @@ class Search:
     def _largest(self, whole: Curve, cut: Curve, way: Way, wanted: int) -> Fit:
         room, limit = self._room(way), self._probe.limit
         needs = {size: self._need(whole, cut, way, size) for size in _sizes_from(wanted)}
+        if needs[1] > room:
+            room = needs[1] + (self._utmost(way) - needs[1]) / _STRIDE
         size = next((size for size, need in needs.items() if need <= room), 1)
         need, larger = needs[size], min((n for n in needs if n > size), default=None)
         if math.isinf(need):
@@ -158,7 +164,7 @@ class Search:
         else:
             reason = f"{larger:,} would need {self._amount(needs[larger], way)}, and {limit}"
         held = max(need - whole.peak(size), 0)
-        shelf = None if way.shelf is None else max(int(room - need), 0)
+        shelf = None if way.shelf is None else max(int(self._room(way) - need), 0)
         fit = self._fit(Way(size, shelf), reason, need + (shelf or 0), held + (shelf or 0))
         return self._if_allowed(fit, whole.peak(1), held)
 
@@ -189,13 +195,14 @@ class Search:
         size: int,
         room: Callable[[], float],
         is_enough: Callable[[Curve], bool],
+        shortest: float = 2,
     ) -> Curve:
         while (cost := measure(size)) is not None:
             curve.add(size, cost)
             if size >= self._rows or is_enough(curve):
                 return curve
-            strides = (_stride(curve, room()), 2)
-            further = [min(size * stride, self._rows) for stride in strides]
+            strides = (_stride(curve, room()), 2, shortest)
+            further = [min(math.ceil(size * stride), self._rows) for stride in strides]
             if not (fitting := [n for n in further if curve.peak(n) <= room()]):
                 return curve
             size = fitting[0]
@@ -213,7 +220,7 @@ class Search:
         )
 
     def _if_allowed(self, fit: Fit, row: float, held: float) -> Fit:
-        if fit.fixed + fit.need > fit.limit:
+        if fit.need > self._utmost(fit.way):
             raise DoesNotFit(row, held)
         return fit
 

@@ -20,8 +20,8 @@ from tf_accum.sizing.rehearsal import Rehearsals
 
 # The most of a step's memory that may go to being able to undo it.
 _JOURNAL_SHARE = 0.25
-# A time between these is taken twice more, since the machine is noisy and it costs little.
-_WORTH_REPEATING = 0.005, 1.0
+# A time below this is taken again, since machines are noisy and it costs little.
+_WORTH_REPEATING, _REPEATS = 1.0, 2
 
 
 class Owner(Protocol):
@@ -72,7 +72,7 @@ class Trials:
         return self._size.read_value()
 
     def forget_graphs(self) -> None:
-        self._rehearsals = Rehearsals(self._model, self._name)
+        self._rehearsals, self._warm = Rehearsals(self._model, self._name), set[Any]()
 
     def attempt(self, way: Way, limit: int, step: Callable[[Way], Any]) -> Any:
         """Returns `step(way)`. If that runs out of memory, it is undone."""
@@ -106,31 +106,30 @@ class Trials:
 
     def _rehearse(self, batches: Sequence[Any], way: Way, rows: int | None, timed: bool) -> Cost:
         rehearsals, any_rows = self._rehearsals, rows is not None
-        is_new = rehearsals.is_new(way, any_rows=any_rows)
-        before = self._overhead() if is_new else 0
+        before = self._overhead()
         with self._running(way, self.limit.bytes, rehearses=True):
             step = self._together(lambda: rehearsals.prepare(way, batches, any_rows=any_rows))
         if self.journal.obstacle:
             raise CannotUndo(self.journal.obstacle)
+        is_new = step not in self._warm
+        self._warm.add(step)
         given = batches if rows is None else [shapes.sample(each, rows) for each in batches]
 
-        def once() -> Cost:
+        def once(measure: Callable[[Callable[[], Any]], Any]) -> list[float]:
             with self._running(way, self.limit.bytes, rehearses=True):
                 try:
-                    cost = self._together(lambda: self._meter.cost(lambda: step(given)))
+                    found = self._together(lambda: measure(lambda: step(given)))
                 finally:
                     self.journal.undo()
-            peak, seconds = self.peers.most(*cost)
-            return Cost(int(peak), seconds)
+            return self.peers.most(*tf.nest.flatten(found))
 
         if is_new or timed:
-            once()  # It compiles for this shape, and first touches the memory.
-        if is_new:
-            self.limit.read(graph=self._overhead() - before)
-        costs = [once()]
-        if timed and _WORTH_REPEATING[0] < costs[0].seconds < _WORTH_REPEATING[1]:
-            costs += [once(), once()]
-        return Cost(*map(min, zip(*costs, strict=True)))
+            once(self._meter.seconds)  # It compiles for this shape, and first touches the memory.
+        self.limit.read(graph=self._overhead() - before if is_new else 0)
+        peak, *times = once(self._meter.cost)
+        for _ in range(_REPEATS if timed and times[0] < _WORTH_REPEATING else 0):
+            times += once(self._meter.seconds)
+        return Cost(int(peak), min(times))
 
     def _overhead(self) -> int:
         return self._meter.overhead(sum(resident_bytes(self._model)))
