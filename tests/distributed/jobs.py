@@ -158,6 +158,7 @@ def running_out(folder, kind):
         return keras.Sequential([keras.Input([8], dtype="int32"), trap, *tagger().layers])
 
     options = {"merge_rows": True, "eval_dataset": batches(16), "metrics": ["accuracy"]}
+    options["checkpoint_dir"] = f"{folder}/run"
     trainer = holder["trainer"] = trainer_in(strategy, batches(16), None, make=make, **options)
     logs = trainer.train()[-1]
     report(folder, trainer.model, logs=logs, explained=tf_accum.explain(trainer.model))

@@ -99,6 +99,7 @@ class Fits:
         return best and self._below_failures(best, shape)
 
     def add(self, fit: Fit) -> Fit:
+        self.limit = max(self.limit, fit.limit)
         self._measured = [each for each in self._measured if each.shape != fit.shape] + [fit]
         return self._below_failures(fit, fit.shape)
 

@@ -94,11 +94,15 @@ class Search:
             raise DoesNotFit(None)
         if whole.peak(1) > self._utmost(Way()):
             raise DoesNotFit(whole.peak(1))
-        best, need = min(whole.sizes, key=whole.pace), whole.peak(rows)
+        fastest, need = min(map(whole.pace, whole.sizes)), whole.peak(rows)
+        # A tie goes to the larger, since splitting has a cost for each micro-batch.
+        best = max(size for size in whole.sizes if _HARDLY * whole.pace(size) <= fastest)
         fits = rows == self._most and rows <= _STRIDE * whole.last and need <= self._room(Way())
-        if rows == 1 or (fits and not _is_slower(whole, whole.pace(best))):
+        if rows == 1 or (fits and not _is_slower(whole, fastest)):
             return self._whole(need)
-        is_rising = best == whole.last or whole.seconds(whole.last) < _TELLING_SECONDS
+        is_rising = whole.seconds(whole.last) < _TELLING_SECONDS or (
+            best == whole.last and _is_rising(whole)
+        )
         wanted = min(_STRIDE * whole.last if is_rising else best, self._most)
         # Even if nothing could be split, twice these rows would fit.
         way = Way(max(min(best, whole.last // _STRIDE), 1))
@@ -118,10 +122,8 @@ class Search:
             return False
         if whole.peak(self._rows) <= room:
             return self._rows <= last * _stride(whole, room)
-        has_levelled = len(whole.sizes) > 1 and whole.pace(last) > _HARDLY * whole.pace(
-            whole.sizes[-2]
-        )
-        return has_levelled and whole.seconds(last) >= _AMPLE_SECONDS
+        is_ample = len(whole.sizes) > 2 and whole.seconds(last) >= _AMPLE_SECONDS
+        return is_ample and not _is_rising(whole)
 
     def _split(self, whole: Curve, way: Way, wanted: int, *, timed: bool) -> Curve:
         """Split steps of more and more rows."""
@@ -233,6 +235,11 @@ def _stride(curve: Curve, room: float) -> int:
     """A fixed cost may hide how fast memory grows, so near the limit the steps are shorter."""
     is_blind = len(curve.sizes) == 1 and curve.last > 1
     return 2 if is_blind or _STRIDE * curve.peak(curve.last) > room else _STRIDE
+
+
+def _is_rising(whole: Curve) -> bool:
+    """Whether the last step up has brought speed."""
+    return len(whole.sizes) < 2 or whole.pace(whole.last) < _HARDLY * whole.pace(whole.sizes[-2])
 
 
 def _is_slower(whole: Curve, pace: float) -> bool:
