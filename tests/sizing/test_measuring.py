@@ -9,6 +9,7 @@ import tf_accum
 from tests.sizing.rigs import Trap, Trapped, assert_fit_alike, network, size_of, twins
 from tests.split import coupled, normed
 from tests.split.comparing import peak_bytes, slow
+from tests.split.test_inner_graphs import AllInHelper, Own, WithHelper
 from tests.support import assert_same_weights, mirrored, regression
 from tf_accum.sizing import shapes, trials
 from tf_accum.sizing.shapes import Shape
@@ -53,6 +54,20 @@ def test_a_model_that_the_first_batch_builds(mode):
     assert_fit_alike(twins(lambda _: Unbuilt(), mode=mode), X, Y, batch_size=20)
 
 
+@pytest.mark.parametrize("mode", ["graph", "eager"])
+def test_the_logs_of_several_outputs_and_of_metrics_made_beforehand(mode):
+    def make(ours):
+        x = keras.Input([3])
+        hidden = Trapped(Trap(4) if ours else None)(layers.Dense(4)(x))
+        return keras.Model(x, [layers.Dense(2, name=name)(hidden) for name in "ab"])
+
+    def compiling(_):
+        return {"weighted_metrics": [[keras.metrics.MeanAbsoluteError()], []]}
+
+    pair = twins(make, ["mse", "mae"], mode, compiling=compiling)
+    assert_fit_alike(pair, X, [Y, Y], batch_size=16)
+
+
 def test_no_batch_is_lost_and_no_hook_is_called():
     pair, calls = twins(lambda ours: network(Trapped(Trap(4) if ours else None))), []
     pair[0].optimizer.register_micro_batch_hook(lambda: calls.append("micro-batch"))
@@ -72,6 +87,31 @@ def test_a_steps_own_optimizers_are_put_back_even_if_that_takes_a_file(mode, sha
         return coupled.Gan(network(shape=[2]), network(layers.Dense(1), shape=[2]))
 
     assert_fit_alike(twins(make, mode=mode, compiling=lambda _: {}), Y, Y, batch_size=20)
+
+
+@pytest.mark.parametrize("kind", [AllInHelper, slow(WithHelper)])
+def test_an_inner_function_keeps_no_trace_from_a_rehearsal(kind):
+    trap = Trap(4)
+    pair = twins(
+        lambda ours: network(Trapped(trap if ours else None), kind=kind), compiling=lambda _: {}
+    )
+    assert_fit_alike(pair, X, Y, batch_size=15)
+    assert size_of(pair[0]) <= 4
+
+
+@pytest.mark.parametrize("mode", ["graph", slow("eager")])
+def test_an_update_in_a_function_outside_the_model_is_refused_and_never_skipped(mode):
+    helper = tf.function(Own.train_step)
+
+    class Delegating(Own):
+        def train_step(self, data):
+            return helper(self, data)
+
+    pair = twins(lambda _: network(kind=Delegating), mode=mode, compiling=lambda _: {})
+    for _ in range(2):
+        with pytest.raises((ValueError, tf.errors.OpError), match="optimizer in a tf.function"):
+            pair[0].fit(X, Y, batch_size=20, verbose=0)
+    assert_same_weights(*pair, 0)
 
 
 def test_a_step_that_cannot_be_undone_is_not_measured():
@@ -164,9 +204,9 @@ def test_a_later_compile_measures_anew():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("limit", "spills"), [(20, True), (64, False)])
+@pytest.mark.parametrize(("limit", "spills"), [(80, True), (256, False)])
 def test_stages_keep_to_the_limit_and_use_the_disk_only_if_they_must(limit, spills):
-    x = np.random.default_rng(0).normal(size=[4096, 2])
+    x = np.random.default_rng(0).normal(size=[16384, 2])
     options = {"optimizer": keras.optimizers.SGD, "memory_limit": f"{limit}MiB"}
     ours, plain = twins(lambda _: normed.deep(6), **options)
     assert peak_bytes(ours.train_on_batch, x, x) < limit << 20

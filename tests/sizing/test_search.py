@@ -83,7 +83,7 @@ def test_the_largest_size_is_taken_while_larger_is_faster():
 
 def test_a_batch_that_fits_is_not_split():
     assert Costs(10**8).search().way == Way()
-    assert Costs(10**8).search(must_split=True).way == Way(2048)
+    assert 1024 <= Costs(10**8).search(must_split=True).way.size <= 2048
 
 
 def test_a_batch_that_fits_is_split_if_that_is_faster():

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -69,6 +70,25 @@ def inlined(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def asks_for_xla(fn: Callable[..., Any]) -> bool:
     return hasattr(fn, "python_function") and bool(getattr(fn, "_jit_compile", False))
+
+
+def functions_of(owner: Any) -> dict[str, Any]:
+    """An object's methods and attributes that are `tf.function`s."""
+    found = {
+        name: value for kind in type(owner).__mro__[::-1] for name, value in vars(kind).items()
+    }
+    names = [name for name, value in (found | vars(owner)).items() if _is_function(value)]
+    return {name: own for name in names if _is_function(own := getattr(owner, name))}
+
+
+def _is_function(value: Any) -> bool:
+    return isinstance(value, tf.types.experimental.PolymorphicFunction)
+
+
+def is_in_function_within(outer: tf.Graph | None) -> bool:
+    """Whether a `tf.function` is being traced there. Unlike a branch's, that trace is kept."""
+    inner = itertools.takewhile(lambda graph: graph is not outer, enclosing_graphs())
+    return any(type(graph) is tf.__internal__.FuncGraph for graph in inner)
 
 
 def current_graph() -> tf.Graph | None:

@@ -83,7 +83,8 @@ class _Pass:
             self._window  # noqa: B018 (one that a graph makes must be made outside the loop)
         parts = self._pieces.map(self._micro_batch, before=self._empty_window)
         contributions = [self._contribution(parts)] if self._kinds else []
-        return Gathered(contributions, logs.finish(parts.logged))
+        finished = logs.finish(parts.logged, self._source.model, self._pieces.known_rows)
+        return Gathered(contributions, finished)
 
     @functools.cached_property
     def _window(self) -> LazyWindow:

@@ -12,18 +12,29 @@ import tensorflow as tf
 from tf_accum.frameworks.keras3 import models
 from tf_accum.rowwise.attributes import Attributes, leaves
 
+_HOLDERS = (
+    keras.Layer,
+    keras.Loss,
+    keras.Metric,
+    keras.Optimizer,
+    keras.random.SeedGenerator,
+    tf.Module,
+    tf.random.Generator,
+)
+
 
 def variables_around(model: keras.Model) -> list[Any]:
-    """The model's, and those of whatever its layers hold."""
-    found = [*model.variables, *model.metrics_variables, models.global_seed_generator().state]
-    for each in leaves([vars(layer) for layer in models.layers_of(model)]):
-        if isinstance(each, keras.optimizers.Optimizer):
-            found += each.variables
-        elif isinstance(each, tf.random.Generator):
-            found.append(each.state)
-        elif isinstance(each, tf.Variable | keras.Variable):
-            found.append(each)
-    return found
+    """Those that it holds, also through optimizers, losses and metrics that are not built yet."""
+    found = {id(each): each for each in (*model.variables, models.global_seed_generator().state)}
+    waiting, seen = [model], {id(model)}
+    while waiting:
+        for each in leaves(vars(waiting.pop())):
+            if isinstance(each, tf.Variable | keras.Variable):
+                found[id(each)] = each
+            elif isinstance(each, _HOLDERS) and id(each) not in seen:
+                seen.add(id(each))
+                waiting.append(each)
+    return list(found.values())
 
 
 @contextlib.contextmanager

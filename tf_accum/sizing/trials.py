@@ -7,7 +7,9 @@ from typing import Any, Protocol
 import keras
 import tensorflow as tf
 
+from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import graphs
+from tf_accum.overrides import overriding
 from tf_accum.sizing import shapes
 from tf_accum.sizing.eager import python_undone
 from tf_accum.sizing.fits import Way
@@ -20,8 +22,8 @@ from tf_accum.sizing.rehearsal import Rehearsals
 
 # The most of a step's memory that may go to being able to undo it.
 _JOURNAL_SHARE = 0.25
-# A time below this is taken again, since machines are noisy and it costs little.
-_WORTH_REPEATING, _REPEATS = 1.0, 2
+# A run of less than this many seconds is measured again, since machines are noisy and it costs little.
+_WORTH_REPEATING = 1.0
 
 
 class Owner(Protocol):
@@ -46,6 +48,10 @@ class CannotSample(Exception):
 
 class CannotUndo(Exception):
     """The message says why."""
+
+
+class Refused(ValueError):
+    """The step cannot run at automatic sizes."""
 
 
 class Trials:
@@ -73,6 +79,7 @@ class Trials:
 
     def forget_graphs(self) -> None:
         self._rehearsals, self._warm = Rehearsals(self._model, self._name), set[Any]()
+        self._inlined = _inlined_functions(self._model)
 
     def attempt(self, way: Way, limit: int, step: Callable[[Way], Any]) -> Any:
         """Returns `step(way)`. If that runs out of memory, it is undone."""
@@ -97,7 +104,7 @@ class Trials:
             return self._rehearse(batches, way, rows, timed)
         except tf.errors.ResourceExhaustedError:
             return None
-        except (CannotUndo, Warning, OSError):
+        except (CannotUndo, Refused, Warning, OSError):
             raise
         except Exception as error:
             if rows is None:
@@ -106,7 +113,7 @@ class Trials:
 
     def _rehearse(self, batches: Sequence[Any], way: Way, rows: int | None, timed: bool) -> Cost:
         rehearsals, any_rows = self._rehearsals, rows is not None
-        before = self._overhead()
+        before, self._inlined = self._overhead(), _inlined_functions(self._model)
         with self._running(way, self.limit.bytes, rehearses=True):
             step = self._together(lambda: rehearsals.prepare(way, batches, any_rows=any_rows))
         if self.journal.obstacle:
@@ -127,8 +134,10 @@ class Trials:
             once(self._meter.seconds)  # It compiles for this shape, and first touches the memory.
         self.limit.read(graph=self._overhead() - before if is_new else 0)
         peak, *times = once(self._meter.cost)
-        for _ in range(_REPEATS if timed and times[0] < _WORTH_REPEATING else 0):
-            times += once(self._meter.seconds)
+        if times[0] < _WORTH_REPEATING:
+            again, seconds = once(self._meter.cost)
+            peak, times = min(peak, again), [*times, seconds]
+            times += once(self._meter.seconds) if timed else []
         return Cost(int(peak), min(times))
 
     def _overhead(self) -> int:
@@ -158,7 +167,22 @@ class Trials:
         self.way, self.rehearses = way, rehearses
         try:
             keeping = self.journal.keeping(_JOURNAL_SHARE * limit, rehearses=rehearses)
-            with keeping, self._owner.guarding(way):
+            with keeping, self._owner.guarding(way), contextlib.ExitStack() as stack:
+                for layer, functions in self._inlined:
+                    stack.enter_context(overriding(layer, **functions))
                 yield
         finally:
             self.way, self.rehearses = None, False
+
+
+def _inlined_functions(model: keras.Model) -> list[tuple[keras.Layer, dict[str, Any]]]:
+    """The layers' `tf.function`s, which would keep a trace from one way for another."""
+    found = []
+    for layer in models.layers_of(model):
+        functions = {
+            name: graphs.inlined(function)
+            for name, function in graphs.functions_of(layer).items()
+            if not (graphs.asks_for_xla(function) or name in models.STEP_FUNCTIONS)
+        }
+        found += [(layer, functions)] * bool(functions)
+    return found

@@ -155,7 +155,7 @@ def weighted(logged: Logged, weight: tf.Tensor) -> Logged:
     return Logged(updates, tf.nest.map_structure(entry, logged.logs))
 
 
-def finish(joined: Logged) -> Any:
+def finish(joined: Logged, model: keras.Model, known_rows: int | None) -> Any:
     """Makes the updates that were held back, and returns the batch's logs."""
     entries: list[Any] = []
     _map_entries(entries.append, joined)
@@ -175,6 +175,8 @@ def finish(joined: Logged) -> Any:
     updates, logs = _map_entries(number, joined)
     for metric, values, sample_weight in updates.values():
         weight = None if sample_weight is None else tf.reduce_sum(sample_weight)
+        if weight is None and metrics.weighs_by_known_rows(model, metric):
+            weight = known_rows  # The batch may know them, and its micro-batches not.
         keras.metrics.Mean.update_state(metric, values, weight)
     results: dict[int, Any] = {}
 

@@ -13,9 +13,11 @@ import tensorflow as tf
 from tf_accum import rows
 from tf_accum.blocks.shelf import Shelf
 from tf_accum.frameworks.keras3 import models, optimizers
+from tf_accum.internals import graphs
 from tf_accum.sizing import eager
 from tf_accum.sizing.fits import Way
 from tf_accum.sizing.sizer import Sizer
+from tf_accum.sizing.trials import Refused
 from tf_accum.training import explanation, gates
 from tf_accum.training.accumulation import Accumulation
 from tf_accum.training.explanation import Choice
@@ -77,6 +79,7 @@ class Automatic:
         if self._closed is None or self._closed.accumulation is not accumulation:
             self._closed = gates.Closed(accumulation)
             self._waiting = gates.Waiting(accumulation, trials.journal)
+        self._closed.graph = graphs.current_graph()
         return self._closed if trials.rehearses else self._waiting
 
     def note(self, name: str, way: Way, choice: Choice) -> None:
@@ -96,6 +99,8 @@ class Automatic:
         may_undo_update = accumulation and not (accumulation.spans_batches or accumulation.measures)
         if not tf.executing_eagerly():
             yield
+            if self._closed and self._closed.is_bypassed:
+                raise Refused(gates.BYPASSED)
             trials.journal.note_graph(self._handles(self.model.weights if may_undo_update else []))
             return
 

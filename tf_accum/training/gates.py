@@ -13,6 +13,12 @@ from tf_accum.sizing.journal import UPDATE, Journal
 from tf_accum.training.accumulation import Accumulation
 from tf_accum.windows.window import Gradient, MicroBatch
 
+BYPASSED = (
+    "train_step calls the optimizer in a tf.function that is compiled by XLA or is no method of a "
+    "layer, and so cannot be measured. Remove that decorator, since Keras traces the step anyway; "
+    "or define the function again, and give micro_batch_size a number. No weight has moved."
+)
+
 
 class _Gate:
     def __init__(self, accumulation: Accumulation) -> None:
@@ -81,9 +87,14 @@ class Closed(_Gate):
 
     Attributes:
         dense_bytes: Those of the latest gradient.
+        graph: That of the step, or None if it is eager.
+        is_bypassed: Whether a gradient has come from a function that will keep its trace.
     """
 
-    dense_bytes = 0
+    def __init__(self, accumulation: Accumulation) -> None:
+        super().__init__(accumulation)
+        self.dense_bytes, self.is_bypassed = 0, False
+        self.graph: tf.Graph | None = None
 
     def regulariser_share(self) -> tf.Tensor:
         return tf.constant(1, tf.float64)
@@ -98,6 +109,11 @@ class Closed(_Gate):
         pass
 
     def add(self, own: Contribution) -> None:
+        if graphs.is_in_function_within(self.graph):
+            # That function keeps its trace, which must not pass for a step and make no update.
+            # An error in it would be as bad, for it would leave the function half made.
+            self.is_bypassed = True
+            tf.raw_ops.Assert(condition=False, data=[BYPASSED])
         grads = [grad for grad in own.batch.grads if grad is not None]
         self.dense_bytes = max(self.dense_bytes, gradients.dense_bytes(grads))
         # A graph computes only what an op with an effect needs.

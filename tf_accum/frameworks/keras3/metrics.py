@@ -46,6 +46,12 @@ def is_compiled(model: keras.Model, metric: keras.metrics.Metric) -> bool:
     return compiled is not None and any(metric is each for each in compiled.metrics)
 
 
+def weighs_by_known_rows(model: keras.Model, metric: keras.metrics.Metric) -> bool:
+    """Whether it tracks one output's loss, which Keras weighs by the rows if a trace knows them."""
+    compiled = model._compile_loss
+    return compiled is not None and any(metric is each for each in compiled.metrics)
+
+
 def update_compiled(model: keras.Model, y_true: Any, y_pred: Any, sample_weight: Any) -> None:
     if model._compile_metrics is not None:
         model._compile_metrics.update_state(y_true, y_pred, sample_weight)

@@ -31,6 +31,7 @@ BUILD_METHOD = "_maybe_symbolic_build"
 # The method to which `fit` gives an epoch's last logs, before validation and callbacks. `evaluate`
 # gives it its own.
 LAST_LOGS_METHOD = "_get_metrics_result_or_logs"
+STEP_FUNCTIONS = "train_function", "test_function", "predict_function"
 
 
 def layers_of(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
