@@ -10,6 +10,7 @@ from tests.sizing.rigs import Trap, Trapped, assert_fit_alike, network, size_of,
 from tests.split import coupled, normed
 from tests.split.comparing import peak_bytes, slow
 from tests.split.test_inner_graphs import AllInHelper, Own, WithHelper
+from tests.split.test_tracing import Around, Warming, counting
 from tests.support import assert_same_weights, mirrored, regression
 from tf_accum.sizing import shapes, trials
 from tf_accum.sizing.shapes import Shape
@@ -68,6 +69,23 @@ def test_the_logs_of_several_outputs_and_of_metrics_made_beforehand(mode):
     assert_fit_alike(pair, X, [Y, Y], batch_size=16)
 
 
+def test_eager_python_state_and_what_build_assigns():
+    class Preset(layers.Layer):
+        def build(self, _):
+            self.factor = self.add_weight([], "ones", trainable=False)
+            self.factor.assign(3.0)
+
+        def call(self, x):
+            self.factor.assign(0.9 * self.factor)
+            return x * self.factor * np.random.uniform()
+
+    def make(_):
+        return Around(lambda m, x, t: m.preset(counting(m, x, t)), state=0, preset=Preset())
+
+    pair = twins(make, mode="eager", compiling=lambda _: {"loss": Warming()})
+    assert_fit_alike(pair, X, Y, batch_size=20)
+
+
 def test_no_batch_is_lost_and_no_hook_is_called():
     pair, calls = twins(lambda ours: network(Trapped(Trap(4) if ours else None))), []
     pair[0].optimizer.register_micro_batch_hook(lambda: calls.append("micro-batch"))
@@ -109,7 +127,7 @@ def test_an_update_in_a_function_outside_the_model_is_refused_and_never_skipped(
 
     pair = twins(lambda _: network(kind=Delegating), mode=mode, compiling=lambda _: {})
     for _ in range(2):
-        with pytest.raises((ValueError, tf.errors.OpError), match="optimizer in a tf.function"):
+        with pytest.raises((ValueError, tf.errors.OpError), match=r"optimizer in a tf\.function"):
             pair[0].fit(X, Y, batch_size=20, verbose=0)
     assert_same_weights(*pair, 0)
 

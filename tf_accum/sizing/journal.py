@@ -64,7 +64,7 @@ class Journal:
     def note_new(self, made: Iterable[tf.Tensor]) -> None:
         """Keeps, for this run alone, variables that an eager step has just made."""
         with tf.init_scope():
-            self._values |= {each.ref(): copies.read(each) for each in made}
+            self._values |= {x.ref(): copies.read(x) for x in made if x.ref() not in self._early}
 
     def note_graph(self, weights: Sequence[tf.Tensor]) -> None:
         """Adds what the step that has just been traced writes.

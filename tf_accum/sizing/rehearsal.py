@@ -10,8 +10,6 @@ import tensorflow as tf
 
 from tf_accum import replicas, rows
 from tf_accum.frameworks.keras3 import models
-from tf_accum.internals import graphs
-from tf_accum.sizing.eager import python_undone
 from tf_accum.sizing.fits import Way
 
 
@@ -26,16 +24,10 @@ class Rehearsals:
     def prepare(self, way: Way, batches: Sequence[Any], *, any_rows: bool) -> Callable[[Any], Any]:
         """Returns the step for parts of `batches` or, without `any_rows`, for themselves."""
         model, key = self._model, (way.variant, any_rows)
-        is_built = all(layer.built for layer in models.layers_of(model))
         if model.run_eagerly:
-            if key not in self._functions and not is_built:
-                # What a layer's `build` does is not to be undone. Where this fails,
-                # Keras's own step says better what is wrong.
-                with contextlib.suppress(Exception), model.distribute_strategy.scope():
-                    models.build_symbolically(model, batches[0])
-            return self._functions.setdefault(key, functools.partial(self._run_eagerly))
+            return self._run
         if key not in self._functions:
-            if any_rows and not is_built:
+            if any_rows and not all(layer.built for layer in models.layers_of(model)):
                 # A layer's `build` may use the number of rows, where plain Keras knows it.
                 self._function().get_concrete_function(batches)
             self._functions[key] = self._function()
@@ -56,10 +48,6 @@ class Rehearsals:
             result = strategy.run(getattr(self._model, self._name), args=(batch,))
         results = tf.nest.flatten(strategy.experimental_local_results(result))
         return [each for each in results if tf.is_tensor(each)]
-
-    def _run_eagerly(self, batches: Sequence[Any]) -> list[Any]:
-        with python_undone(self._model, always=True), graphs.other_op_seeds():
-            return self._run(batches)
 
 
 def _spec(any_rows: bool, part: Any) -> Any:

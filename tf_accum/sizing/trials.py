@@ -10,8 +10,7 @@ import tensorflow as tf
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import graphs
 from tf_accum.overrides import overriding
-from tf_accum.sizing import shapes
-from tf_accum.sizing.eager import python_undone
+from tf_accum.sizing import eager, shapes
 from tf_accum.sizing.fits import Way
 from tf_accum.sizing.journal import Journal
 from tf_accum.sizing.limit import Limit
@@ -22,7 +21,7 @@ from tf_accum.sizing.rehearsal import Rehearsals
 
 # The most of a step's memory that may go to being able to undo it.
 _JOURNAL_SHARE = 0.25
-# A run of less than this many seconds is measured again, since machines are noisy and it costs little.
+# A run of less than this many seconds is measured again, since machines are noisy.
 _WORTH_REPEATING = 1.0
 
 
@@ -83,10 +82,7 @@ class Trials:
 
     def attempt(self, way: Way, limit: int, step: Callable[[Way], Any]) -> Any:
         """Returns `step(way)`. If that runs out of memory, it is undone."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._running(way, limit, rehearses=False))
-            if self._model.run_eagerly:
-                stack.enter_context(python_undone(self._model, always=False))
+        with self._running(way, limit, rehearses=False):
             try:
                 return self._together(lambda: step(way))
             except tf.errors.ResourceExhaustedError as error:
@@ -170,6 +166,10 @@ class Trials:
             with keeping, self._owner.guarding(way), contextlib.ExitStack() as stack:
                 for layer, functions in self._inlined:
                     stack.enter_context(overriding(layer, **functions))
+                if self._model.run_eagerly:
+                    stack.enter_context(
+                        eager.undoing(self._model, self.journal, rehearses=rehearses)
+                    )
                 yield
         finally:
             self.way, self.rehearses = None, False

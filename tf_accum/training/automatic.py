@@ -1,10 +1,11 @@
 """`micro_batch_size="auto"`: joins a model's three steps to their sizers."""
 
 import contextlib
+import functools
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -12,7 +13,7 @@ import tensorflow as tf
 
 from tf_accum import rows
 from tf_accum.blocks.shelf import Shelf
-from tf_accum.frameworks.keras3 import models, optimizers
+from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import graphs
 from tf_accum.sizing import eager
 from tf_accum.sizing.fits import Way
@@ -95,19 +96,15 @@ class Automatic:
         if trials.way is None:
             yield
             return
+        handles = functools.partial(eager.handles_of, self.model)
         # A window that lasts is no variable, and so an update that has reached one stands.
         may_undo_update = accumulation and not (accumulation.spans_batches or accumulation.measures)
         if not tf.executing_eagerly():
             yield
             if self._closed and self._closed.is_bypassed:
                 raise Refused(gates.BYPASSED)
-            trials.journal.note_graph(self._handles(self.model.weights if may_undo_update else []))
+            trials.journal.note_graph(handles(self.model.weights if may_undo_update else []))
             return
-
-        def create(make: Callable[..., Any], **options: Any) -> Any:
-            variable = make(**options)
-            trials.journal.note_new(self._handles([variable]))
-            return variable
 
         updated = [*accumulation.optimizer.variables] if accumulation else []
         if not models.has_own(self.model, name):
@@ -115,15 +112,8 @@ class Automatic:
         late = set(map(id, updated))
         early = [each for each in eager.variables_around(self.model) if id(each) not in late]
         is_kept = may_undo_update and name == TRAIN
-        trials.journal.note(self._handles(early), self._handles(updated if is_kept else []))
-        with tf.variable_creator_scope(create):
-            yield
-
-    def _handles(self, variables: Sequence[Any]) -> list[tf.Tensor]:
-        local = self.model.distribute_strategy.experimental_local_results
-        with tf.init_scope():
-            own = map(optimizers.backend_variable, variables)
-            return [each.handle for variable in own for each in local(variable)]
+        trials.journal.note(handles(early), handles(updated if is_kept else []))
+        yield
 
     # For the sizers.
 

@@ -44,10 +44,10 @@ class Waiting(_Gate):
 
         Those are as a rule the metrics. A failure there then finds the weights unmoved.
         """
-        gate = self._gate
-        if gate is None or gate.graph is not graphs.current_graph():
+        gate, graph = self._gate, graphs.current_graph()
+        if gate is None or graph is None or gate.graph is not graph:
             return
-        ops = gate.graph.get_operations()
+        ops = graph.get_operations()
         needing, used = {gate}, set[str | None]()
         for op in ops[ops.index(gate) + 1 :]:
             shared = _shared_by(op)
