@@ -4,13 +4,15 @@ python -m benchmarks.auto [--rounds N] [--only NAME]
 """
 
 import argparse
+import contextlib
 import json
 import os
-import re
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import keras
 import numpy as np
@@ -18,10 +20,12 @@ import tensorflow as tf
 
 import tf_accum
 from benchmarks import capped, measure, split, two_towers
+from tf_accum import memory
 
 layers = keras.layers
 CAP, TARGET, COPIES_TARGET = 2 << 30, 0.85, 4.4
-PLAIN, AUTO, COPIES = "plain", "auto", "copies"
+LIMIT = "256MiB"
+PLAIN, AUTO, LIMITED, COPIES = "plain", "auto", "limited", "copies"
 
 
 def cnn() -> tuple[keras.Model, list[Any]]:
@@ -56,68 +60,64 @@ WORKLOADS = {
 }
 
 
-def _contender(workload: str, name: str) -> tuple[keras.Model, Callable[[], None]]:
+def serve(workload: str, name: str) -> None:
+    """Runs an epoch for each line that it is sent."""
     model, batches = WORKLOADS[workload].make()
+    options = {AUTO: {}, LIMITED: {"memory_limit": LIMIT}}.get(name)
     if name != PLAIN:
-        tf_accum.accumulate(model, **({} if name == AUTO else {"micro_batch_size": int(name)}))
+        tf_accum.accumulate(
+            model, **({"micro_batch_size": int(name)} if options is None else options)
+        )
 
     def epoch() -> None:
         for batch in batches:
             model.train_on_batch(*batch)
 
-    return model, epoch
+    for _ in sys.stdin:
+        if name == LIMITED:
+            memory.give_back()
+        before, start = measure.resident_mib(), time.perf_counter()
+        added = measure.peak_mib_during(epoch) - before
+        seconds, explained = time.perf_counter() - start, tf_accum.explain(model)
+        print(json.dumps({"seconds": seconds, "added": added, "explained": explained}), flush=True)
 
 
-def alone(workload: str, name: str) -> dict[str, Any]:
-    """Two epochs, in a process of its own."""
-    model, epoch = _contender(workload, name)
-    seconds = []
-    for _ in range(2):
-        start = time.perf_counter()
-        epoch()
-        seconds.append(time.perf_counter() - start)
-    return {"seconds": seconds, "explained": tf_accum.explain(model)}
-
-
-def in_turns(workload: str, names: list[str], rounds: int) -> dict[str, Any]:
-    """The automatic size is chosen first, and then all take turns, so that noise falls on all."""
-    made = {name: _contender(workload, name) for name in names}
-    samples: dict[str, list[float]] = {name: [] for name in names}
-    for _ in range(rounds + 1):
-        for name, (_, epoch) in made.items():
-            start = time.perf_counter()
-            epoch()
-            samples[name].append(time.perf_counter() - start)
-    seconds = {name: statistics.median(each[1:]) for name, each in samples.items()}
-    return {"seconds": seconds, "explained": tf_accum.explain(made[AUTO][0])}
+def _child(workload: str, name: str) -> Any:
+    return capped.child(CAP, "benchmarks.auto", "--only", workload, "--as", name)
 
 
 def compare(workload: str, rounds: int) -> None:
-    def child(cap: int, *arguments: str) -> Any:
-        return capped.run(cap, "benchmarks.auto", "--only", workload, *arguments)
-
+    """Each contender has a process and a cap of its own, and they take turns."""
     print(f"\n{workload}, under a cap of {CAP >> 20} MiB")
-    survivors = []
-    for name in (PLAIN, AUTO, *map(str, WORKLOADS[workload].sweep)):
-        found = child(CAP, "--alone", name)
-        if found is None:
-            print(f"  {name:<6} killed", flush=True)
+    with contextlib.ExitStack() as stack:
+        names = PLAIN, AUTO, *map(str, WORKLOADS[workload].sweep)
+        children, epochs = {}, {}
+        for name in names:
+            children[name] = stack.enter_context(_child(workload, name))
+            epochs[name] = [children[name]()]
+        for _ in range(rounds):
+            for name, ask in children.items():
+                epochs[name].append(epochs[name][-1] and ask())
+    seconds = {}
+    for name, (first, *later) in epochs.items():
+        if not all(later):
+            print(f"  {name:<6} killed")
             continue
-        first, later = found["seconds"]
-        print(f"  {name:<6} {first:6.1f} s, then {later:5.1f} s; peak {found['peak']:.0f} MiB")
-        if name == AUTO:
-            print(re.sub("(?m)^", " " * 9, found["explained"]), flush=True)
-        elif name != PLAIN:
-            survivors.append((later, name))
-    names = [AUTO, *(name for _, name in sorted(survivors)[:3])]
-    found = child(CAP, "--in-turns", *names, "--rounds", str(rounds))
-    if found is None:
-        raise SystemExit("The contenders do not fit under the cap together.")
-    seconds = found["seconds"]
-    measure.show_times(f"An epoch of {workload}, in turns", seconds)
-    print(found["explained"])
-    best = min(seconds[name] for name in names[1:])
-    print(f"  of the best size's throughput: {measure.verdict(best / seconds[AUTO], TARGET)}")
+        seconds[name] = statistics.median(each["seconds"] for each in later)
+        times = f"first epoch {first['seconds']:5.1f} s, then {seconds[name]:5.2f} s"
+        print(f"  {name:<6} {times}; peak {later[-1]['peak']} MiB")
+    if AUTO in seconds:
+        print(epochs[AUTO][-1]["explained"])
+        best = min(value for name, value in seconds.items() if name != AUTO)
+        print(f"Of the best size's throughput: {measure.verdict(best / seconds[AUTO], TARGET)}")
+
+
+def limited(workload: str) -> None:
+    """The resident size shows a step's memory only if the allocator gives memory back."""
+    with mock.patch.dict(os.environ, TF_ENABLE_ONEDNN_OPTS="0"), _child(workload, LIMITED) as ask:
+        found = ask() and ask()
+    added = f"a later epoch adds {found['added']:.0f} MiB" if found else "killed"
+    print(f"{workload}, with a memory_limit of {LIMIT}: {added}", flush=True)
 
 
 def copies(name: str) -> float:
@@ -136,27 +136,25 @@ def copies(name: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.auto")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", choices=[*WORKLOADS, COPIES])
-    parser.add_argument("--alone", help=argparse.SUPPRESS)
-    parser.add_argument("--in-turns", nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=[*WORKLOADS, LIMITED, COPIES])
+    parser.add_argument("--as", dest="contender", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.alone:
-        is_copies = options.only == COPIES
-        print(
-            json.dumps(copies(options.alone) if is_copies else alone(options.only, options.alone))
-        )
-    elif options.in_turns:
-        print(json.dumps(in_turns(options.only, options.in_turns, options.rounds)))
+    if options.contender and options.only == COPIES:
+        print(copies(options.contender))
+    elif options.contender:
+        serve(options.only, options.contender)
     else:
         for workload in WORKLOADS:
             if options.only in (None, workload):
                 compare(workload, options.rounds)
+            if options.only in (None, LIMITED):
+                limited(workload)
         if options.only in (None, COPIES):
             os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # The plain one does not count.
             print(f"\nCopies of the parameters at the peak (target: at most {COPIES_TARGET})")
             for name in (PLAIN, AUTO, "4"):
-                found = measure.in_own_process("benchmarks.auto", "--only", COPIES, "--alone", name)
+                found = measure.in_own_process("benchmarks.auto", "--only", COPIES, "--as", name)
                 print(f"  {name:<6} {found:.2f}", flush=True)
 
 

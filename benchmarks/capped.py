@@ -3,9 +3,12 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +21,7 @@ def _group(cap: int) -> Iterator[Path]:
     lines = [line.split(":", 2) for line in host.MEMBERSHIP.read_text().splitlines()]
     own = {kind: host.GROUPS / kind / path.lstrip("/") for _, kind, path in lines}
     parent = Path(os.environ.get("BENCHMARK_CGROUP") or own.get("memory") or own[""])
-    group, is_legacy = parent / f"tf_accum-{os.getpid()}", "memory" in own
+    group, is_legacy = parent / f"tf_accum-{uuid.uuid4().hex}", "memory" in own
     with contextlib.ExitStack() as stack:
         try:
             group.mkdir()
@@ -35,19 +38,36 @@ def _group(cap: int) -> Iterator[Path]:
         yield group
 
 
-def run(cap: int, module: str, *arguments: str) -> Any:
-    """Returns the JSON on the child's last line, with the group's "peak" in MiB; None if killed."""
-    with _group(cap) as group:
-        done = subprocess.run(
+@contextlib.contextmanager
+def child(cap: int, module: str, *arguments: str) -> Iterator[Callable[[], Any]]:
+    """Gives a function that sends the child a line, and returns the JSON that it answers.
+
+    That gains the group's "peak" in MiB, and is None if the child has been killed.
+    """
+    with _group(cap) as group, tempfile.TemporaryFile("w+") as errors:
+        process = subprocess.Popen(
             [sys.executable, "-m", module, *arguments],
-            capture_output=True,
-            text=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            bufsize=0,
             preexec_fn=lambda: (group / "cgroup.procs").write_text("0"),
         )
-        peaks = (group / name for name in ("memory.peak", "memory.max_usage_in_bytes"))
-        peak = int(next(filter(Path.exists, peaks)).read_text()) >> 20
-    if done.returncode == -9:
-        return None
-    if done.returncode:
-        raise RuntimeError(done.stderr[-4000:])
-    return json.loads(done.stdout.splitlines()[-1]) | {"peak": peak}
+
+        def ask() -> Any:
+            assert process.stdin and process.stdout
+            process.stdin.write(b"\n")
+            if answer := process.stdout.readline():
+                peaks = (group / name for name in ("memory.peak", "memory.max_usage_in_bytes"))
+                peak = int(next(filter(Path.exists, peaks)).read_text()) >> 20
+                return json.loads(answer) | {"peak": peak}
+            if process.wait() != -signal.SIGKILL:
+                errors.seek(0)
+                raise RuntimeError(errors.read()[-4000:])
+            return None
+
+        with process:
+            try:
+                yield ask
+            finally:
+                process.kill()

@@ -159,6 +159,8 @@ class Search:
             # Only a device that can refuse has said so, and it can say so again.
             size, need = max(min(way.size or 1, wanted) // 2, 1), whole.peak(1)
             reason = "larger ones ran out of memory"
+        elif larger is None and wanted == self._most < self._rows:
+            reason = "the noise scale needs two micro-batches"
         elif larger is None:
             reason = f"larger ones were no faster. It needs {self._amount(need, way)}, and {limit}"
         elif math.isinf(needs[larger]):
