@@ -53,12 +53,13 @@ def test_a_batch_that_fits_runs_whole_and_is_measured_once(gpu):
     assert gpu.seen[-4:] == [64, 6, 64, 6] and gpu.resets == resets
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("more", "loss", "mode"),
     [
         ((), coupled.info_nce, "graph"),
-        slow((keras.layers.BatchNormalization,), "mse", "graph"),
-        slow((keras.layers.BatchNormalization,), coupled.cox, "eager"),
+        ((keras.layers.BatchNormalization,), "mse", "graph"),
+        ((keras.layers.BatchNormalization,), coupled.cox, "eager"),
     ],
 )
 def test_two_passes_and_stages_keep_to_a_given_limit(more, loss, mode, gpu):
@@ -108,9 +109,8 @@ def test_a_row_that_does_not_fit(bytes_of, options, culprit, gpu):
     assert_same_weights(*pair, 0)
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "culprit"), [("adam", "optimizer"), slow("sgd", "parameters")]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("optimizer", "culprit"), [("adam", "optimizer"), ("sgd", "parameters")])
 def test_a_model_that_leaves_no_room(optimizer, culprit, gpu):
     gpu.current, gpu.bytes_of = gpu.capacity - 100, lambda _: 10
     model = network(Trapped(gpu), keras.layers.Dense(50), keras.layers.Dense(50))

@@ -39,7 +39,8 @@ class Unbuilt(keras.Model):
         return x
 
 
-@pytest.mark.parametrize("mode", ["graph", "eager", slow("xla")])
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["graph", "eager", "xla"])
 def test_state_and_random_numbers_are_plain_keras(mode):
     def make(_):
         noise = [] if mode == "xla" else [Noise()]
@@ -55,6 +56,7 @@ def test_a_model_that_the_first_batch_builds(mode):
     assert_fit_alike(twins(lambda _: Unbuilt(), mode=mode), X, Y, batch_size=20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["graph", "eager"])
 def test_the_logs_of_several_outputs_and_of_metrics_made_beforehand(mode):
     def make(ours):
@@ -95,9 +97,8 @@ def test_no_batch_is_lost_and_no_hook_is_called():
     assert (calls.count("update"), calls.count("micro-batch")) == (5, 10)
 
 
-@pytest.mark.parametrize(
-    ("mode", "share"), [slow("graph", 0.25), slow("eager", 0.25), ("graph", 0)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "share"), [("graph", 0.25), ("eager", 0.25), ("graph", 0)])
 def test_a_steps_own_optimizers_are_put_back_even_if_that_takes_a_file(mode, share, monkeypatch):
     monkeypatch.setattr(trials, "_JOURNAL_SHARE", share)
 
@@ -107,7 +108,8 @@ def test_a_steps_own_optimizers_are_put_back_even_if_that_takes_a_file(mode, sha
     assert_fit_alike(twins(make, mode=mode, compiling=lambda _: {}), Y, Y, batch_size=20)
 
 
-@pytest.mark.parametrize("kind", [AllInHelper, slow(WithHelper)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AllInHelper, WithHelper])
 def test_an_inner_function_keeps_no_trace_from_a_rehearsal(kind):
     trap = Trap(4)
     pair = twins(
@@ -132,6 +134,7 @@ def test_an_update_in_a_function_outside_the_model_is_refused_and_never_skipped(
     assert_same_weights(*pair, 0)
 
 
+@pytest.mark.slow
 def test_a_step_that_cannot_be_undone_is_not_measured():
     queues = {ours: tf.queue.FIFOQueue(99, tf.float32) for ours in (True, False)}
 
@@ -173,7 +176,8 @@ def test_the_steps_own_error_is_raised():
     assert_same_weights(model, plain, 0)
 
 
-@pytest.mark.parametrize("loss", ["mse", slow(coupled.info_nce)])
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["mse", coupled.info_nce])
 def test_replicas_that_fit(loss):
     with mirrored().scope():
         keras.utils.set_random_seed(0)

@@ -20,6 +20,7 @@ def trainer(gpu, folder, **options):
     return tf_accum.Trainer(model, "adamw", "mse", DATA, **options)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_size_on_a_larger_machine_and_shrinks_it_on_a_smaller(
     gpu, tmp_path
 ):

@@ -47,14 +47,9 @@ class Rig:
         self.pair[0].optimizer.register_hook(self.pair[0].weights[0], self.traps["window"])
 
 
-def cases():
-    for plan in ("WholeBatch", "OnePass", "TwoPasses"):
-        for mode in ("graph", "eager"):
-            is_quick = (plan, mode) == ("OnePass", "graph")
-            yield (plan, mode) if is_quick else slow(plan, mode)
-
-
-@pytest.mark.parametrize(("plan", "mode"), cases())
+@pytest.mark.slow
+@pytest.mark.parametrize("plan", ["WholeBatch", "OnePass", "TwoPasses"])
+@pytest.mark.parametrize("mode", ["graph", "eager"])
 def test_a_failure_at_each_point(plan, mode):
     rig = Rig(plan, mode)
     ours, plain = rig.pair
@@ -106,7 +101,8 @@ def test_evaluate_and_predict_halve_until_it_fits(caplog):
         pair[0].predict(X, batch_size=24, verbose=0)
 
 
-@pytest.mark.parametrize("loss", ["mse", slow(coupled.info_nce)])
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["mse", coupled.info_nce])
 def test_replicas_run_again_together(loss):
     trap, pair = Trap(), []
     for ours in (True, False):
@@ -139,7 +135,8 @@ class Sharpness(keras.Sequential):
         return {"loss": gradients()[0]}
 
 
-@pytest.mark.parametrize("turn", [slow(1), 2])
+@pytest.mark.slow
+@pytest.mark.parametrize("turn", [1, 2])
 def test_an_own_step_that_has_moved_weights(turn):
     trap = Trap()
     pair = twins(
@@ -189,7 +186,8 @@ def test_an_update_that_fails_is_not_made_twice():
     assert len(trap.seen) <= len(model.weights)
 
 
-@pytest.mark.parametrize("component", ["TwoPasses", slow("PortableAccumulator")])
+@pytest.mark.slow
+@pytest.mark.parametrize("component", ["TwoPasses", "PortableAccumulator"])
 def test_being_able_to_undo_keeps_no_weights_and_no_window(component):
     trap = Trap(4)
     model, _ = twins(lambda _: network(Trapped(trap), layers.Dropout(0.1)), component=component)

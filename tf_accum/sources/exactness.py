@@ -12,7 +12,10 @@ from tf_accum.internals import graphs
 from tf_accum.rowwise.marks import Cause
 
 _TOLERANCE = 1e-5
-USE_SPLIT_MODE = "Split mode is exact: pass the whole batch, to accumulate(model) with no steps."
+USE_SPLIT_MODE = (
+    "Split mode is exact: pass the whole batch, to accumulate(model) with no steps. It chooses a "
+    "micro_batch_size, unless you give one."
+)
 
 
 class InexactWarning(UserWarning):
