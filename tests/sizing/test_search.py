@@ -123,6 +123,19 @@ def test_one_noisy_figure_refuses_nothing():
     assert Noisy(12_000).search().way.size >= 2
 
 
+def test_a_passing_spike_refuses_nothing():
+    spikes = [190_000]
+
+    class Spiking(Costs):
+        def __call__(self, way, rows, timed):
+            cost = super().__call__(way, rows, timed)
+            is_due = way.size and rows >= 128 and spikes
+            return cost._replace(peak=spikes.pop()) if is_due else cost
+
+    assert Spiking(200_000).search().way == Way(128)
+    assert not spikes
+
+
 def test_what_does_not_fit_is_told_apart():
     with pytest.raises(DoesNotFit) as raised:
         Costs(900).search()

@@ -19,7 +19,7 @@ class Curve:
         self._base = base
         self.sizes: list[int] = []
         self.failed: int | None = None
-        self._peaks: list[int] = []
+        self._peaks: dict[int, int] = {}
         self._seconds: dict[int, float] = {}
 
     @property
@@ -27,8 +27,9 @@ class Curve:
         return self.sizes[-1]
 
     def add(self, size: int, cost: Cost) -> None:
-        self.sizes.append(size)
-        self._peaks.append(max([cost.peak, *self._peaks]))
+        """A size that is measured again keeps its lowest figure, since noise only adds."""
+        self._peaks[size] = min(cost.peak, self._peaks.get(size, cost.peak))
+        self.sizes = list(self._peaks)
         self._seconds[size] = cost.seconds
 
     def seconds(self, size: int) -> float:
@@ -40,9 +41,10 @@ class Curve:
 
     def peak(self, size: int) -> float:
         """Past the last size it follows a parabola, since a loss may compare all pairs of rows."""
-        sizes, peaks = self.sizes[-3:], self._peaks[-3:]
+        rising = np.maximum.accumulate(list(self._peaks.values()))
+        sizes, peaks = self.sizes[-3:], rising[-3:].tolist()
         if size <= self.last:
-            return float(np.interp(size, self.sizes, self._peaks))
+            return float(np.interp(size, self.sizes, rising))
         if self.failed is not None and 2 * size > self.failed:
             return float("inf")
         if len(sizes) == 1:

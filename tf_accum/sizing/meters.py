@@ -16,6 +16,8 @@ from tf_accum.sizing import host
 _SAMPLING_SECONDS = 0.001
 # What the resident size moves by when nothing happens.
 _NOISE = 1 << 20
+# The C library's gaps grow over many steps, and one step shows only some of them.
+_GAPS = 1.2
 
 
 class Cost(NamedTuple):
@@ -96,7 +98,8 @@ class HostMeter(Meter):
         )
         # What the allocator has had to take from the system is in both figures.
         taken = after[0] - before[0] if before and (after := self._counted()) else 0
-        return Cost((counted[-1] + max(resident - taken, 0)) // self._replicas, seconds)
+        peak = counted[-1] + int(_GAPS * max(resident - taken, 0))
+        return Cost(peak // self._replicas, seconds)
 
     def _counted(self) -> tuple[int, int] | None:
         """What the allocator has taken from the system, and what of that is in use."""

@@ -20,6 +20,8 @@ from tf_accum.sizing.shapes import Shape
 from tf_accum.sizing.trials import CannotSample
 
 _STRIDE = 4
+# Before a batch is taken not to fit.
+_MORE_LOOKS = 4
 # A step that needs more rows than this is measured on the whole batch.
 _MOST_NEEDED = 64
 # Differences in time mean something only above this many seconds, and this ratio.
@@ -138,8 +140,9 @@ class Search:
         first = min(max(2 * way.size, whole.sizes[0]), self._rows)
         measure = functools.partial(self._probe, way, timed=timed)
         curve = Curve(base=whole.peak(way.size))
-        # One noisy figure bends a curve, and a short step straightens it again.
-        return self._climb(curve, measure, first, lambda: self._utmost(way), is_enough, 1.25)
+        return self._climb(
+            curve, measure, first, lambda: self._utmost(way), is_enough, insists=True
+        )
 
     def _need(self, whole: Curve, cut: Curve, way: Way, size: int | None) -> float:
         """Of the batch, in micro-batches of `size`. `cut` was measured at that of `way`."""
@@ -199,17 +202,21 @@ class Search:
         size: int,
         room: Callable[[], float],
         is_enough: Callable[[Curve], bool],
-        shortest: float = 2,
+        *,
+        insists: bool = False,
     ) -> Curve:
+        """One noisy figure bends a curve. A short step, or another look, straightens it again."""
+        looks = _MORE_LOOKS * insists
         while (cost := measure(size)) is not None:
             curve.add(size, cost)
             if size >= self._rows or is_enough(curve):
                 return curve
-            strides = (_stride(curve, room()), 2, shortest)
+            strides = (_stride(curve, room()), 2, 1.25 if insists else 2)
             further = [min(math.ceil(size * stride), self._rows) for stride in strides]
-            if not (fitting := [n for n in further if curve.peak(n) <= room()]):
+            if fitting := [n for n in further if curve.peak(n) <= room()]:
+                size = fitting[0]
+            elif (looks := looks - 1) < 0:
                 return curve
-            size = fitting[0]
         curve.failed = size
         return curve
 
