@@ -23,7 +23,10 @@ cc_library(
     srcs = glob(["cc/ops/*.cc"]),
     copts = TENSORFLOW_FLAGS,
     linkstatic = True,
-    deps = ["@installed_tensorflow//:framework"],
+    deps = [
+        ":rules",
+        "@installed_tensorflow//:framework",
+    ],
     alwayslink = True,
 )
 
@@ -39,6 +42,7 @@ cc_library(
                     (["TF_ACCUM_WITH_CUDA"] if CUDA_ENABLED else []),
     deps = [
         ":cpu",
+        ":rules",
         ":state",
         "@installed_tensorflow//:framework",
     ] + ([":gpu"] if CUDA_ENABLED else []),
@@ -52,7 +56,10 @@ cc_library(
     copts = PLAIN_FLAGS,
     linkopts = ["-pthread"],
     linkstatic = True,
-    deps = [":common"],
+    deps = [
+        ":common",
+        ":rules",
+    ],
 )
 
 cc_library(
@@ -62,7 +69,10 @@ cc_library(
     copts = PLAIN_FLAGS,
     linkopts = ["-pthread"],
     linkstatic = True,
-    deps = [":common"],
+    deps = [
+        ":common",
+        ":rules",
+    ],
 )
 
 nvcc_library(
@@ -71,7 +81,14 @@ nvcc_library(
     hdrs = glob([
         "cc/common/*.h",
         "cc/gpu/*.h",
+        "cc/rules/*.h",
     ]),
+)
+
+cc_library(
+    name = "rules",
+    hdrs = glob(["cc/rules/*.h"]),
+    deps = [":common"],
 )
 
 cc_library(

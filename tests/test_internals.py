@@ -220,7 +220,7 @@ ATTRIBUTES = [
         trained_model,
         "_aggregate_additional_loss _compile_config.config _compile_loss._flat_losses "
         "_symbolic_build _maybe_symbolic_build _get_metrics_result_or_logs _jit_compile "
-        "_functional _call_has_training_arg _compute_loss",
+        "_functional _call_has_training_arg _compute_loss _assert_input_compatibility",
     ),
     (
         "optimizers.py",
@@ -228,7 +228,7 @@ ATTRIBUTES = [
         "_stateful_handle_finite_grads _stateful_handle_non_finite_grads _trainable_variables "
         "_distribution_strategy _all_reduce_sum_gradients _apply_weight_decay _use_weight_decay "
         "_var_key _lookup_dependency _learning_rate._value _learning_rate._constraint "
-        "_clip_gradients inner_optimizer._momentums inner_optimizer._velocities",
+        "_clip_gradients",
     ),
 ]
 

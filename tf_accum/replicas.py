@@ -33,6 +33,24 @@ def per_replica(strategy: tf.distribute.Strategy, values: Sequence[Any]) -> Any:
     return strategy.experimental_distribute_values_from_function(lambda _: next(remaining))
 
 
+def part_for(strategy: tf.distribute.Strategy | None, value: Any, replica: int) -> Any:
+    """One replica's part of a distributed value or variable. Any other value is every replica's."""
+    parts = strategy.experimental_local_results(value) if strategy else [value]
+    return parts[replica if len(parts) > 1 else 0]
+
+
+def is_on_each(strategy: tf.distribute.Strategy, variable: Any) -> bool:
+    """Whether each replica of this process has its own copy of a variable, on its own device."""
+
+    def place(device: str) -> tuple[Any, Any]:
+        spec = tf.DeviceSpec.from_string(device)
+        return spec.device_type, spec.device_index
+
+    copies = strategy.experimental_local_results(variable)
+    wanted = strategy.extended.worker_devices
+    return [place(copy.device) for copy in copies] == list(map(place, wanted))
+
+
 def sum_over_replicas(strategy: tf.distribute.Strategy, values: Sequence[tf.Tensor]) -> tf.Tensor:
     return strategy.reduce("SUM", per_replica(strategy, values), axis=None)
 

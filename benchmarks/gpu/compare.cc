@@ -5,12 +5,14 @@
 
 #include <cstdio>
 #include <deque>
+#include <functional>
 #include <limits>
 #include <map>
 #include <numeric>
 #include <string>
 
 #include "benchmarks/gpu/array.h"
+#include "cc/rules/rules.h"
 
 namespace tf_accum::rig {
 namespace {
@@ -18,8 +20,6 @@ namespace {
 constexpr DType kTypes[] = {DType::kFloat16, DType::kBFloat16, DType::kFloat32,
                             DType::kFloat64};
 constexpr DType kSumTypes[] = {DType::kFloat32, DType::kFloat64};
-constexpr Rule kRules[] = {Rule::kSgd, Rule::kMomentum, Rule::kNesterov,
-                           Rule::kAdam};
 constexpr int kNoLimit = std::numeric_limits<int>::max();
 constexpr double kScale = 0.75;
 
@@ -242,49 +242,53 @@ void MoveRows(Backend& backend) {
   }
 }
 
-UpdateRule MakeRule(Rule rule) {
-  return {rule, 0.25, 0.125, 0.875, 0.75, 0.01, 0.3, 3, kScale, 2};
+UpdateRule MakeRule(std::string_view name) {
+  return {name, 0.25, 0.125, 0.875, 0.75, 0.25, 0.3, 3, kScale, 2};
 }
 
-// A variable and its slots, whose expected values follow the textbook rules.
+// A variable and its slots. Their expected values come from the rule's own
+// struct in float64, which the package's tests compare with Keras.
 struct Parameter {
   Parameter(DType dtype, int64_t size, const UpdateRule& update)
-      : variable(dtype, size, AnyOffset()),
-        m(dtype, size, AnyOffset()),
-        v(dtype, size, AnyOffset(), 0.1, 1),
-        rule(update),
-        job{} {
+      : variable(dtype, size, AnyOffset()), rule(update), job{} {
     job.variable = variable.data();
-    job.m = rule.rule == Rule::kSgd ? nullptr : m.data();
-    job.v = rule.rule == Rule::kAdam ? v.data() : nullptr;
+    rules::With<double>(rule, [&](auto own) {
+      for (int k = 0; k < own.kSlots; ++k) {
+        job.slots[k] =
+            slots.emplace_back(dtype, size, AnyOffset(), 0.05, 0.5).data();
+      }
+      step = [own](double g, double square, double& x, double* values) {
+        own.Step(g, square, x, values);
+      };
+    });
     job.size = size;
     job.factor = 0.5 + Below(3);
     job.decay = Below(2);
   }
 
-  void Expect(int64_t i, double total) {
+  // `totals` has one number for each of the element's slices.
+  void Expect(int64_t i, const std::vector<double>& totals) {
     const UpdateRule& r = rule;
-    const double g =
-        std::clamp(total / r.divisor * job.factor, -r.clip_value, r.clip_value);
-    double &x = variable.expected[i], &m1 = m.expected[i], &m2 = v.expected[i];
-    if (job.decay) x *= 1 - r.learning_rate * r.weight_decay;
-    if (r.rule == Rule::kSgd) {
-      x -= r.learning_rate * g;
-    } else if (r.rule == Rule::kAdam) {
-      m1 = r.beta_1 * m1 + (1 - r.beta_1) * g;
-      m2 = r.beta_2 * m2 + (1 - r.beta_2) * g * g;
-      x -= r.learning_rate * std::sqrt(1 - std::pow(r.beta_2, r.step)) /
-           (1 - std::pow(r.beta_1, r.step)) * m1 / (std::sqrt(m2) + r.epsilon);
-    } else {
-      m1 = r.beta_1 * m1 - r.learning_rate * g;
-      x += r.rule == Rule::kMomentum ? m1 : r.beta_1 * m1 - r.learning_rate * g;
+    double g = 0, square = 0, values[kMaxSlots];
+    for (double total : totals) {
+      const double own = std::clamp(total / r.divisor * job.factor,
+                                    -r.clip_value, r.clip_value);
+      g += own;
+      square += own * own;
     }
+    double& x = variable.expected[i];
+    if (job.decay) x *= 1 - r.learning_rate * r.weight_decay;
+    for (size_t k = 0; k < slots.size(); ++k) values[k] = slots[k].expected[i];
+    step(g, job.squares_sum ? g * g : square, x, values);
+    for (size_t k = 0; k < slots.size(); ++k) slots[k].expected[i] = values[k];
   }
 
-  Array variable, m, v;
+  Array variable;
+  std::deque<Array> slots;
   UpdateRule rule;
+  std::function<void(double, double, double&, double*)> step;
   UpdateJob job;
-  std::vector<int64_t> rows, positions;
+  std::vector<int64_t> rows, positions, starts, sources;
 };
 
 void RunUpdate(Backend& backend, const std::deque<Parameter>& parameters) {
@@ -294,13 +298,12 @@ void RunUpdate(Backend& backend, const std::deque<Parameter>& parameters) {
   Succeeded(backend);
   for (const Parameter& p : parameters) {
     p.variable.Verify("variable", 2);
-    p.m.Verify("m");
-    p.v.Verify("v");
+    for (const Array& slot : p.slots) slot.Verify("slot");
   }
 }
 
 void Update(Backend& backend) {
-  for (Rule rule : kRules) {
+  for (std::string_view rule : rules::Names()) {
     std::deque<Array> arrays;
     std::deque<Parameter> parameters;
     std::vector<double> elements;
@@ -308,47 +311,61 @@ void Update(Backend& backend) {
       for (DType dtype : kSumTypes) {
         Parameter& p = parameters.emplace_back(dtype, size, MakeRule(rule));
         p.job.total = MakeTotal(dtype, size, Below(4), arrays, &elements);
-        for (int64_t i = 0; i < size; ++i) p.Expect(i, elements[i]);
+        for (int64_t i = 0; i < size; ++i) p.Expect(i, {elements[i]});
       }
     }
     RunUpdate(backend, parameters);
   }
 }
 
-void ExpectRows(Parameter& p, const Array& sum, int64_t rows, int64_t width,
-                int64_t touched, Layout layout) {
-  const bool all = layout == Layout::kAllRows;
+// Gives `touched` of the rows one slice each, or at random one or two.
+void ExpectRows(Parameter& p, std::deque<Array>& arrays, int64_t rows,
+                int64_t width, int64_t touched, Layout layout) {
+  const bool all = layout == Layout::kAllRows, grouped = Below(2);
   p.rows = Distinct(touched, rows);
   if (all) {
     std::sort(p.rows.begin(), p.rows.end());
     p.positions = Distinct(touched, touched);
   }
-  p.job.total = {sum.data(), nullptr, sum.size(), sum.dtype()};
-  p.job.size = all ? rows * width : sum.size();
+  p.starts = {0};
+  for (int64_t g = 0; g < touched; ++g) {
+    p.starts.push_back(p.starts.back() + 1 + grouped * Below(2));
+  }
+  p.sources = Distinct(p.starts.back(), p.starts.back());
+  std::vector<double> elements;
+  p.job.total = MakeTotal(p.variable.dtype(), p.starts.back() * width, Below(4),
+                          arrays, &elements);
+  p.job.size = (all ? rows : touched) * width;
   p.job.layout = layout;
   p.job.rows = p.rows.data();
   p.job.positions = p.positions.data();
   p.job.num_rows = touched;
   p.job.width = width;
   p.job.variable_rows = rows;
+  p.job.starts = grouped ? p.starts.data() : nullptr;
+  p.job.sources = p.sources.data();
+  p.job.squares_sum = Below(2);
   for (int64_t row = 0; row < rows; ++row) {
     const int64_t i =
         std::find(p.rows.begin(), p.rows.end(), row) - p.rows.begin();
-    for (int64_t column = 0; column < width; ++column) {
+    for (int64_t column = 0; column < width && (all || i < touched); ++column) {
+      std::vector<double> totals;
       if (i < touched) {
-        p.Expect(row * width + column,
-                 sum.expected[(all ? p.positions[i] : i) * width + column]);
-      } else if (all) {
-        p.Expect(row * width + column, 0);
+        const int64_t g = all ? p.positions[i] : i;
+        for (int64_t k = p.starts[g]; k < p.starts[g + 1]; ++k) {
+          totals.push_back(
+              elements[(grouped ? p.sources[k] : k) * width + column]);
+        }
       }
+      p.Expect(row * width + column, totals);
     }
   }
 }
 
 void UpdateRows(Backend& backend) {
   constexpr int64_t kRows = 40;
-  for (Rule rule : kRules) {
-    std::deque<Array> sums;
+  for (std::string_view rule : rules::Names()) {
+    std::deque<Array> arrays;
     std::deque<Parameter> parameters;
     for (DType dtype : kSumTypes) {
       for (Layout layout : {Layout::kListedRows, Layout::kAllRows}) {
@@ -356,13 +373,34 @@ void UpdateRows(Backend& backend) {
           for (int64_t touched : {0, 13, 40}) {
             ExpectRows(
                 parameters.emplace_back(dtype, kRows * width, MakeRule(rule)),
-                sums.emplace_back(dtype, touched * width, AnyOffset()), kRows,
-                width, touched, layout);
+                arrays, kRows, width, touched, layout);
           }
         }
       }
     }
     RunUpdate(backend, parameters);
+  }
+}
+
+void Average(Backend& backend) {
+  for (bool overwrite : {false, true}) {
+    std::deque<Array> arrays;
+    std::vector<AverageJob> jobs;
+    for (int64_t size : Sizes()) {
+      for (DType dtype : kSumTypes) {
+        Array& variable = arrays.emplace_back(dtype, size, AnyOffset());
+        Array& average = arrays.emplace_back(dtype, size, AnyOffset());
+        jobs.push_back({variable.data(), average.data(), size, dtype});
+        for (int64_t i = 0; i < size; ++i) {
+          average.expected[i] =
+              0.75 * average.expected[i] + 0.25 * variable.expected[i];
+        }
+        if (overwrite) variable.expected = average.expected;
+      }
+    }
+    backend.Average(jobs, 0.75, overwrite);
+    Succeeded(backend);
+    for (const Array& array : arrays) array.Verify("variable or average");
   }
 }
 
@@ -398,22 +436,27 @@ void WrongRows(Backend&) {
                           kType});
       });
     }
-    for (const std::string name : {"rows", "positions"}) {
+    for (const std::string name : {"rows", "positions", "starts", "sources"}) {
+      const auto list = [&](const char* own) {
+        return name == own ? bad : good;
+      };
       refused(name, [&](Backend& backend) {
         backend.Update({{{in.data(), nullptr, 2 * kWidth, kType},
                          out.data(),
-                         nullptr,
-                         nullptr,
+                         {},
                          out.size(),
                          1,
                          true,
                          Layout::kAllRows,
-                         name == "rows" ? bad : good,
-                         name == "rows" ? good : bad,
+                         list("rows"),
+                         list("positions"),
                          2,
                          kWidth,
-                         kRows}},
-                       MakeRule(Rule::kSgd));
+                         kRows,
+                         list("starts"),
+                         list("sources"),
+                         false}},
+                       MakeRule("sgd"));
       });
     }
   }
@@ -454,6 +497,7 @@ int Main(std::vector<std::string> names) {
       {"finite", Finite},
       {"add_rows", AddRows},
       {"move_rows", MoveRows},
+      {"average", Average},
       {"update", Update},
       {"update_rows", UpdateRows},
       {"wrong_rows", WrongRows},

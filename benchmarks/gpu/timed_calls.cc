@@ -61,15 +61,14 @@ const char* adamw(void* stream, const void* list, int64_t count, double rate) {
     UpdateJob& job = jobs[i];
     job.total = {nullptr, t.grad, t.size, DType::kFloat32};
     job.variable = t.variable;
-    job.m = t.m;
-    job.v = t.v;
+    job.slots = {t.m, t.v};
     job.size = t.size;
     job.factor = 1;
     job.decay = true;
     job.layout = Layout::kDense;
   }
-  const UpdateRule rule{Rule::kAdam, rate,     0.01, 0.9, 0.999,
-                        1e-8,        INFINITY, 1,    1,   1};
+  const UpdateRule rule{"adam", rate,     0.01, 0.9, 0.999,
+                        1e-8,   INFINITY, 1,    1,   1};
   return Call(stream, [&](Backend& b) { b.Update(jobs, rule); });
 }
 

@@ -10,8 +10,10 @@
 #ifndef TF_ACCUM_CC_COMMON_BACKEND_H_
 #define TF_ACCUM_CC_COMMON_BACKEND_H_
 
+#include <array>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "cc/common/dtype.h"
@@ -80,14 +82,12 @@ struct Total {
   DType dtype;
 };
 
-enum class Rule : uint8_t { kSgd, kMomentum, kNesterov, kAdam };
-
-// One optimizer step, with Keras's meaning for each name.
+// One optimizer step. Each rule says what its betas mean.
 struct UpdateRule {
-  Rule rule;
+  std::string_view name;  // One of those in cc/rules/rules.h.
   double learning_rate;
   double weight_decay;
-  double beta_1;  // Also SGD's momentum.
+  double beta_1;
   double beta_2;
   double epsilon;
   double clip_value;  // Infinity for none.
@@ -99,21 +99,27 @@ struct UpdateRule {
 enum class Layout : uint8_t {
   // `total` and the variable have the same `size` elements.
   kDense,
-  // total.sum is [num_rows, width], and its row i is for the variable's
-  // rows[i]. Other rows are left alone. `size` is num_rows * width.
+  // Group i of the total is for the variable's rows[i]. Other rows are left
+  // alone. `size` is num_rows * width.
   kListedRows,
-  // Every row is updated, and `size` is the variable's. `rows` ascend; the
-  // total for rows[i] is row positions[i] of total.sum, and zero for the rest.
+  // Every row is updated, and `size` is the variable's. `rows` ascend; group
+  // positions[i] of the total is for rows[i], and the rest get zeros.
   kAllRows,
 };
 
-// `variable`, `m` and `v` have total.dtype. `m` is null for kSgd, and `v` for
-// all but kAdam. total.grad is null unless the layout is dense.
+constexpr int kMaxSlots = 3;
+
+// `variable` and the slots that the rule has are of total.dtype. The other
+// slots are null.
+//
+// Unless the layout is dense, the total is a matrix of slices, each `width`
+// long. Group g is slice g if `starts` is null, and otherwise the slices
+// sources[starts[g]] ... sources[starts[g + 1] - 1]. Those are clipped one by
+// one and then added up, and so are their squares unless `squares_sum`.
 struct UpdateJob {
   Total total;
   void* variable;
-  void* m;
-  void* v;
+  std::array<void*, kMaxSlots> slots;
   int64_t size;
   double factor;
   bool decay;
@@ -122,7 +128,19 @@ struct UpdateJob {
   const int64_t* positions;  // host, [num_rows]
   int64_t num_rows;
   int64_t width;
-  int64_t variable_rows;  // Every row is below this.
+  int64_t variable_rows;   // Every row is below this.
+  const int64_t* starts;   // host, [num_rows + 1]
+  const int64_t* sources;  // host, [starts[num_rows]]
+  bool squares_sum;        // Whether the rule gets the square of a group's sum.
+};
+
+// average = momentum * average + (1 - momentum) * variable. Both have `dtype`,
+// which is float32 or float64.
+struct AverageJob {
+  void* variable;
+  void* average;
+  int64_t size;
+  DType dtype;
 };
 
 // Sums of squares are formed in float64 in a fixed order, so they repeat
@@ -145,6 +163,9 @@ class Backend {
                                            double scale) = 0;
   virtual void Update(const std::vector<UpdateJob>& jobs,
                       const UpdateRule& rule) = 0;
+  // With `overwrite`, each variable then takes its average's value.
+  virtual void Average(const std::vector<AverageJob>& jobs, double momentum,
+                       bool overwrite) = 0;
 
   // The first failure of the device, or empty. Calls after one do nothing.
   virtual std::string error() const { return {}; }

@@ -4,63 +4,11 @@
 #include <cstring>
 #include <numeric>
 
-#include "cc/common/chunks.h"
-#include "cc/cpu/instruction_set.h"
 #include "cc/cpu/loops.h"
+#include "cc/cpu/tasks.h"
 
 namespace tf_accum::cpu {
 namespace {
-
-constexpr int64_t kTaskElements = 1 << 15;
-constexpr ChunkLimits kLimits{64, kTaskElements / 64, 256};
-// Rows lie at random addresses, so they are fetched this many turns early.
-constexpr int64_t kRowsAhead = 8;
-
-template <typename T>
-const T* At(const void* base, int64_t offset) {
-  return base ? static_cast<const T*>(base) + offset : nullptr;
-}
-template <typename T>
-T* At(void* base, int64_t offset) {
-  return base ? static_cast<T*>(base) + offset : nullptr;
-}
-
-template <typename T>
-TF_ACCUM_INLINE void PrefetchRow(const T* row, int64_t width) {
-  const int64_t bytes = std::min<int64_t>(width * sizeof(T), 512);
-  for (int64_t i = 0; i < bytes; i += 64) {
-    __builtin_prefetch(reinterpret_cast<const char*>(row) + i);
-  }
-}
-
-// Calls f(index, chunk) for each chunk, vectorised and in parallel.
-template <typename F>
-void ForEachChunk(const Threads& threads, const ChunkPlan& plan, const F& f) {
-  const InstructionSet set = CurrentInstructionSet();
-  ParallelFor(threads, plan.batches(), [&](size_t batch) {
-    RunAs(set, [&] {
-      for (size_t i = plan.starts[batch]; i < plan.starts[batch + 1]; ++i) {
-        f(i, plan.chunks[i]);
-      }
-    });
-  });
-}
-
-// Calls f(row) for each row, vectorised and in parallel.
-template <typename F>
-void ForEachRow(const Threads& threads, int64_t rows, int64_t width,
-                const F& f) {
-  if (rows == 0 || width == 0) return;
-  const InstructionSet set = CurrentInstructionSet();
-  const int64_t per_task = std::max<int64_t>(kTaskElements / (width + 16), 1);
-  ParallelFor(threads, (rows + per_task - 1) / per_task, [&](size_t task) {
-    RunAs(set, [&] {
-      const int64_t begin = static_cast<int64_t>(task) * per_task;
-      const int64_t end = std::min(rows, begin + per_task);
-      for (int64_t row = begin; row < end; ++row) f(row);
-    });
-  });
-}
 
 // The squared norm of the total of one group's rows.
 template <typename T>
@@ -82,57 +30,6 @@ double GroupSquaredNorm(const AddRowsJob& job, int64_t group) {
     result += SumOfSquares(size, [&](int64_t i) { return total[i]; });
   }
   return result;
-}
-
-// Cuts a chunk of `job` into runs that are contiguous both in the variable and
-// in the total, and calls f(variable offset, total offset or -1, size) for
-// each.
-template <typename T, typename F>
-void ForEachRun(const UpdateJob& job, const Chunk& chunk, const F& f) {
-  const int64_t end = chunk.begin + chunk.size;
-  const bool all_rows = job.layout == Layout::kAllRows;
-  int64_t next = 0;
-  if (all_rows) {
-    next = std::lower_bound(job.rows, job.rows + job.num_rows,
-                            chunk.begin / job.width) -
-           job.rows;
-  }
-  for (int64_t at = chunk.begin; at < end;) {
-    int64_t offset = at, source = at, size = end - at;
-    if (job.layout != Layout::kDense) {
-      const int64_t row = at / job.width, column = at % job.width;
-      if (!all_rows) {
-        if (row + kRowsAhead < job.num_rows) {
-          PrefetchRow(
-              At<T>(job.variable, job.rows[row + kRowsAhead] * job.width),
-              job.width);
-        }
-        offset = job.rows[row] * job.width + column;
-        size = std::min(size, job.width - column);
-      } else if (next < job.num_rows && job.rows[next] == row) {
-        source = job.positions[next++] * job.width + column;
-        size = std::min(size, job.width - column);
-      } else {
-        source = -1;
-        if (next < job.num_rows) {
-          size = std::min(size, job.rows[next] * job.width - at);
-        }
-      }
-    }
-    f(offset, source, size);
-    at += size;
-  }
-}
-
-template <Rule kRule, typename T>
-void UpdateChunk(const UpdateJob& job, const Chunk& chunk,
-                 const Coefficients<T>& c) {
-  ForEachRun<T>(job, chunk, [&](int64_t at, int64_t source, int64_t size) {
-    UpdateLoop<kRule, T>(c, source < 0 ? nullptr : At<T>(job.total.sum, source),
-                         At<T>(job.total.grad, at), At<T>(job.variable, at),
-                         At<T>(job.m, at), At<T>(job.v, at), size,
-                         static_cast<T>(job.factor), job.decay);
-  });
 }
 
 }  // namespace
@@ -208,6 +105,9 @@ void CpuBackend::MoveRows(const MoveRowsJob& job) {
         PrefetchRow(At<Sum>(job.sum, job.sources[i + kRowsAhead] * job.width),
                     job.width);
       }
+      if (!job.targets && i + kRowsAhead < job.rows) {
+        PrefetchRow(At<T>(job.out, (i + kRowsAhead) * job.width), job.width);
+      }
       const int64_t source = job.sources ? job.sources[i] : i;
       const int64_t target = job.targets ? job.targets[i] : i;
       const double divisor = job.divisors ? job.divisors[i] : job.divisor;
@@ -240,21 +140,18 @@ std::vector<double> CpuBackend::SquaredNorms(const std::vector<Total>& totals,
   return norms;
 }
 
-void CpuBackend::Update(const std::vector<UpdateJob>& jobs,
-                        const UpdateRule& rule) {
+void CpuBackend::Average(const std::vector<AverageJob>& jobs, double momentum,
+                         bool overwrite) {
   const ChunkPlan plan = PlanChunks(jobs, kLimits);
-  const Coefficients<float> single(rule);
-  const Coefficients<double> twice(rule);
-  WithRule(rule.rule, [&](auto constant) {
-    constexpr Rule kRule = decltype(constant)::value;
-    ForEachChunk(threads_, plan, [&](size_t, const Chunk& chunk) {
-      const UpdateJob& job = jobs[chunk.job];
-      if (job.total.dtype == DType::kFloat64) {
-        UpdateChunk<kRule>(job, chunk, twice);
-      } else {
-        UpdateChunk<kRule>(job, chunk, single);
-      }
-    });
+  ForEachChunk(threads_, plan, [&](size_t, const Chunk& chunk) {
+    const AverageJob& job = jobs[chunk.job];
+    const auto average = [&](auto type) {
+      using T = decltype(type);
+      AverageLoop(At<T>(job.variable, chunk.begin),
+                  At<T>(job.average, chunk.begin), chunk.size,
+                  static_cast<T>(momentum), overwrite);
+    };
+    job.dtype == DType::kFloat64 ? average(0.0) : average(0.0f);
   });
 }
 

@@ -26,6 +26,8 @@ class CpuBackend : public Backend {
                                    double scale) override;
   void Update(const std::vector<UpdateJob>& jobs,
               const UpdateRule& rule) override;
+  void Average(const std::vector<AverageJob>& jobs, double momentum,
+               bool overwrite) override;
 
  private:
   const Threads threads_;

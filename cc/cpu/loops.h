@@ -77,20 +77,14 @@ inline auto WithTotal(const T* sum, const T* grad, T scale, F&& f) {
   return f([](int64_t) { return T{0}; });
 }
 
-template <Rule kRule, typename T>
-inline void UpdateLoop(const Coefficients<T> c, const T* sum, const T* grad,
-                       T* variable, T* m, T* v, int64_t size, T factor,
-                       bool decay) {
-  WithTotal(sum, grad, c.scale, [=](auto total) {
-    WithFlag(decay, [=](auto decays) {
-#pragma GCC ivdep
-      for (int64_t i = 0; i < size; ++i) {
-        T unused = 0;
-        UpdateElement<kRule>(c, total(i), factor, decays, variable[i],
-                             kRule == Rule::kSgd ? unused : m[i],
-                             kRule == Rule::kAdam ? v[i] : unused);
-      }
-    });
+template <typename T>
+inline void AverageLoop(T* __restrict variable, T* __restrict average,
+                        int64_t size, T momentum, bool overwrite) {
+  WithFlag(overwrite, [=](auto overwrites) {
+    for (int64_t i = 0; i < size; ++i) {
+      average[i] = Averaged(average[i], variable[i], momentum);
+      if (overwrites) variable[i] = average[i];
+    }
   });
 }
 

@@ -23,9 +23,10 @@ struct CudaBlock {
   }
 };
 
-// Without __grid_constant__, each thread would copy the table to index it.
+// Without __grid_constant__, each thread would copy the table to index it. Room
+// for four blocks on a multiprocessor means at most 64 registers a thread.
 template <typename Kernel>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     RunKernel(const __grid_constant__ Kernel kernel) {
   __shared__ double memory[kThreads];
   CudaBlock block{memory};

@@ -113,15 +113,16 @@ struct NormKernel {
 
 // Unlike the others it has one type a launch, because the registers that
 // float64 needs would leave room for fewer float32 threads.
-template <Rule kRule, typename T>
+template <typename R, typename T>
 struct UpdateKernel {
   struct Entry {
     const T* sum;
     const T* grad;
-    Target<T> target;
+    Target<R, T> target;
   };
   Table<Entry> table;
   Coefficients<T> coefficients;
+  R rule;
 
   template <typename Block>
   TF_ACCUM_KERNEL void Run(Block& block) const {
@@ -132,8 +133,49 @@ struct UpdateKernel {
         const Pack<T> total =
             LoadTotal(Offset(entry.sum, at), Offset(entry.grad, at),
                       coefficients.scale, count);
-        UpdatePack<kRule>(coefficients, total, entry.target, at, count);
+        Gradients<T> gradients{};
+        gradients.Include(coefficients, total, entry.target.factor, true,
+                          false);
+        UpdatePack(rule, coefficients, gradients, entry.target, at, count);
       });
+    });
+  }
+};
+
+// See AverageJob.
+struct AverageKernel {
+  struct Entry {
+    void* variable;
+    void* average;
+    DType dtype;
+  };
+  Table<Entry> table;
+  double momentum;
+  bool overwrite;
+
+  template <typename Block>
+  TF_ACCUM_KERNEL void Run(Block& block) const {
+    const Tile<Entry> tile = table.Find(block.index());
+    block.ForEachThread([&](int thread) {
+      tile.entry.dtype == DType::kFloat64 ? Average<double>(tile, thread)
+                                          : Average<float>(tile, thread);
+    });
+  }
+
+  template <typename T>
+  TF_ACCUM_KERNEL void Average(const Tile<Entry>& tile, int thread) const {
+    T* const variable = static_cast<T*>(tile.entry.variable);
+    T* const average = static_cast<T*>(tile.entry.average);
+    const T kept = static_cast<T>(momentum);
+    tile.ForEachPack<T>(thread, [&](int at, int count) {
+      const Pack<T> values = Load<kLanes<T>>(variable + at, count);
+      Pack<T> means = Load<kLanes<T>>(average + at, count);
+      TF_ACCUM_UNROLL
+      for (int k = 0; k < kLanes<T>; ++k) {
+        means.lane[k] = Averaged(means.lane[k], values.lane[k], kept);
+      }
+      Store(means, average + at, count);
+      if (overwrite) Store(means, variable + at, count);
     });
   }
 };

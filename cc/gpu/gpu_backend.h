@@ -24,6 +24,7 @@
 #include "cc/gpu/row_checks.h"
 #include "cc/gpu/row_kernels.h"
 #include "cc/gpu/scratch.h"
+#include "cc/rules/rules.h"
 
 namespace tf_accum::gpu {
 
@@ -134,13 +135,31 @@ class GpuBackend : public Backend {
       if (job.layout == Layout::kDense || job.size == 0) continue;
       if (!Check(CheckRows(job))) return;
       lists[i] =
-          Upload({{job.rows, job.num_rows}, {job.positions, job.num_rows}});
+          Upload({{job.rows, job.num_rows},
+                  {job.positions, job.num_rows},
+                  {job.starts, job.num_rows + 1},
+                  {job.sources, job.starts ? job.starts[job.num_rows] : 0}});
     }
-    WithRule(rule.rule, [&](auto constant) {
-      constexpr Rule kRule = decltype(constant)::value;
-      UpdateType<kRule, float>(jobs, lists, DType::kFloat32, rule);
-      UpdateType<kRule, double>(jobs, lists, DType::kFloat64, rule);
-    });
+    const auto update = [&](auto type, DType dtype) {
+      using T = decltype(type);
+      rules::With<T>(rule, [&](auto own) {
+        this->UpdateType(jobs, lists, dtype, own, Coefficients<T>(rule));
+      });
+    };
+    update(0.0f, DType::kFloat32);
+    update(0.0, DType::kFloat64);
+  }
+
+  void Average(const std::vector<AverageJob>& jobs, double momentum,
+               bool overwrite) override {
+    AverageKernel kernel{};
+    kernel.momentum = momentum;
+    kernel.overwrite = overwrite;
+    LaunchChunks(kernel, jobs,
+                 [](const AverageJob& job, int64_t at) -> AverageKernel::Entry {
+                   return {Skip(job.variable, at, job.dtype),
+                           Skip(job.average, at, job.dtype), job.dtype};
+                 });
   }
 
   std::string error() const override { return error_; }
@@ -164,12 +183,14 @@ class GpuBackend : public Backend {
     return Offset(static_cast<Byte*>(base), elements * SizeOf(dtype));
   }
 
-  template <typename T>
-  static Target<T> TargetOf(const UpdateJob& job, int64_t at) {
-    return {static_cast<T*>(job.variable) + at,
-            Offset(static_cast<T*>(job.m), at),
-            Offset(static_cast<T*>(job.v), at), static_cast<T>(job.factor),
-            job.decay};
+  template <typename R, typename T>
+  static Target<R, T> TargetOf(const UpdateJob& job, int64_t at) {
+    Target<R, T> target{{}, static_cast<T>(job.factor), job.decay};
+    for (int t = 0; t <= R::kSlots; ++t) {
+      target.tensors[t] =
+          static_cast<T*>(t ? job.slots[t - 1] : job.variable) + at;
+    }
+    return target;
   }
 
   template <typename Job>
@@ -259,11 +280,10 @@ class GpuBackend : public Backend {
   }
 
   // Runs the jobs that have `dtype`, which T stands for.
-  template <Rule kRule, typename T>
+  template <typename R, typename T>
   void UpdateType(const std::vector<UpdateJob>& jobs,
-                  const std::vector<Lists>& lists, DType dtype,
-                  const UpdateRule& rule) {
-    const Coefficients<T> coefficients(rule);
+                  const std::vector<Lists>& lists, DType dtype, const R& rule,
+                  const Coefficients<T>& coefficients) {
     std::vector<UpdateJob> dense;
     for (size_t i = 0; i < jobs.size(); ++i) {
       const UpdateJob& job = jobs[i];
@@ -275,21 +295,23 @@ class GpuBackend : public Backend {
       const bool all_rows = job.layout == Layout::kAllRows;
       const RowGrid<T> grid{all_rows ? job.variable_rows : job.num_rows,
                             job.width};
-      Launch(
-          UpdateRowsKernel<kRule, T>{grid, static_cast<const T*>(job.total.sum),
-                                     TargetOf<T>(job, 0), lists[i].at[0],
-                                     lists[i].at[1], job.num_rows, all_rows,
-                                     coefficients},
-          CountBlocks(grid));
+      const std::vector<const int64_t*>& at = lists[i].at;
+      Launch(UpdateRowsKernel<R, T>{grid, static_cast<const T*>(job.total.sum),
+                                    static_cast<const T*>(job.total.grad),
+                                    TargetOf<R, T>(job, 0), at[0], at[1], at[2],
+                                    at[3], job.num_rows, all_rows,
+                                    job.squares_sum, coefficients, rule},
+             CountBlocks(grid));
     }
-    using Kernel = UpdateKernel<kRule, T>;
+    using Kernel = UpdateKernel<R, T>;
     Kernel kernel{};
     kernel.coefficients = coefficients;
+    kernel.rule = rule;
     LaunchChunks(kernel, dense, [](const UpdateJob& job, int64_t at) {
       return typename Kernel::Entry{
           Offset(static_cast<const T*>(job.total.sum), at),
           Offset(static_cast<const T*>(job.total.grad), at),
-          TargetOf<T>(job, at)};
+          TargetOf<R, T>(job, at)};
     });
   }
 

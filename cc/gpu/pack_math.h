@@ -60,32 +60,55 @@ TF_ACCUM_KERNEL Pack<T> LoadTotal(const T* sum, const T* grad, T scale,
   return total;
 }
 
-// What an update writes, and the settings that are its variable's own.
-template <typename T>
+// What an update by the rule R writes, and its variable's own settings.
+template <typename R, typename T>
 struct Target {
-  T* variable;
-  T* m;
-  T* v;
+  T* tensors[1 + R::kSlots];  // The variable, then its slots.
   T factor;
   bool decay;
 };
 
-template <Rule kRule, typename T>
-TF_ACCUM_KERNEL void UpdatePack(const Coefficients<T>& c, const Pack<T>& total,
-                                const Target<T>& target, int64_t at,
+// The gradients that a rule gets, and their squares.
+template <typename T>
+struct Gradients {
+  Pack<T> g, square;
+
+  // Takes in one slice's total. See UpdateJob.
+  TF_ACCUM_KERNEL void Include(const Coefficients<T>& c, const Pack<T>& total,
+                               T factor, bool first, bool squares_sum) {
+    TF_ACCUM_UNROLL
+    for (int k = 0; k < kLanes<T>; ++k) {
+      const T own = c.Gradient(total.lane[k], factor);
+      const T sum = g.lane[k] = first ? own : g.lane[k] + own;
+      square.lane[k] =
+          first || squares_sum ? sum * sum : square.lane[k] + own * own;
+    }
+  }
+};
+
+template <typename R, typename T>
+TF_ACCUM_KERNEL void UpdatePack(const R& rule, const Coefficients<T>& c,
+                                const Gradients<T>& gradients,
+                                const Target<R, T>& target, int64_t at,
                                 int count) {
-  constexpr int N = kLanes<T>;
-  Pack<T> variable = Load<N>(target.variable + at, count), m{}, v{};
-  if constexpr (kRule != Rule::kSgd) m = Load<N>(target.m + at, count);
-  if constexpr (kRule == Rule::kAdam) v = Load<N>(target.v + at, count);
+  constexpr int N = kLanes<T>, kTensors = 1 + R::kSlots;
+  Pack<T> packs[kTensors];
+  TF_ACCUM_UNROLL
+  for (int t = 0; t < kTensors; ++t)
+    packs[t] = Load<N>(target.tensors[t] + at, count);
   TF_ACCUM_UNROLL
   for (int k = 0; k < N; ++k) {
-    UpdateElement<kRule>(c, total.lane[k], target.factor, target.decay,
-                         variable.lane[k], m.lane[k], v.lane[k]);
+    T own[kTensors];
+    TF_ACCUM_UNROLL
+    for (int t = 0; t < kTensors; ++t) own[t] = packs[t].lane[k];
+    own[0] = c.Decayed(own[0], target.decay);
+    rule.Step(gradients.g.lane[k], gradients.square.lane[k], own[0], own + 1);
+    TF_ACCUM_UNROLL
+    for (int t = 0; t < kTensors; ++t) packs[t].lane[k] = own[t];
   }
-  Store(variable, target.variable + at, count);
-  if constexpr (kRule != Rule::kSgd) Store(m, target.m + at, count);
-  if constexpr (kRule == Rule::kAdam) Store(v, target.v + at, count);
+  TF_ACCUM_UNROLL
+  for (int t = 0; t < kTensors; ++t)
+    Store(packs[t], target.tensors[t] + at, count);
 }
 
 }  // namespace tf_accum::gpu

@@ -44,10 +44,16 @@ inline std::string CheckRows(const MoveRowsJob& job) {
 }
 
 inline std::string CheckRows(const UpdateJob& job) {
-  const std::string fault =
+  std::string fault =
       CheckRows("rows", job.rows, job.num_rows, job.variable_rows);
+  if (fault.empty()) {
+    fault = CheckRows("positions", job.positions, job.num_rows, job.num_rows);
+  }
+  if (!fault.empty() || !job.starts) return fault;
+  const int64_t slices = job.starts[job.num_rows];
+  fault = CheckRows("starts", job.starts, job.num_rows, slices);
   if (!fault.empty()) return fault;
-  return CheckRows("positions", job.positions, job.num_rows, job.num_rows);
+  return CheckRows("sources", job.sources, slices, job.total.size / job.width);
 }
 
 }  // namespace tf_accum::gpu

@@ -104,17 +104,22 @@ struct MoveRowsKernel {
   }
 };
 
-// See Layout. The grid has one row for each that is updated.
-template <Rule kRule, typename T>
+// See UpdateJob. The grid has one row for each that is updated.
+template <typename R, typename T>
 struct UpdateRowsKernel {
   RowGrid<T> grid;
   const T* sum;
-  Target<T> target;
+  const T* grad;
+  Target<R, T> target;
   const int64_t* rows;
   const int64_t* positions;
+  const int64_t* starts;
+  const int64_t* sources;
   int64_t num_rows;
   bool all_rows;
+  bool squares_sum;
   Coefficients<T> coefficients;
+  R rule;
 
   template <typename Block>
   TF_ACCUM_KERNEL void Run(Block& block) const {
@@ -127,19 +132,29 @@ struct UpdateRowsKernel {
   }
 
   TF_ACCUM_KERNEL void Update(int64_t i, int64_t column, int count) const {
-    int64_t row = i, position = i;
+    int64_t row = i, group = i;
     if (all_rows) {
       const int64_t last = FirstAbove(rows, num_rows, row) - 1;
-      position = last >= 0 && rows[last] == row ? positions[last] : -1;
+      group = last >= 0 && rows[last] == row ? positions[last] : -1;
     } else {
       row = rows[i];
     }
-    Pack<T> total{};
-    if (position >= 0) {
-      total = Load<kLanes<T>>(sum + position * grid.width + column, count);
+    const bool listed = group >= 0 && starts;
+    const int64_t begin = listed ? starts[group] : group;
+    const int64_t end = listed ? starts[group + 1] : group + 1;
+    Gradients<T> gradients{};
+    for (int64_t k = begin; k < end; ++k) {
+      Pack<T> total{};
+      if (group >= 0) {
+        const int64_t from = (listed ? sources[k] : k) * grid.width + column;
+        total = LoadTotal(Offset(sum, from), Offset(grad, from),
+                          coefficients.scale, count);
+      }
+      gradients.Include(coefficients, total, target.factor, k == begin,
+                        squares_sum);
     }
-    UpdatePack<kRule>(coefficients, total, target, row * grid.width + column,
-                      count);
+    UpdatePack(rule, coefficients, gradients, target, row * grid.width + column,
+               count);
   }
 };
 

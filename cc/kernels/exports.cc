@@ -25,7 +25,7 @@ extern "C" {
 // the interface, there too, whenever the package comes to need a newer library.
 extern const char tf_accum_stamp[] =
     "tf_accum stamp: tensorflow=" TF_ACCUM_RELEASE
-    " graph_def=" TF_ACCUM_GRAPH_DEF " interface=1";
+    " graph_def=" TF_ACCUM_GRAPH_DEF " interface=2";
 
 bool tf_accum_has_gpu_kernels() {
 #ifdef TF_ACCUM_WITH_CUDA

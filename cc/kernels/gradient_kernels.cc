@@ -2,6 +2,7 @@
 
 #include "cc/kernels/arguments.h"
 #include "cc/kernels/variables.h"
+#include "cc/rules/rules.h"
 
 namespace tf_accum {
 namespace {
@@ -131,16 +132,15 @@ template <typename Target>
 class UpdateKernel : public MicroBatchKernel {
  public:
   explicit UpdateKernel(tf::OpKernelConstruction* ctx) : MicroBatchKernel(ctx) {
-    std::string rule, clip;
-    OP_REQUIRES_OK(ctx, ctx->GetAttr("rule", &rule));
+    std::string clip;
+    OP_REQUIRES_OK(ctx, ctx->GetAttr("rule", &rule_));
     OP_REQUIRES_OK(ctx, ctx->GetAttr("clip", &clip));
     OP_REQUIRES_OK(ctx, ctx->GetAttr("decay", &decay_));
     OP_REQUIRES_OK(ctx, ctx->GetAttr("skip_non_finite", &skip_non_finite_));
     OP_REQUIRES_OK(ctx, ctx->GetAttr("flush", &flush_));
-    rule_ = rule == "adam"       ? Rule::kAdam
-            : rule == "nesterov" ? Rule::kNesterov
-            : rule == "momentum" ? Rule::kMomentum
-                                 : Rule::kSgd;
+    OP_REQUIRES_OK(ctx, ctx->GetAttr("average", &average_));
+    OP_REQUIRES_OK(ctx, ctx->GetAttr("lazy", &lazy_));
+    OP_REQUIRES_OK(ctx, ctx->GetAttr("keep_slices", &keep_slices_));
     clip_ = clip == "value"         ? Clip::kValue
             : clip == "norm"        ? Clip::kNorm
             : clip == "global_norm" ? Clip::kGlobalNorm
@@ -166,7 +166,7 @@ class UpdateKernel : public MicroBatchKernel {
     TF_RETURN_IF_ERROR(ctx->input_list("slots", &slots));
     const std::vector<TensorSpec>& specs = accumulator.specs();
     const int n = static_cast<int>(specs.size());
-    const int per = rule_ == Rule::kAdam ? 2 : rule_ == Rule::kSgd ? 0 : 1;
+    const int own = rules::FactsOf(request.rule).slots, per = own + average_;
     if (variables.size() != n || slots.size() != per * n ||
         decay_.size() != specs.size()) {
       return BadArgument("Expected ", n, " variables, ", per * n, " slots and ",
@@ -177,14 +177,14 @@ class UpdateKernel : public MicroBatchKernel {
     const auto acquire = [&](const std::vector<bool>& present,
                              std::vector<Parameter>& parameters) {
       for (int i = 0; i < n; ++i) {
-        if (!present[i]) continue;
+        if (!present[i] && !average_) continue;
         Parameter& p = parameters[i];
         p.decay = decay_[i];
         TF_RETURN_IF_ERROR(
             locked.Add(variables[i], "variables", specs[i], &p.variable));
-        for (int k = 0; k < per; ++k) {
+        for (int k = present[i] ? 0 : own; k < per; ++k) {
           TF_RETURN_IF_ERROR(locked.Add(slots[k * n + i], "slots", specs[i],
-                                        k == 0 ? &p.m : &p.v));
+                                        k < own ? &p.slots[k] : &p.average));
         }
       }
       return locked.Lock();
@@ -216,13 +216,16 @@ class UpdateKernel : public MicroBatchKernel {
       return BadArgument("iteration must be 0 or more, but is ", rule.step,
                          ".");
     }
-    if (values.size() != 5) {
+    if (values.size() != (average_ ? 7 : 5)) {
       return BadArgument(
           "hyperparameters must be [beta_1, beta_2, epsilon, weight_decay, "
-          "clip limit], but has ",
-          values.size(), " entries.");
+          "clip limit",
+          average_ ? ", the average's momentum, updates between overwrites"
+                   : "",
+          "], but has ", values.size(), " entries.");
     }
-    rule.rule = rule_;
+    if (average_) request->averaging = Averaging{values[5], values[6]};
+    rule.name = rule_;
     rule.step = Next(rule.step);
     rule.beta_1 = values[0];
     rule.beta_2 = values[1];
@@ -232,14 +235,19 @@ class UpdateKernel : public MicroBatchKernel {
     request->clip = clip_;
     request->skip_non_finite = skip_non_finite_;
     request->measure = measure_;
+    request->lazy = lazy_;
+    request->keep_slices = keep_slices_;
     return absl::OkStatus();
   }
 
-  Rule rule_ = Rule::kSgd;
+  std::string rule_;
   Clip clip_ = Clip::kNone;
   std::vector<bool> decay_;
   bool skip_non_finite_ = false;
   bool flush_ = false;
+  bool average_ = false;
+  bool lazy_ = false;
+  bool keep_slices_ = false;
 };
 TF_ACCUM_REGISTER("AccumulatorUpdate", UpdateKernel,
                   TF_ACCUM_MICRO_BATCH_ON_HOST.HostMemory("steps")

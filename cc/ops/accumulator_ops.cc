@@ -1,8 +1,10 @@
 // The ops and their shape functions. docs/ops.md says what each one does.
 
 #include <initializer_list>
+#include <string>
 #include <vector>
 
+#include "cc/rules/rules.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
 
@@ -76,6 +78,14 @@ REGISTER_OP("TfAccum>AccumulatorApply")
     .SetIsStateful()
     .SetShapeFn(Shapes({"handle", "local_step", "weight", "scale"}));
 
+std::string RuleAttribute() {
+  std::string names;
+  for (std::string_view name : rules::Names()) {
+    names.append(names.empty() ? "'" : ", '").append(name).append("'");
+  }
+  return "rule: {" + names + "}";
+}
+
 REGISTER_OP("TfAccum>AccumulatorUpdate")
     .Input("handle: resource")
     .TF_ACCUM_MICRO_BATCH.Input("steps: int64")
@@ -93,11 +103,14 @@ REGISTER_OP("TfAccum>AccumulatorUpdate")
     .Output("window_squared_norm: double")
     .Attr("N: int >= 0")
     .Attr("M: int >= 0")
-    .Attr("rule: {'sgd', 'momentum', 'nesterov', 'adam'}")
+    .Attr(RuleAttribute())
     .Attr("decay: list(bool) >= 0")
     .Attr("clip: {'none', 'value', 'norm', 'global_norm'} = 'none'")
     .Attr("skip_non_finite: bool = false")
     .Attr("flush: bool = false")
+    .Attr("average: bool = false")
+    .Attr("lazy: bool = false")
+    .Attr("keep_slices: bool = false")
     .SetIsStateful()
     .SetShapeFn(Shapes({"handle", "weight", "scale", "steps",
                         "weight_per_update", "iteration", "learning_rate",

@@ -6,6 +6,8 @@
 #include <numeric>
 #include <utility>
 
+#include "cc/rules/rules.h"
+
 namespace tf_accum {
 namespace {
 
@@ -22,11 +24,23 @@ Status CheckRule(const UpdateRule& rule) {
       return Invalid(name, " must be finite, but is ", value, ".");
     }
   }
-  const auto is_rate = [](double beta) { return beta >= 0 && beta < 1; };
-  if (rule.rule == Rule::kAdam &&
-      !(is_rate(rule.beta_1) && is_rate(rule.beta_2))) {
-    return Invalid("Adam's beta_1 and beta_2 must be in [0, 1), but are ",
-                   rule.beta_1, " and ", rule.beta_2, ".");
+  const std::string fault = rules::FactsOf(rule).fault;
+  return fault.empty() ? Status{} : Invalid(fault);
+}
+
+Status CheckAveraging(const Averaging& averaging) {
+  if (!(averaging.momentum >= 0 && averaging.momentum <= 1)) {
+    return Invalid(
+        "The average's momentum, hyperparameters[5], must be in [0, 1], but "
+        "is ",
+        averaging.momentum, ".");
+  }
+  const double every = averaging.overwrite_every;
+  if (!(every >= 0 && std::fmod(every, 1) == 0)) {
+    return Invalid(
+        "The updates between overwrites, hyperparameters[6], must be a whole "
+        "number, 0 or more, but are ",
+        every, ".");
   }
   return {};
 }
@@ -47,6 +61,7 @@ Status CheckRequest(const UpdateRequest& request, const Window& window) {
                    request.loss_scale, ".");
   }
   TF_ACCUM_TRY(CheckRule(request.rule));
+  if (request.averaging) TF_ACCUM_TRY(CheckAveraging(*request.averaging));
   if (request.clip != Clip::kNone && !(request.clip_limit > 0)) {
     return Invalid(
         "The clipping limit, hyperparameters[4], must be positive, but is ",
@@ -69,36 +84,73 @@ Status CheckRequest(const UpdateRequest& request, const Window& window) {
   return request.batch ? window.Check(*request.batch) : Status{};
 }
 
-// `storage` keeps the sorted rows alive.
-UpdateJob MakeJob(const Slot& slot, const void* last_gradient,
-                  const Parameter& parameter, Rule rule,
-                  std::deque<std::vector<int64_t>>* storage) {
+// Sums have lost the bounds between their slices.
+Status CheckSlicesStayApart(const MicroBatch& batch, const Window& window,
+                            bool full) {
+  for (size_t i = 0; i < window.slots().size(); ++i) {
+    const Slot& slot = window.slots()[i];
+    if (batch.gradients[i].kind == Kind::kSparse &&
+        !(full && slot.kind() == Kind::kNone)) {
+      return Invalid(
+          "keep_slices needs a sparse gradient to be alone in its window, but "
+          "gradient ",
+          slot.spec().label,
+          full ? " comes after another." : " does not fill it.");
+    }
+  }
+  return {};
+}
+
+// The lists that a sparse job points to.
+struct RowLists {
+  RowGroups groups;
+  std::vector<int64_t> rows, positions;
+};
+
+// `last` is the micro-batch's gradient if the slot has not been given it.
+Total TotalOf(const Slot& slot, const Gradient* last) {
+  if (!last) return {slot.sums(), nullptr, slot.size(), slot.spec().dtype};
+  const bool sparse = last->kind == Kind::kSparse;
+  return {sparse ? nullptr : slot.sums(), last->values, Elements(last->shape),
+          slot.spec().dtype};
+}
+
+// `storage` keeps the job's lists alive.
+UpdateJob MakeJob(const UpdateRequest& request, bool ignores_zeros,
+                  const Slot& slot, const Gradient* last,
+                  const Parameter& parameter, std::deque<RowLists>* storage) {
   const Shape& shape = *slot.spec().shape;
   UpdateJob job{};
   job.size = Elements(shape);
-  job.total = {slot.sums(), last_gradient, job.size, slot.spec().dtype};
+  job.total = TotalOf(slot, last);
   job.variable = parameter.variable;
-  job.m = parameter.m;
-  job.v = parameter.v;
+  job.slots = parameter.slots;
   job.decay = parameter.decay;
   job.layout = Layout::kDense;
-  if (slot.kind() != Kind::kSparse) return job;
-  job.total.size = slot.size();
-  job.num_rows = slot.index().size();
-  job.width = slot.width();
+  if ((last ? last->kind : slot.kind()) != Kind::kSparse) return job;
+  RowLists& lists = storage->emplace_back();
+  if (last) {
+    lists.groups = GroupByRow(last->indices);
+    job.starts = lists.groups.starts.data();
+    job.sources = lists.groups.sources.data();
+    // Keras's clipping by the global norm gives a dense gradient.
+    job.squares_sum = request.clip == Clip::kGlobalNorm;
+  }
+  const std::vector<int64_t>& rows =
+      last ? lists.groups.targets : slot.index().rows();
+  job.num_rows = rows.size();
+  job.width = Elements(shape, 1);
   job.variable_rows = shape[0];
-  if (rule == Rule::kSgd && !parameter.decay) {
+  if (request.lazy || (ignores_zeros && !parameter.decay)) {
     job.layout = Layout::kListedRows;
-    job.size = slot.size();
-    job.rows = slot.index().rows().data();
+    job.size = job.num_rows * job.width;
+    job.rows = rows.data();
   } else {
     // Moments and decay move a row even when its gradient is zero.
     job.layout = Layout::kAllRows;
-    std::vector<int64_t>& rows = storage->emplace_back();
-    std::vector<int64_t>& positions = storage->emplace_back();
-    slot.index().Sorted(&rows, &positions);
-    job.rows = rows.data();
-    job.positions = positions.data();
+    SortRows(rows, &lists.rows, &lists.positions);
+    job.rows = lists.rows.data();
+    job.positions = lists.positions.data();
   }
   return job;
 }
@@ -111,10 +163,14 @@ double ClipFactor(const UpdateRequest& request, double norm) {
   return norm <= request.clip_limit ? 1 : request.clip_limit / norm;
 }
 
+double Sum(const std::vector<double>& terms) {
+  return std::accumulate(terms.begin(), terms.end(), 0.0);
+}
+
 // Sets each job's factor, and the result's norm and outcome.
 void Measure(Backend& backend, const UpdateRequest& request,
-             const UpdateRule& rule, std::vector<UpdateJob>& jobs,
-             UpdateResult* result) {
+             const Window& window, const UpdateRule& rule,
+             std::vector<UpdateJob>& jobs, UpdateResult* result) {
   for (UpdateJob& job : jobs) job.factor = 1 / request.loss_scale;
   const bool by_norm =
       request.clip == Clip::kNorm || request.clip == Clip::kGlobalNorm;
@@ -123,7 +179,7 @@ void Measure(Backend& backend, const UpdateRequest& request,
   std::vector<Total> totals;
   for (const UpdateJob& job : jobs) totals.push_back(job.total);
   const std::vector<double> squares = backend.SquaredNorms(totals, rule.scale);
-  const double all = std::accumulate(squares.begin(), squares.end(), 0.0);
+  const double all = Sum(squares);
   const double unit = 1 / (rule.divisor * request.loss_scale);
   result->squared_norm = all * unit * unit;
   if (request.skip_non_finite && !std::isfinite(result->squared_norm)) {
@@ -133,6 +189,29 @@ void Measure(Backend& backend, const UpdateRequest& request,
     const double square = request.clip == Clip::kNorm ? squares[i] : all;
     jobs[i].factor *= ClipFactor(request, std::sqrt(square) * unit);
   }
+  // A measured batch has entered the window, where its repeated rows add up.
+  if (request.measure && request.keep_slices) {
+    totals.clear();
+    for (const Slot& slot : window.slots())
+      totals.push_back(TotalOf(slot, nullptr));
+    result->squared_norm = Sum(backend.SquaredNorms(totals, 0)) * unit * unit;
+  }
+}
+
+void Average(Backend& backend, const UpdateRequest& request,
+             const Window& window, const std::vector<Parameter>& parameters) {
+  std::vector<AverageJob> jobs;
+  jobs.reserve(parameters.size());
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const TensorSpec& spec = window.slots()[i].spec();
+    jobs.push_back({parameters[i].variable, parameters[i].average,
+                    Elements(*spec.shape), spec.dtype});
+  }
+  const int64_t step = request.rule.step;
+  const double every = request.averaging->overwrite_every;
+  // The first update starts each average at its variable.
+  backend.Average(jobs, step == 1 ? 0 : request.averaging->momentum,
+                  every > 0 && std::fmod(step, every) == 0);
 }
 
 }  // namespace
@@ -146,23 +225,34 @@ Status AddAndUpdate(Device& device, const UpdateRequest& request,
                         ? Next(counters.count) >= request.steps ||
                               counters.weight + batch->weight >= request.weight
                         : counters.count > 0;
+  if (batch && request.keep_slices) {
+    TF_ACCUM_TRY(CheckSlicesStayApart(*batch, *window, full));
+  }
   if (!full) {
     if (batch) TF_ACCUM_TRY(window->Add(device, *batch));
     result->counters = counters;
     return {};
   }
 
+  // The update reads the gradients in `last` from the batch itself. Those skip
+  // the window, unless the add is needed to measure them.
   const std::vector<Slot>& slots = window->slots();
-  std::vector<bool> present(slots.size()), fused(slots.size());
+  std::vector<bool> present(slots.size()), skips(slots.size());
+  std::vector<const Gradient*> last(slots.size());
   for (size_t i = 0; i < slots.size(); ++i) {
-    const Kind last = batch ? batch->gradients[i].kind : Kind::kNone;
-    present[i] = slots[i].kind() != Kind::kNone || last != Kind::kNone;
-    fused[i] = last == Kind::kDense && slots[i].kind() != Kind::kSparse &&
-               batch->weight != 0 && !batch->squared_norm;
+    const Kind kind = batch ? batch->gradients[i].kind : Kind::kNone;
+    present[i] = slots[i].kind() != Kind::kNone || kind != Kind::kNone;
+    if (kind == Kind::kNone || batch->weight == 0) continue;
+    if (kind == Kind::kSparse
+            ? request.keep_slices
+            : slots[i].kind() != Kind::kSparse && !batch->squared_norm) {
+      last[i] = &batch->gradients[i];
+      skips[i] = !batch->squared_norm;
+    }
   }
   std::vector<Parameter> parameters(slots.size());
   TF_ACCUM_TRY(request.acquire(present, &parameters));
-  if (batch) TF_ACCUM_TRY(window->Add(device, *batch, fused));
+  if (batch) TF_ACCUM_TRY(window->Add(device, *batch, skips));
 
   UpdateRule rule = request.rule;
   rule.scale = batch ? batch->weight * batch->scale : 0;
@@ -171,20 +261,22 @@ Status AddAndUpdate(Device& device, const UpdateRequest& request,
                         ? request.clip_limit
                         : std::numeric_limits<double>::infinity();
   return window->Commit(device, [&] {
+    const bool ignores_zeros = rules::FactsOf(rule).ignores_zeros;
     std::vector<UpdateJob> jobs;
     jobs.reserve(slots.size());
-    std::deque<std::vector<int64_t>> storage;
+    std::deque<RowLists> storage;
     for (size_t i = 0; i < slots.size(); ++i) {
       if (!present[i]) continue;
-      jobs.push_back(MakeJob(slots[i],
-                             fused[i] ? batch->gradients[i].values : nullptr,
-                             parameters[i], rule.rule, &storage));
+      jobs.push_back(MakeJob(request, ignores_zeros, slots[i], last[i],
+                             parameters[i], &storage));
     }
     result->counters = counters;
     result->outcome = Outcome::kUpdated;
-    Measure(device.backend(), request, rule, jobs, result);
+    Backend& backend = device.backend();
+    Measure(backend, request, *window, rule, jobs, result);
     if (result->outcome == Outcome::kUpdated) {
-      device.backend().Update(jobs, rule);
+      backend.Update(jobs, rule);
+      if (request.averaging) Average(backend, request, *window, parameters);
     }
     window->Advance();
   });

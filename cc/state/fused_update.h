@@ -5,7 +5,9 @@
 #ifndef TF_ACCUM_CC_STATE_FUSED_UPDATE_H_
 #define TF_ACCUM_CC_STATE_FUSED_UPDATE_H_
 
+#include <array>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "cc/state/window.h"
@@ -16,12 +18,18 @@ namespace tf_accum {
 // in the window. The caller keeps them locked and unshared.
 struct Parameter {
   void* variable = nullptr;
-  void* m = nullptr;
-  void* v = nullptr;
+  std::array<void*, kMaxSlots> slots{};
+  void* average = nullptr;
   bool decay = false;
 };
 
 enum class Clip { kNone, kValue, kNorm, kGlobalNorm };
+
+// The moving average of every variable, taken after each update.
+struct Averaging {
+  double momentum;
+  double overwrite_every;  // Updates; 0 for never.
+};
 
 struct UpdateRequest {
   // Null to update with whatever the window holds.
@@ -36,8 +44,15 @@ struct UpdateRequest {
   double loss_scale = 1;  // The gradients were multiplied by this.
   bool skip_non_finite = false;
   bool measure = false;
+  std::optional<Averaging> averaging;
+  // Whether the rows that a sparse gradient lacks stay, whatever the rule.
+  bool lazy = false;
+  // Whether the batch's slices are clipped and squared one by one, as Keras
+  // does with them. It must then be all that the window gets of those tensors.
+  bool keep_slices = false;
 
   // Called only when the window is full, with which tensors have a gradient.
+  // The others need only a variable and an average, and only for averaging.
   std::function<Status(const std::vector<bool>&, std::vector<Parameter>*)>
       acquire;
 };

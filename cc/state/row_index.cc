@@ -65,13 +65,37 @@ void RowIndex::Reserve(int64_t count) {
   }
 }
 
-std::vector<int64_t> RowIndex::Find(const std::vector<int64_t>& rows) const {
-  std::vector<int64_t> positions(rows.size(), -1);
-  for (size_t i = 0; i < rows.size() && !rows_.empty(); ++i) {
+RowGroups RowIndex::Group(const std::vector<int64_t>& rows) {
+  const int64_t count = static_cast<int64_t>(rows.size());
+  Reserve(size() + count);
+  groups_.resize(table_.size() / 4);
+  RowGroups result{std::vector<int64_t>(count), std::vector<int64_t>(count + 1),
+                   std::vector<int64_t>(count)};
+  auto& [targets, starts, sources] = result;
+  std::vector<int64_t> group(count);
+  int64_t groups = 0;
+  for (int64_t i = 0; i < count; ++i) {
     PrefetchAhead(rows, i);
-    positions[i] = PositionOf(table_[Probe(rows[i], Hash(rows[i]))]);
+    const int64_t known = size(), position = Insert(rows[i]);
+    int64_t& g = groups_[position];
+    if (position == known || g >= groups || targets[g] != position) {
+      targets[g = groups++] = position;
+    }
+    ++starts[group[i] = g];
   }
-  return positions;
+  targets.resize(groups);
+  starts.resize(groups + 1);
+  // Counts, then ends; filling each group backwards turns the ends into starts.
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  for (int64_t i = count - 1; i >= 0; --i) sources[--starts[group[i]]] = i;
+  return result;
+}
+
+// No probe for an earlier row passes the entry of a later one.
+void RowIndex::Truncate(int64_t count) {
+  for (; size() > count; rows_.pop_back()) {
+    table_[Probe(rows_.back(), Hash(rows_.back()))] = 0;
+  }
 }
 
 void RowIndex::Clear() {
@@ -85,19 +109,19 @@ void RowIndex::Clear() {
 
 // One pass deals the rows into buckets by their highest bits. Evenly spread
 // rows then leave buckets that fit in the cache, where the other passes run.
-void RowIndex::Sorted(std::vector<int64_t>* rows,
-                      std::vector<int64_t>* positions) const {
-  const size_t count = rows_.size();
+void SortRows(const std::vector<int64_t>& given, std::vector<int64_t>* rows,
+              std::vector<int64_t>* positions) {
+  const size_t count = given.size();
   *rows = HugeVector<int64_t>(count, 0);
   *positions = HugeVector<int64_t>(count, 0);
   if (count == 0) return;
-  const int bits = BitsOf(*std::max_element(rows_.begin(), rows_.end()));
+  const int bits = BitsOf(*std::max_element(given.begin(), given.end()));
   const int high = std::min({bits, BitsOf(count / kBucketRows), kDigitBits});
   const int low = bits - high;
   const Starts starts = Deal(
-      count, high, [&](size_t i) { return rows_[i] >> low; },
+      count, high, [&](size_t i) { return given[i] >> low; },
       [&](size_t from, size_t to) {
-        (*rows)[to] = rows_[from];
+        (*rows)[to] = given[from];
         (*positions)[to] = from;
       });
   for (size_t i = 0; i + 1 < starts.size(); ++i) {
@@ -106,22 +130,11 @@ void RowIndex::Sorted(std::vector<int64_t>* rows,
   }
 }
 
-RowGroups::RowGroups(const std::vector<int64_t>& indices)
-    : sources(indices.size()) {
-  const int64_t count = static_cast<int64_t>(indices.size());
+RowGroups GroupByRow(const std::vector<int64_t>& rows) {
   RowIndex index;
-  index.Reserve(count);
-  std::vector<int64_t> group(count);
-  for (int64_t i = 0; i < count; ++i) {
-    index.PrefetchAhead(indices, i);
-    group[i] = index.Insert(indices[i]);
-  }
-  rows = index.rows();
-  // Counts, then ends; filling each group backwards turns the ends into starts.
-  starts.assign(rows.size() + 1, 0);
-  for (int64_t g : group) ++starts[g];
-  std::partial_sum(starts.begin(), starts.end(), starts.begin());
-  for (int64_t i = count - 1; i >= 0; --i) sources[--starts[group[i]]] = i;
+  RowGroups groups = index.Group(rows);
+  groups.targets = index.rows();
+  return groups;
 }
 
 }  // namespace tf_accum

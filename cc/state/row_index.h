@@ -10,6 +10,14 @@
 
 namespace tf_accum {
 
+// One sparse gradient's entries, grouped by row. Group g is the entries
+// sources[starts[g]] ... sources[starts[g + 1] - 1], in their given order.
+struct RowGroups {
+  std::vector<int64_t> targets;  // Where each group goes.
+  std::vector<int64_t> starts;
+  std::vector<int64_t> sources;
+};
+
 class RowIndex {
  public:
   int64_t size() const { return static_cast<int64_t>(rows_.size()); }
@@ -19,8 +27,12 @@ class RowIndex {
   // Makes room for `count` rows in all, so that Insert does not allocate.
   void Reserve(int64_t count);
 
-  // The position of each of `rows`, or -1.
-  std::vector<int64_t> Find(const std::vector<int64_t>& rows) const;
+  // Inserts the rows that are new, and has each row's position as its target.
+  // If memory runs out, nothing is inserted.
+  RowGroups Group(const std::vector<int64_t>& rows);
+
+  // Forgets the rows from position `count` on.
+  void Truncate(int64_t count);
 
   // The position of `row`, which is added if it is new. Needs room.
   int64_t Insert(int64_t row) {
@@ -33,19 +45,8 @@ class RowIndex {
     return PositionOf(entry);
   }
 
-  // In a loop over `rows` that is at `i`, starts to load the entry of a later
-  // one. A large table is outside the cache, and each entry at a random place.
-  void PrefetchAhead(const std::vector<int64_t>& rows, size_t i) const {
-    if (i + 16 >= rows.size()) return;
-    __builtin_prefetch(&table_[Hash(rows[i + 16]) >> shift_]);
-  }
-
   // Keeps the memory for the next window, unless most of it went unused.
   void Clear();
-
-  // The rows in ascending order, and the position of each.
-  void Sorted(std::vector<int64_t>* rows,
-              std::vector<int64_t>* positions) const;
 
  private:
   // An entry is 0, or a position + 1 in this many bits and, above them, bits of
@@ -62,6 +63,13 @@ class RowIndex {
     return (hash ^ (hash >> 32)) * 0xd6e8feb86659fd93u;
   }
 
+  // In a loop over `rows` that is at `i`, starts to load the entry of a later
+  // one. A large table is outside the cache, and each entry at a random place.
+  void PrefetchAhead(const std::vector<int64_t>& rows, size_t i) const {
+    if (i + 16 >= rows.size()) return;
+    __builtin_prefetch(&table_[Hash(rows[i + 16]) >> shift_]);
+  }
+
   // Where `row` is in the table, or would go.
   size_t Probe(int64_t row, uint64_t hash) const {
     for (size_t at = hash >> shift_;; at = (at + 1) & (table_.size() - 1)) {
@@ -75,18 +83,17 @@ class RowIndex {
   std::vector<int64_t> rows_;
   std::vector<uint64_t> table_;  // A power of two in size.
   int shift_ = 0;
+  // The group that each position had in some call of Group. It is this call's
+  // only if that group's target agrees, so nothing need be cleared.
+  std::vector<int64_t> groups_;
 };
 
-// One sparse gradient's entries, grouped by row. Group g is the entries
-// sources[starts[g]] ... sources[starts[g + 1] - 1], in their given order.
-struct RowGroups {
-  RowGroups() = default;
-  explicit RowGroups(const std::vector<int64_t>& indices);
+// Gives `given` in ascending order, and the position that each row had there.
+void SortRows(const std::vector<int64_t>& given, std::vector<int64_t>* rows,
+              std::vector<int64_t>* positions);
 
-  std::vector<int64_t> rows;
-  std::vector<int64_t> starts;
-  std::vector<int64_t> sources;
-};
+// Groups whose targets are the rows themselves.
+RowGroups GroupByRow(const std::vector<int64_t>& rows);
 
 }  // namespace tf_accum
 

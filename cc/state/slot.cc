@@ -100,18 +100,14 @@ Status Slot::PlanAdd(Device& device, const Gradient& gradient, double weight,
 
 Status Slot::PlanSparseAdd(Device& device, const Gradient& gradient,
                            AddPlan* plan) {
-  plan->groups = RowGroups(gradient.indices);
-  const std::vector<int64_t>& rows = plan->groups.rows;
   if (kind_ == Kind::kDense) {
-    plan->targets = rows;
+    plan->groups = GroupByRow(gradient.indices);
     return {};
   }
-  plan->targets = index_.Find(rows);
-  int64_t count = index_.size();
-  for (int64_t& target : plan->targets) {
-    if (target < 0) target = count++;
-  }
-  index_.Reserve(count);
+  plan->first_new = index_.size();
+  plan->pending = &index_;
+  plan->groups = index_.Group(gradient.indices);
+  const int64_t count = index_.size();
   if (per_row_ && static_cast<int64_t>(row_weights_.capacity()) < count) {
     row_weights_.reserve(2 * count);
   }
@@ -157,28 +153,25 @@ void Slot::AddSparse(Backend& backend, const Gradient& gradient, double weight,
     shape_[0] = spec_.shape ? (*spec_.shape)[0] : -1;
   }
   const RowGroups& groups = plan.groups;
-  if (groups.rows.empty()) return;
-  int64_t first_new = kMaxInt64, sum_rows = shape_[0];
+  plan.pending = nullptr;
+  if (groups.targets.empty()) return;
+  int64_t sum_rows = shape_[0];
   if (kind_ == Kind::kSparse) {
     if (plan.buffer) {
-      backend.Divide({{sums(), plan.buffer->data(), size(), 1, sum_type()}});
+      backend.Divide({{sums(), plan.buffer->data(), plan.first_new * width(), 1,
+                       sum_type()}});
       row_sums_ = std::move(plan.buffer);
-    }
-    first_new = index_.size();
-    for (size_t i = 0; i < groups.rows.size(); ++i) {
-      index_.PrefetchAhead(groups.rows, i);
-      if (plan.targets[i] >= first_new) index_.Insert(groups.rows[i]);
     }
     sum_rows = index_.size();
     if (per_row_) {
       row_weights_.resize(sum_rows);
-      for (int64_t target : plan.targets) row_weights_[target] += weight;
+      for (int64_t target : groups.targets) row_weights_[target] += weight;
     }
   }
   backend.AddRows(
-      {gradient.values, const_cast<void*>(sums()), plan.targets.data(),
+      {gradient.values, const_cast<void*>(sums()), groups.targets.data(),
        groups.starts.data(), groups.sources.data(),
-       static_cast<int64_t>(groups.rows.size()), width(), first_new,
+       static_cast<int64_t>(groups.targets.size()), width(), plan.first_new,
        gradient.shape[0], sum_rows, spec_.dtype},
       scale, squared_norm);
 }
@@ -215,7 +208,7 @@ Status Slot::PlanTake(Device& device, Kind wanted, TakePlan* plan,
     taken->rows.resize(shape_[0]);
     std::iota(taken->rows.begin(), taken->rows.end(), 0);
   } else if (plan->sparse) {
-    index_.Sorted(&taken->rows, &plan->positions);
+    SortRows(index_.rows(), &taken->rows, &plan->positions);
     taken->shape[0] = index_.size();
     if (per_row_) {
       for (int64_t i : plan->positions) {

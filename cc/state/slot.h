@@ -3,8 +3,8 @@
 //
 // A Slot owns its buffers and keeps them from one window to the next. It is not
 // thread-safe. Changes come in two phases, so that a window can refuse a whole
-// micro-batch: Plan* does all that can fail and changes nothing that can be
-// observed, and the matching second phase cannot fail.
+// micro-batch: Plan* does all that can fail and changes nothing that
+// outlasts its plan, and the matching second phase cannot fail.
 
 #ifndef TF_ACCUM_CC_STATE_SLOT_H_
 #define TF_ACCUM_CC_STATE_SLOT_H_
@@ -57,7 +57,16 @@ class Slot {
   struct AddPlan {
     BufferPtr buffer;  // A new buffer to move to, if one is needed.
     RowGroups groups;
-    std::vector<int64_t> targets;
+    // Grouping puts the new rows, from `first_new` on, into the slot's index.
+    // Unless they are then added, they leave it when the plan goes.
+    RowIndex* pending = nullptr;
+    int64_t first_new = kMaxInt64;
+
+    AddPlan() = default;
+    AddPlan(const AddPlan&) = delete;
+    ~AddPlan() {
+      if (pending) pending->Truncate(first_new);
+    }
   };
 
   struct TakePlan {

@@ -84,9 +84,9 @@ void CheckTake(RandomWindow& window, int64_t required, double timeout) {
   });
 }
 
-void CheckUpdate(RandomWindow& window, Device& device, Rule rule) {
+void CheckUpdate(RandomWindow& window, Device& device) {
   const MicroBatch batch = window.NextBatch();
-  UpdateRequest request = window.Request(rule);
+  UpdateRequest request = window.Request();
   request.batch = &batch;
   request.steps = 1;
   request.measure = true;
@@ -110,7 +110,7 @@ void CheckAccumulator(uint64_t seed, Pool& pool) {
   FailEachAllocation(window, [&] {
     return [&] { return early.RestoreInto(*window.accumulator).code; };
   });
-  CheckUpdate(window, device, static_cast<Rule>(seed % 4));
+  CheckUpdate(window, device);
 }
 
 }  // namespace

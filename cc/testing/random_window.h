@@ -9,6 +9,7 @@
 #include <random>
 #include <vector>
 
+#include "cc/rules/rules.h"
 #include "cc/testing/calls.h"
 
 namespace tf_accum::testing {
@@ -68,28 +69,26 @@ class RandomWindow {
 
   double divisor() const { return weight > 0 ? weight : 1; }
 
-  // A request for `rule`, on variables and slots that start at 1.
-  UpdateRequest Request(Rule rule) {
+  // A request for any rule, on variables, slots and averages that start at 1.
+  UpdateRequest Request() {
     state.clear();
     for (const TensorSpec& spec : specs) {
       const Numbers ones(Elements(*spec.shape), 1);
-      for (int k = 0; k < 3; ++k) state.push_back(Encode(spec.dtype, ones));
+      for (int k = 0; k < kState; ++k)
+        state.push_back(Encode(spec.dtype, ones));
     }
     UpdateRequest request;
     request.weight = kInfinity;
-    request.rule.rule = rule;
-    request.rule.learning_rate = 0.5;
-    request.rule.weight_decay = 0.5;
-    request.rule.beta_1 = 0.5;
-    request.rule.beta_2 = 0.75;
-    request.rule.step = 1;
-    request.acquire = [this, rule](const auto&, auto* parameters) {
+    request.rule = {
+        random_.Pick(rules::Names()), 0.5, 0.5, 0.5, 0.75, 1, 0, 2, 0, 0};
+    if (random_.Below(2)) request.averaging = Averaging{0.25, 3};
+    const int slots = rules::FactsOf(request.rule).slots;
+    request.acquire = [this, slots](const auto&, auto* parameters) {
       for (size_t i = 0; i < specs.size(); ++i) {
-        (*parameters)[i] = {
-            state[3 * i]->data(),
-            rule != Rule::kSgd ? state[3 * i + 1]->data() : nullptr,
-            rule == Rule::kAdam ? state[3 * i + 2]->data() : nullptr,
-            Decays(i)};
+        const BufferPtr* own = &state[kState * i];
+        Parameter& p = (*parameters)[i];
+        p = {own[0]->data(), {}, own[1]->data(), Decays(i)};
+        for (int k = 0; k < slots; ++k) p.slots[k] = own[2 + k]->data();
       }
       return Status{};
     };
@@ -103,7 +102,9 @@ class RandomWindow {
   std::vector<Numbers> sums;
   std::vector<bool> present;
   double weight = 0;
-  std::vector<BufferPtr> state;  // Variable, m and v for each tensor.
+  // For each tensor, its variable, its average and its slots.
+  static constexpr int kState = 2 + kMaxSlots;
+  std::vector<BufferPtr> state;
 
  private:
   Gradient NextGradient(size_t i, double batch_weight) {

@@ -51,24 +51,8 @@ void CheckTake(RandomWindow& window, Random& random, Pool& pool) {
   }
 }
 
-// One step from variable = m = v = 1, with the settings of Request.
-double Stepped(Rule rule, double g, bool decay) {
-  const double start = decay ? 0.75 : 1, velocity = 0.5 - 0.5 * g;
-  switch (rule) {
-    case Rule::kSgd:
-      return start - 0.5 * g;
-    case Rule::kMomentum:
-      return start + velocity;
-    case Rule::kNesterov:
-      return start + 0.5 * velocity - 0.5 * g;
-    default:
-      return start - 0.25 * (1 + g) / std::sqrt(0.75 + 0.25 * g * g);
-  }
-}
-
 void CheckUpdate(RandomWindow& window, Random& random, Device& device) {
-  const Rule rule = static_cast<Rule>(random.Below(4));
-  UpdateRequest request = window.Request(rule);
+  UpdateRequest request = window.Request();
   MicroBatch batch;
   if (random.Below(4)) request.batch = &(batch = window.NextBatch());
   request.steps = 1;
@@ -78,14 +62,24 @@ void CheckUpdate(RandomWindow& window, Random& random, Device& device) {
   TF_ACCUM_CHECK(result.outcome == Outcome::kUpdated);
   double squared_norm = 0;
   for (size_t i = 0; i < window.specs.size(); ++i) {
-    const Numbers actual = Decode(window.specs[i].dtype, window.state[3 * i]);
-    for (size_t k = 0; k < actual.size(); ++k) {
-      const double g = window.sums[i][k] / window.divisor();
-      const double expected =
-          window.present[i] ? Stepped(rule, g, window.Decays(i)) : 1;
-      TF_ACCUM_CHECK(std::abs(actual[k] - expected) < 1e-4);
-      if (request.measure) squared_norm += g * g;
-    }
+    const BufferPtr* state = &window.state[RandomWindow::kState * i];
+    const Numbers actual = Decode(window.specs[i].dtype, state[0]);
+    const Numbers average = Decode(window.specs[i].dtype, state[1]);
+    rules::With<double>(request.rule, [&](auto rule) {
+      for (size_t k = 0; k < actual.size(); ++k) {
+        const double g = window.sums[i][k] / window.divisor();
+        double expected = 1, slots[kMaxSlots];
+        std::fill_n(slots, kMaxSlots, 1);
+        if (window.present[i]) {
+          if (window.Decays(i)) expected = 0.75;
+          rule.Step(g, g * g, expected, slots);
+        }
+        const double mean = request.averaging ? 0.25 + 0.75 * expected : 1;
+        TF_ACCUM_CHECK(std::abs(actual[k] - expected) < 1e-4);
+        TF_ACCUM_CHECK(std::abs(average[k] - mean) < 1e-4);
+        if (request.measure) squared_norm += g * g;
+      }
+    });
   }
   TF_ACCUM_CHECK(std::abs(result.squared_norm - squared_norm) <=
                  1e-9 * squared_norm);

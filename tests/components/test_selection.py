@@ -125,11 +125,10 @@ def patched():
     [
         (optimizers.AdamW, {}, "FusedAdam", "not GenericUpdate: FusedAdam is preferred"),
         (lambda: optimizers.LossScaleOptimizer(optimizers.SGD()), {}, "FusedSgd", "own Adam"),
-        (optimizers.Lion, {}, "GenericUpdate", "only Keras's own SGD"),
+        (optimizers.Nadam, {}, "GenericUpdate", "only Keras's own SGD"),
         (OwnAdam, {}, "GenericUpdate", "only Keras's own Adam and AdamW"),
         (patched, {}, "GenericUpdate", "update_step has been replaced"),
-        (lambda: optimizers.Adam(amsgrad=True), {}, "GenericUpdate", "amsgrad"),
-        (lambda: optimizers.SGD(use_ema=True), {}, "GenericUpdate", "use_ema"),
+        (lambda: optimizers.Adam(amsgrad=True), {}, "FusedAdam", "LazyAdam: it changes the result"),
         (optimizers.SGD, {"constraint": tf.abs}, "GenericUpdate", "v has a constraint"),
         (optimizers.SGD, {"dtype": tf.bfloat16}, "GenericUpdate", "v is bfloat16"),
     ],

@@ -43,7 +43,7 @@ def test_fit_with_masks_clipping_and_leftovers(replicas):
         model = tagger()
         model.compile(clipping(), LOSS)
     fit(tf_accum.accumulate(model, 4), data, 4, epochs=2)
-    assert model.optimizer.components == ("NativeAccumulator", "ReplicatedUpdate")
+    assert model.optimizer.components == ("NativeAccumulator", "FusedAdam")
     assert_same_weights(model, large_batches(lambda: tagger(True), clipping, LOSS, data, epochs=2))
 
 

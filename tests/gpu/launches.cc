@@ -73,14 +73,15 @@ auto Updating(bool sparse_last) {
   return [=](Backend& backend) {
     UpdateJob job{};
     job.total = {kBase, nullptr, 6144, DType::kFloat32};
-    job.variable = job.m = job.v = kBase;
+    job.variable = kBase;
+    job.slots = {kBase, kBase};
     job.size = job.width = 6144;
     job.num_rows = job.variable_rows = 1;
     const int64_t row = 0;
     job.rows = &row;
     std::vector<UpdateJob> jobs(400, job);
     if (sparse_last) jobs.back().layout = Layout::kListedRows;
-    backend.Update(jobs, {Rule::kAdam, 1, 0, 0.9, 0.9, 1, 1, 1, 1, 1});
+    backend.Update(jobs, {"adam", 1, 0, 0.9, 0.9, 1, 1, 1, 1, 1});
   };
 }
 

@@ -12,10 +12,11 @@ WIDE_ACCESSES = {
     "AddKernel": (10, 6),
     "DivideKernel": (6, 4),
     "NormKernel": (4, 0),
-    "UpdateKernel": (32, 16),
+    "UpdateKernel": (100, 56),
+    "AverageKernel": (4, 4),
     "AddRowsKernel": (10, 6),
     "MoveRowsKernel": (6, 4),
-    "UpdateRowsKernel": (24, 16),
+    "UpdateRowsKernel": (100, 56),
 }
 
 

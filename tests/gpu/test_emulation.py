@@ -5,7 +5,7 @@ import pytest
 from tf_accum.native import toolchain
 
 SOURCES = ("benchmarks/gpu/compare.cc", "tests/gpu/emulated_rig.cc")
-CASES = "add add_rows divide finite move_rows norms update update_rows wrong_rows"
+CASES = "add add_rows average divide finite move_rows norms update update_rows wrong_rows"
 
 
 def test_every_kernel_matches_float64_within_bounds_and_alignment(compile_program, run):

@@ -35,19 +35,22 @@ std::vector<Numbers> Results(uint64_t seed) {
   RandomWindow window(random, updatable);
   std::vector<Numbers> results;
   for (int turn = 0; turn < 3; ++turn) {
-    for (int64_t k = random.Below(4); k >= 0; --k) {
+    const bool updates = updatable && random.Below(3);
+    const bool keeps_slices = updates && random.Below(3) == 0;
+    for (int64_t k = random.Below(4); k >= 0 && !keeps_slices; --k) {
       TF_ACCUM_CHECK(Apply(window, device));
     }
-    if (updatable && random.Below(3)) {
-      UpdateRequest request =
-          window.Request(static_cast<Rule>(random.Below(4)));
+    if (updates) {
+      UpdateRequest request = window.Request();
       const MicroBatch batch = window.NextBatch();
       request.batch = &batch;
       request.steps = 1;
+      request.keep_slices = keeps_slices;
       UpdateResult result;
       TF_ACCUM_CHECK(window.accumulator->Update(device, request, &result));
       for (size_t i = 0; i < window.state.size(); ++i) {
-        results.push_back(Decode(window.specs[i / 3].dtype, window.state[i]));
+        results.push_back(Decode(window.specs[i / RandomWindow::kState].dtype,
+                                 window.state[i]));
       }
       continue;
     }

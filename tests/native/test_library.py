@@ -46,7 +46,7 @@ def test_a_library_from_other_headers_is_refused(content, refusal):
 
 
 def test_a_library_from_another_tf_accum_is_refused(content, refusal):
-    assert "it has interface 0" in refusal(content.replace(b" interface=1\0", b" interface=0\0"))
+    assert "it has interface 0" in refusal(content.replace(b" interface=2\0", b" interface=0\0"))
 
 
 @pytest.mark.parametrize("size", [20, 100_000, -1])
@@ -62,7 +62,7 @@ def test_other_files_are_refused(refusal):
 def test_a_failure_of_the_loader_names_the_fix(tmp_path, monkeypatch):
     path = tmp_path / "library.so"
     graph_def = tf.version.GRAPH_DEF_VERSION
-    path.write_text(f"tf_accum stamp: tensorflow= graph_def={graph_def} interface=1\0")
+    path.write_text(f"tf_accum stamp: tensorflow= graph_def={graph_def} interface=2\0")
     monkeypatch.setenv("TF_ACCUM_LIBRARY", str(path))
     with pytest.raises(native.BuildError, match=r"cannot load .*Build it again"):
         dir(library._RawOps())

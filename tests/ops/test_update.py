@@ -203,6 +203,16 @@ def uninitialized():
         (dict(hyperparameters=hyperparameters(beta_2=-1.0)), r"in \[0, 1\), but are 0.9 and -1"),
         (dict(hyperparameters=[0.9]), "hyperparameters must be .* but has 1 entries"),
         (dict(hyperparameters=0.9), "hyperparameters must be a vector"),
+        (dict(average=True), "hyperparameters must be .* between overwrites], but has 5 entries"),
+        *[
+            (dict(rule="lion", average=True, hyperparameters=hyperparameters() + more), message)
+            for more, message in [
+                ([1.5, 0], r"average's momentum.* must be in \[0, 1\], but is 1.5"),
+                ([np.nan, 0], "average's momentum.* but is nan"),
+                *[([0.5, n], "overwrites.* must be a whole number") for n in (-1, 0.5, np.inf)],
+            ]
+        ],
+        (dict(average=True, hyperparameters=[0.5] * 6 + [0]), "6 slots .* but got 2, 4 and 2"),
         (dict(clip="norm"), "clipping limit.* must be positive, but is 0"),
         (dict(flush=True), "kinds must be empty with flush, but has 2 entries"),
         (dict(decay=[True]), "2 decay flags, but got 2, 4 and 1"),
@@ -241,6 +251,42 @@ def test_bad_variables(position, argument, replace, message):
     with accumulator.refuses(message.format(argument)):
         accumulator.update([[1.0, 1.0]] * 2, given[:2], given[2:], rule="adam")
     assert_array_equal(state, [[1, 2]] * 6)
+
+
+def test_slices_that_must_stay_apart_cannot_share_a_window():
+    table, gradient = tf.Variable([[1.0], [2.0]]), Rows([[1.0]], [1])
+    accumulator = Accumulator([[2, 1]])
+    with accumulator.refuses("alone in its window, but gradient 0 does not fill it"):
+        accumulator.update([gradient], [table], steps=2, keep_slices=True)
+    accumulator.apply([gradient])
+    with accumulator.refuses("alone in its window, but gradient 0 comes after another"):
+        accumulator.update([gradient], [table], keep_slices=True)
+    assert_array_equal(table, [[1], [2]])
+
+
+# Without an epsilon Adagrad goes through every row. Tasks and blocks begin in the middle of these.
+@pytest.mark.parametrize("epsilon", [0.0, 1e-3])
+def test_slices_are_squared_apart_and_measured_together(instruction_set, epsilon):
+    rng, shape = np.random.default_rng(0), (70, 1003)
+    gradient = Rows(rng.normal(size=(90, 1003)), rng.integers(0, 70, 90))
+    table, squares, average = (tf.Variable(np.ones(shape)) for _ in range(3))
+    result = Accumulator([shape], tf.float64).update(
+        [gradient],
+        [table],
+        [squares, average],
+        weight=3.0,
+        iteration=1,
+        hyperparameters=[*hyperparameters(epsilon=epsilon), 0.25, 0],
+        rule="adagrad",
+        average=True,
+        keep_slices=True,
+        measure=True,
+    )
+    total = reference.densify(gradient, shape)
+    expected = 1 + reference.densify(gradient._replace(values=gradient.values**2), shape)
+    moved = 1 - total / np.sqrt(expected + epsilon)
+    assert_allclose([squares, table, average], [expected, moved, 0.25 + 0.75 * moved], atol=1e-12)
+    assert_allclose([result.squared_norm, result.window_squared_norm], np.sum(total**2))
 
 
 def test_missing_variables():

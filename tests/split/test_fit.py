@@ -146,7 +146,7 @@ def test_replicas_with_masks_and_clipping(mode):
     data = sentences(28)
     twins = pair(tagger, optimizer, TAGGING, 3, mode, mirrored())
     model = assert_fits_alike(twins, *data, batch_size=14, size=3, validation_data=data)
-    assert model.optimizer.components == ("NativeAccumulator", "ReplicatedUpdate")
+    assert model.optimizer.components == ("NativeAccumulator", "FusedAdam")
     assert_same_logs(*(each.predict(data[0], 14, verbose=0) for each in twins))
 
 

@@ -26,9 +26,7 @@ DATA, LOSS = sentences(22), "sparse_categorical_crossentropy"
 )
 def test_the_default_is_what_keras_does(optimizer, mode):
     model = assert_fits_alike(pair(tagger, optimizer, LOSS, mode=mode), *DATA, batch_size=11)
-    assert model.optimizer.components == ("NativeAccumulator", "GenericUpdate")
-    is_fusable = type(model.optimizer.inner_optimizer) is not optimizers.RMSprop
-    assert ("merge_rows=True" in model.optimizer.explain()) == is_fusable
+    assert model.optimizer.components[1].startswith("Fused")
 
 
 @pytest.mark.parametrize(("size", "mode"), [(4, "xla"), (99, "graph")])

@@ -106,7 +106,9 @@ def hold_a_long_window():
     before = bytes_in_use()
     for _ in range(50):
         accumulator.apply(batch)
-    assert abs(bytes_in_use() - before - 4 * (size + 1000 * 100)) < SLACK
+    # The index has room for the window's rows and one more batch's, at 48 bytes each.
+    index = 2 * 1000 * 48
+    assert abs(bytes_in_use() - before - 4 * (size + 1000 * 100) - index) < SLACK
 
 
 def test_a_window_holds_one_copy_however_long_it_is():

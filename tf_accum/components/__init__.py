@@ -5,9 +5,16 @@ from tf_accum.plans.one_pass import OnePass
 from tf_accum.plans.plan import Batch, Gathered
 from tf_accum.plans.two_passes import TwoPasses
 from tf_accum.plans.whole_batch import WholeBatch
-from tf_accum.updates.fused import FusedAdam, FusedSgd
 from tf_accum.updates.generic import GenericUpdate
 from tf_accum.updates.replicated import ReplicatedUpdate
+from tf_accum.updates.rules import (
+    FusedAdagrad,
+    FusedAdam,
+    FusedLion,
+    FusedRmsprop,
+    FusedSgd,
+    LazyAdam,
+)
 from tf_accum.updates.step import Outcome, Result, Step
 from tf_accum.windows.accumulate import NativeAccumulator, PortableAccumulator
 from tf_accum.windows.window import Added, Counters, Kind, MicroBatch, Taken, Window
@@ -16,11 +23,15 @@ __all__ = [
     "Added",
     "Batch",
     "Counters",
+    "FusedAdagrad",
     "FusedAdam",
+    "FusedLion",
+    "FusedRmsprop",
     "FusedSgd",
     "Gathered",
     "GenericUpdate",
     "Kind",
+    "LazyAdam",
     "MicroBatch",
     "NativeAccumulator",
     "OnePass",

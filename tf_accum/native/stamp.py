@@ -10,7 +10,7 @@ from tf_accum.native.toolchain import BuildError
 
 # Written by cc/kernels/exports.cc.
 _STAMP = re.compile(rb"tf_accum stamp: tensorflow=([!-~]*) graph_def=(\d+) interface=(\d+)\0")
-_INTERFACE = 1
+_INTERFACE = 2
 _ELF64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 
 

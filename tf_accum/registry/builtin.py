@@ -24,5 +24,9 @@ class Builtin(Component):
             return f"it is for the {self.stage} stage"
         return self.objection(spec) or super().why_not(spec, normalized_builder_name)
 
+    def gives_way(self) -> bool:
+        """Whether it withdraws if no supporter wins, as when a user's does not know of it."""
+        return False
+
     def preferred_to(self, other: Component) -> bool:
         return type(other).__name__ in self.better_than

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import tensorflow as tf
 
+from tf_accum.registry.builtin import Builtin
 from tf_accum.registry.component import Component, ComponentSpec
 
 C = TypeVar("C", bound=type[Component])
@@ -58,6 +59,8 @@ class Registry:
     def select(self, spec: ComponentSpec, *, force: str | None = None) -> str:
         """Returns the name of the supporter of `spec` that is preferred to every other.
 
+        If there is none, it looks again without the built-in ones that give way.
+
         Args:
             spec: The stage to implement.
             force: Consider only the component of this name.
@@ -74,17 +77,14 @@ class Registry:
                 None,
                 f"No component supports {spec.name!r} (builder {spec.builder!r}).{reasons}",
             )
-        claims = {
-            name: {
-                other
-                for other in supporters
-                if other != name and component.preferred_to(supporters[other])
-            }
+        staying = {
+            name: component
             for name, component in supporters.items()
+            if not (isinstance(component, Builtin) and component.gives_way())
         }
-        for name, beaten in claims.items():
-            if len(beaten) == len(claims) - 1 and not any(name in c for c in claims.values()):
-                return name
+        claims = _claims(supporters)
+        if winner := _winner(claims) or _winner(_claims(staying)):
+            return winner
         stands = "".join(
             f"\n  {name} claims preference over {', '.join(sorted(beaten)) or 'none'}"
             for name, beaten in claims.items()
@@ -117,6 +117,25 @@ class Registry:
             else:
                 objections[name] = component.why_not(spec, builder)
         return supporters, objections
+
+
+def _claims(supporters: dict[str, Component]) -> dict[str, set[str]]:
+    """The others to which each says that it is preferred."""
+    return {
+        name: {
+            other
+            for other in supporters
+            if other != name and component.preferred_to(supporters[other])
+        }
+        for name, component in supporters.items()
+    }
+
+
+def _winner(claims: dict[str, set[str]]) -> str | None:
+    for name, beaten in claims.items():
+        if len(beaten) == len(claims) - 1 and not any(name in c for c in claims.values()):
+            return name
+    return None
 
 
 default_registry = Registry()

@@ -39,6 +39,7 @@ class Settings:
     micro_batch_size: int | str | None = None
     merge_rows: bool = False
     memory_limit: int | None = None
+    trim_padding: bool = False
 
     def __post_init__(self) -> None:
         if self.component is not None:
@@ -316,6 +317,7 @@ class Accumulation:
         )
         named = {f"variables/{i}": variable for i, variable in enumerate(variables.all)}
         force = None if self.settings.forced(window.spec) else self.settings.forced(spec)
+        spec = dataclasses.replace(spec, options={**options, "forced": force})
         self._update.choose(self.settings.registry, spec, force, workspace, named)
 
     def components(self) -> tuple[str, str]:

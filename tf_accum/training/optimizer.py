@@ -18,6 +18,7 @@ from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.caller import Caller
 from tf_accum.training.keras_window import KerasComponentState, KerasWindow
 from tf_accum.training.window_size import Steps, WindowSize
+from tf_accum.updates.rules import LazyAdam
 from tf_accum.windows import saving, stored
 from tf_accum.windows.window import Gradient, MicroBatch
 
@@ -266,8 +267,10 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
 
     def get_config(self) -> dict[str, Any]:
         accumulation = self._accumulation
-        size = accumulation.settings.size
+        size, component = accumulation.settings.size, accumulation.settings.component
         return {
+            # The others give the same result, wherever the file is opened.
+            **({"component": component} if component == LazyAdam.__name__ else {}),
             "format_version": stored.FORMAT_VERSION,
             "name": self.name,
             "optimizer": keras.optimizers.serialize(accumulation.optimizer),

@@ -1,27 +1,39 @@
-"""Updates that one native op makes, in the same pass as the window's last add."""
+"""Updates that one native op makes: with the window's last add, or after the all-reduce."""
 
 import abc
+import functools
 import math
 from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
+from tf_accum import replicas
 from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.frameworks.keras3.optimizers import is_overwritten, loss_scale, loss_scaler, unwrapped
 from tf_accum.native import raw_ops
-from tf_accum.registry import ComponentSpec, VariableStore, Workspace, register
-from tf_accum.updates.generic import Update
+from tf_accum.registry import ComponentSpec, VariableStore, Workspace
+from tf_accum.updates.keras_update import Doubts
+from tf_accum.updates.replicated import AcrossReplicas
 from tf_accum.updates.step import Outcome, Result, Step
-from tf_accum.windows.native import batch_arguments
+from tf_accum.windows.native import NativeWindow, batch_arguments
 from tf_accum.windows.window import MicroBatch
 
+# It vanishes beside a weight of 1, and its inverse is exact.
+_TINY_WEIGHT = 2.0**-80
 
-class Fused(Update):
-    """Writes the Keras optimizer's own slots, so that either can carry on from the other."""
 
-    better_than = ("GenericUpdate",)
+class Fused(AcrossReplicas):
+    """Writes the Keras optimizer's own slots, so that either can carry on from the other.
+
+    Attributes:
+        optimizer_types: Those that it reproduces. Their subclasses may differ, and do not count.
+        lazy: Whether the rows that a sparse gradient lacks stay as they are, whatever Keras does.
+    """
+
+    better_than = ("GenericUpdate", "ReplicatedUpdate")
     optimizer_types: ClassVar[tuple[type, ...]]
+    lazy: ClassVar[bool] = False
 
     @abc.abstractmethod
     def rule(self, optimizer: Any) -> tuple[str, list[Any]]:
@@ -30,6 +42,9 @@ class Fused(Update):
     @abc.abstractmethod
     def rates(self, optimizer: Any) -> list[Any]:
         """The op's first three hyperparameters."""
+
+    def gives_way(self) -> bool:
+        return type(self).__module__.startswith("tf_accum.")
 
     def objection(self, spec: ComponentSpec) -> str | None:
         wrapper = spec.options["optimizer"]
@@ -42,17 +57,15 @@ class Fused(Update):
         for part in (wrapper, optimizer):
             if replaced := optimizers.replaced_methods(part):
                 return f"the optimizer's {replaced[0]} has been replaced"
-        if spec.options["strategy"]:
-            return "it serves one replica"
         if spec.options["window_component"] != "NativeAccumulator":
             return "it needs NativeAccumulator's window"
-        if spec.options.get("unmerged"):
-            return (
-                "it adds up repeated ids first, as Keras does not. Pass merge_rows=True to allow it"
-            )
-        for option in ("use_ema", "amsgrad"):
-            if getattr(optimizer, option, False):
-                return f"it does not reproduce {option}"
+        strategy = spec.options["strategy"]
+        place = "each replica's device" if strategy else spec.device
+
+        def is_in_place(variable: Any) -> bool:
+            own = optimizers.backend_variable(variable)
+            return replicas.is_on_each(strategy, own) if strategy else own.device == spec.device
+
         for variable, tensor in zip(spec.options["variables"], spec.tensors, strict=True):
             if variable.constraint is not None:
                 return f"{tensor.name} has a constraint"
@@ -60,11 +73,15 @@ class Fused(Update):
                 return f"{tensor.name} is overwritten with its gradient"
             if tensor.dtype not in (tf.float32, tf.float64):
                 return f"{tensor.name} is {tensor.dtype.name}"
-            if optimizers.backend_variable(variable).device != spec.device:
-                return f"{tensor.name} is not on {spec.device}"
-        for slot in self.rule(optimizer)[1]:
-            if optimizers.backend_variable(slot).device != spec.device:
-                return f"the optimizer's {slot.name} is not on {spec.device}"
+            if not is_in_place(variable):
+                return f"{tensor.name} is not on {place}"
+        try:
+            slots = self._rule_with_averages(optimizer)[1]
+        except LookupError as error:
+            return str(error)
+        for slot in slots:
+            if not is_in_place(slot):
+                return f"the optimizer's {slot.name} is not on {place}"
         return None
 
     def initialize(
@@ -74,6 +91,8 @@ class Fused(Update):
         self._inner = unwrapped(self.optimizer)
 
     def run(self, state: Workspace, step: Step, trace: dict[str, Any] | None) -> Result:
+        if self._strategy:
+            return super().run(state, step, trace)
         (window,) = step.windows
         batch = step.batches[0] if step.batches else MicroBatch([], measure=step.measure)
         scheduled = optimizers.has_schedule(self._inner)
@@ -93,20 +112,16 @@ class Fused(Update):
             added = tf.constant(int(Outcome.ADDED), tf.int64)
             return Result(added, held.count, held.total_weight, norms, zero)
 
-        def learning_rate() -> tf.Tensor:
-            rate = self._inner.learning_rate
-            return tf.cast(tf.convert_to_tensor(rate, dtype_hint=tf.float64), tf.float64)
-
         if scheduled:
             # A schedule is evaluated once an update, as it would be for the large batch.
-            rate = tf.cond(full, learning_rate, lambda: tf.constant(0, tf.float64))
+            rate = tf.cond(full, self._learning_rate, lambda: tf.constant(0, tf.float64))
         else:
-            rate = learning_rate()
+            rate = self._learning_rate()
         arguments = batch_arguments(batch)
         done = state.lookup("window").call(
             raw_ops.AccumulatorUpdate,
             **arguments,
-            **self._settings(),
+            **self._settings(step, 0),
             steps=step.steps,
             weight_per_update=step.weight_per_update,
             learning_rate=rate,
@@ -118,23 +133,61 @@ class Fused(Update):
         norms = [done.squared_norm] if step.batches else []
         return Result(done.outcome, done.count, done.total_weight, norms, done.window_squared_norm)
 
-    def _settings(self) -> dict[str, Any]:
+    def apply(
+        self, state: Workspace, step: Step, grads: Any, held: Any, strategy: Any
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each replica's window, now empty, takes the reduced gradients as a window of one."""
+        doubts = Doubts()
+        if not self.passes_window(step):
+            doubts.find(step.batches, held, len(self.variables))
+        rate, done = self._learning_rate(), []
+        for replica, lazy_window in enumerate(step.windows):
+            window = lazy_window.window()
+            own = [replicas.part_for(strategy, grad, replica) for grad in grads]
+            with tf.device(lazy_window.spec.device):
+                for i, had_gradient in doubts.items():
+                    tf.cond(had_gradient, functools.partial(_enter, window, own, i), lambda: None)
+                    own[i] = None
+                done.append(
+                    window.call(
+                        raw_ops.AccumulatorUpdate,
+                        **batch_arguments(MicroBatch(own, measure=step.measure)),
+                        **self._settings(step, replica),
+                        steps=1,
+                        weight_per_update=math.inf,
+                        learning_rate=rate,
+                    )
+                )
+        # They are all the same, but what follows must wait for each.
+        outcome = tf.reduce_max([each.outcome for each in done])
+        self._count(outcome)
+        return outcome, done[0].window_squared_norm
+
+    def _learning_rate(self) -> tf.Tensor:
+        return _float64(self._inner.learning_rate)
+
+    def _rule_with_averages(self, optimizer: Any) -> tuple[str, list[Any]]:
+        rule, slots = self.rule(optimizer)
+        averages = optimizers.slots(optimizer, "average") if optimizer.use_ema else []
+        return rule, [*slots, *averages]
+
+    def _settings(self, step: Step, replica: int) -> dict[str, Any]:
+        def handle(variable: Any) -> tf.Tensor:
+            own = optimizers.backend_variable(variable)
+            return replicas.part_for(self._strategy, own, replica).handle
+
         inner = self._inner
-        rule, slots = self.rule(inner)
-        limits = {
-            "norm": inner.clipnorm,
-            "global_norm": inner.global_clipnorm,
-            "value": inner.clipvalue,
-        }
-        clip, limit = next(((k, v) for k, v in limits.items() if v and v > 0), ("none", 0.0))
+        rule, slots = self._rule_with_averages(inner)
+        clip, limit = optimizers.clipping(inner)
         decay = 0.0 if inner.weight_decay is None else inner.weight_decay
         numbers = [*self.rates(inner), decay, limit]
+        if inner.use_ema:
+            numbers += [inner.ema_momentum, inner.ema_overwrite_frequency or 0]
         if not all(isinstance(number, int | float) for number in numbers):
-            numbers = [tf.convert_to_tensor(n, dtype_hint=tf.float64) for n in numbers]
-            numbers = tf.stack([tf.cast(number, tf.float64) for number in numbers])
+            numbers = tf.stack(list(map(_float64, numbers)))
         return {
-            "variables": [optimizers.backend_variable(v).handle for v in self.variables],
-            "slots": [optimizers.backend_variable(slot).handle for slot in slots],
+            "variables": list(map(handle, self.variables)),
+            "slots": list(map(handle, slots)),
             "iteration": tf.cast(inner.iterations, tf.int64),
             "loss_scale": loss_scale(self.optimizer),
             "hyperparameters": numbers,
@@ -142,6 +195,9 @@ class Fused(Update):
             "decay": [optimizers.decays(inner, variable) for variable in self.variables],
             "clip": clip,
             "skip_non_finite": loss_scaler(self.optimizer) is not None,
+            "average": bool(inner.use_ema),
+            "lazy": self.lazy,
+            "keep_slices": self.unmerged and self.passes_window(step),
         }
 
     def _count(self, outcome: tf.Tensor) -> None:
@@ -159,29 +215,11 @@ class Fused(Update):
             scaler.step_counter.assign(tf.where(grows | skipped, tf.zeros_like(run), longer))
 
 
-@register
-class FusedAdam(Fused):
-    """Adam and AdamW."""
-
-    optimizer_types = (keras.optimizers.Adam, keras.optimizers.AdamW)
-
-    def rule(self, optimizer: Any) -> tuple[str, list[Any]]:
-        return "adam", optimizers.adam_slots(optimizer)
-
-    def rates(self, optimizer: Any) -> list[Any]:
-        return [optimizer.beta_1, optimizer.beta_2, optimizer.epsilon]
+def _float64(number: Any) -> tf.Tensor:
+    return tf.cast(tf.convert_to_tensor(number, dtype_hint=tf.float64), tf.float64)
 
 
-@register
-class FusedSgd(Fused):
-    """SGD, with momentum or Nesterov's. Without momentum or decay it touches only given rows."""
-
-    optimizer_types = (keras.optimizers.SGD,)
-
-    def rule(self, optimizer: Any) -> tuple[str, list[Any]]:
-        if optimizer.momentum == 0:
-            return "sgd", []
-        return "nesterov" if optimizer.nesterov else "momentum", list(optimizer.momentums)
-
-    def rates(self, optimizer: Any) -> list[Any]:
-        return [optimizer.momentum, 0.0, 0.0]
+def _enter(window: NativeWindow, grads: list[Any], index: int) -> None:
+    """Adds one gradient ahead of the others, and leaves the window's weight as it is."""
+    alone = [grad if i == index else None for i, grad in enumerate(grads)]
+    window.add(MicroBatch(alone, _TINY_WEIGHT, 1 / _TINY_WEIGHT))

@@ -13,12 +13,8 @@ from tf_accum.updates.generic import Update
 from tf_accum.updates.step import Step
 
 
-@register
-class ReplicatedUpdate(Update):
+class AcrossReplicas(Update):
     """Keeps sums on their replicas, and all-reduces once a window. It runs across replicas."""
-
-    def objection(self, spec: ComponentSpec) -> str | None:
-        return None if spec.options.get("strategy") else "there is no distribution strategy"
 
     def initialize(
         self, spec: ComponentSpec, variables: VariableStore, workspace: Workspace
@@ -64,3 +60,11 @@ class ReplicatedUpdate(Update):
                 merged = total if self.unmerged else gradients.distinct_rows(total)
                 grads[i] = gradients.cast(merged, grads[i].dtype)
         return grads, totals
+
+
+@register
+class ReplicatedUpdate(AcrossReplicas):
+    """All-reduces, and calls the optimizer's own `apply`."""
+
+    def objection(self, spec: ComponentSpec) -> str | None:
+        return None if spec.options.get("strategy") else "there is no distribution strategy"

@@ -78,7 +78,7 @@ def _exercise(device: str) -> list[tuple[np.ndarray, float]]:
 def _update(
     window: NativeWindow, specs: tuple[tf.TensorSpec, ...], batch: MicroBatch
 ) -> list[tf.Variable]:
-    state = [graphs.local_variable(tf.ones(s.shape, s.dtype), s.dtype) for s in specs * 3]
+    state = [graphs.local_variable(tf.ones(s.shape, s.dtype), s.dtype) for s in specs * 4]
     window.add(batch)
     native.raw_ops.AccumulatorUpdate(
         handle=window.handle,
@@ -87,12 +87,13 @@ def _update(
         weight_per_update=np.inf,
         variables=[variable.handle for variable in state[: len(specs)]],
         slots=[variable.handle for variable in state[len(specs) :]],
-        iteration=0,
+        iteration=1,
         learning_rate=0.1,
         loss_scale=2.0,
-        hyperparameters=[0.9, 0.999, 1e-7, 0.01, 100.0],
+        hyperparameters=[0.9, 0.999, 1e-7, 0.01, 100.0, 0.5, 0],
         rule="adam",
         decay=[True] * len(specs),
         clip="global_norm",
+        average=True,
     )
     return state

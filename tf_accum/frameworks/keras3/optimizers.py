@@ -12,6 +12,7 @@ from keras.src.saving import keras_saveable
 from tf_accum.overrides import overriding
 
 _STOCK_DECAY = keras.optimizers.Optimizer._apply_weight_decay
+_NO_CLIPPING = ("none", 0.0)
 
 
 class Saveable(keras_saveable.KerasSaveable):
@@ -55,8 +56,7 @@ def loss_scale(optimizer: Any) -> Any:
 
 
 def clips(optimizer: Any) -> bool:
-    inner = unwrapped(optimizer)
-    return bool(inner.clipnorm or inner.global_clipnorm or inner.clipvalue)
+    return _own_clipping(unwrapped(optimizer)) != _NO_CLIPPING
 
 
 def clipped(optimizer: Any, grads: Sequence[Any]) -> list[Any]:
@@ -66,7 +66,25 @@ def clipped(optimizer: Any, grads: Sequence[Any]) -> list[Any]:
 
 
 def without_clipping(optimizer: Any) -> contextlib.AbstractContextManager[None]:
-    return overriding(unwrapped(optimizer), _clip_gradients=list)
+    return overriding(unwrapped(optimizer), _clip_gradients=_unclipped)
+
+
+def _unclipped(grads: Sequence[Any]) -> list[Any]:
+    return list(grads)
+
+
+def clipping(optimizer: Any) -> tuple[str, Any]:
+    """How it would clip now: by "norm", "global_norm", "value" or "none"; and the limit."""
+    return _NO_CLIPPING if optimizer._clip_gradients is _unclipped else _own_clipping(optimizer)
+
+
+def _own_clipping(optimizer: Any) -> tuple[str, Any]:
+    limits = {
+        "norm": optimizer.clipnorm,
+        "global_norm": optimizer.global_clipnorm,
+        "value": optimizer.clipvalue,
+    }
+    return next(((k, v) for k, v in limits.items() if v and v > 0), _NO_CLIPPING)
 
 
 def is_linear(optimizer: Any) -> bool:
@@ -76,7 +94,9 @@ def is_linear(optimizer: Any) -> bool:
 
 
 def replaced_methods(optimizer: Any) -> list[str]:
-    return [name for name in vars(optimizer) if callable(getattr(type(optimizer), name, 0))]
+    """Those that the user has set on the instance."""
+    names = [name for name, value in vars(optimizer).items() if value is not _unclipped]
+    return [name for name in names if callable(getattr(type(optimizer), name, 0))]
 
 
 def parts_of(optimizer: Any) -> dict[str, Any]:
@@ -106,8 +126,16 @@ def decays(optimizer: Any, variable: Any) -> bool:
     return optimizer.weight_decay is not None and bool(optimizer._use_weight_decay(variable))
 
 
-def adam_slots(optimizer: Any) -> list[Any]:
-    return [*optimizer._momentums, *optimizer._velocities]
+def slots(optimizer: Any, *names: str) -> list[Any]:
+    """Every variable's slot of the first name, then of the next. Raises LookupError for a lack."""
+    found: list[Any] = []
+    for name in names:
+        ending = f"_{name}"
+        own = [slot for slot in optimizer.variables if slot.name.endswith(ending)]
+        if len(own) != len(optimizer._trainable_variables):
+            raise LookupError(f"the optimizer was not built with a slot named {name}")
+        found += own
+    return found
 
 
 def apply_finite(scaler: Any, grads: Sequence[Any], variables: Sequence[Any]) -> None:
