@@ -218,6 +218,9 @@ def test_a_step_that_vectorizes(fn):
             return {"loss": loss}
 
     twins = pair(lambda: mlp(Own))
+    # The second term's gradient for the last kernel needs no read of it, and TensorFlow's optimized
+    # graph then lets plain Keras update that kernel before the backward pass has read it.
+    twins[1].run_eagerly = True
     for model in twins:
-        model.train_on_batch(X[:11], Y[:11])
+        model.train_on_batch(tf.constant(X[:11]), Y[:11])
     assert_same_weights(*twins)
