@@ -65,15 +65,39 @@ def most_known(data: Any) -> int | None:
     return max(known.values()) if len(known) == len(parts) else None
 
 
-def spec_of(part: Any, length: int | None) -> Any:
-    """That of a tensor like `part`, with so many rows."""
+def spec_of(part: Any, length: int | None, *, is_cut: bool = False) -> Any:
+    """That of a tensor like `part`, with so many rows; if it `is_cut`, of any length."""
     shape = [length, *part.shape[1:]] if part.shape.rank else part.shape
+    if is_cut:
+        shape[1] = None
     if isinstance(part, tf.RaggedTensor):
         return tf.RaggedTensorSpec(
             [None, *shape[1:]], part.dtype, part.ragged_rank, part.row_splits.dtype
         )
     kind = tf.SparseTensorSpec if isinstance(part, tf.SparseTensor) else tf.TensorSpec
     return kind(shape, part.dtype)
+
+
+def specs_of(data: Any, *, any_rows: bool) -> Any:
+    def spec(part: Any) -> Any:
+        if any_rows and has_rows(part):
+            return spec_of(part, None)
+        return tf.type_spec_from_value(part) if tf.is_tensor(part) else part
+
+    return tf.nest.map_structure(spec, data)
+
+
+def common_specs(new: Any, old: Any) -> Any:
+    """Leaves open each size in which they differ. If they differ in more, returns `new`."""
+
+    def common(first: Any, second: Any) -> Any:
+        is_spec = isinstance(first, tf.TypeSpec)
+        return (is_spec and first.most_specific_common_supertype([second])) or first
+
+    try:
+        return tf.nest.map_structure(common, new, old)
+    except (ValueError, TypeError):
+        return new
 
 
 def count(part: Any) -> tf.Tensor:

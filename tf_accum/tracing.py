@@ -45,3 +45,8 @@ class Traced:
 
 def call(fn: Callable[[Any], Any], data: Any, *, jit_compile: bool) -> Any:
     return Traced(fn, data, jit_compile=True)(data) if jit_compile else fn(data)
+
+
+def stand_ins(specs: Any) -> Any:
+    """Tensors that have these shapes and dtypes, and no values."""
+    return Traced(lambda given: given, specs).template

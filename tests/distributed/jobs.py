@@ -135,6 +135,16 @@ def splitting(folder, kind):
     report(folder, trainer.model, logs=logs, components=trainer.optimizer.components)
 
 
+def trimming(folder, kind):
+    on_servers = kind == "servers"
+    strategy = coordinator_strategy() if on_servers else tf.distribute.MultiWorkerMirroredStrategy()
+    data, steps = (batches(8), 2) if on_servers else (batches(16), None)
+    options = {"micro_batch_size": "auto", "merge_rows": True, "trim_padding": True}
+    trainer = trainer_in(strategy, data, steps, **options)
+    trainer.train()
+    report(folder, trainer.model, explanation=tf_accum.explain(trainer.model))
+
+
 def running_out(folder, kind):
     """One worker runs out of memory in the second batch, and again in evaluation."""
     on_servers = kind == "servers"

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import signal
 import time
@@ -43,6 +44,14 @@ def coordinated(folder, name, *arguments, worker, ps, **options):
             for index in range(count):
                 cluster.start(role, index)
         yield cluster, cluster.start("chief", 0, JOBS, name, str(folder), *arguments, **options)
+
+
+def run_on(kind, folder, name, ps=2):
+    """The reports of two workers, or of the chief of two workers and some parameter servers."""
+    if kind == "workers":
+        return run_workers(folder, name, kind)
+    with coordinated(folder, name, kind, worker=2, ps=ps) as (_, chief):
+        return [finished(chief, folder, "chief-0")]
 
 
 @contextlib.contextmanager
@@ -108,11 +117,7 @@ def test_two_parameter_servers_go_on_from_a_half_filled_window(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["workers", "servers"])
 def test_batches_are_split_on_a_cluster(tmp_path, kind):
-    if kind == "workers":
-        found, _ = run_workers(tmp_path, "splitting", kind)
-    else:
-        with coordinated(tmp_path, "splitting", kind, worker=2, ps=2) as (_, chief):
-            found = finished(chief, tmp_path, "chief-0")
+    found = run_on(kind, tmp_path, "splitting")[0]
     reference = jobs.large_batches(WHOLE_WINDOWS)
     assert_same_weights(found["weights"], reference)
     expected = reference.evaluate(*jobs.DATA, batch_size=16, verbose=0)
@@ -123,12 +128,16 @@ def test_batches_are_split_on_a_cluster(tmp_path, kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["workers", "servers"])
+def test_padding_is_trimmed_on_a_cluster(tmp_path, kind):
+    found = run_on(kind, tmp_path, "trimming", ps=1)[0]
+    assert_same_weights(found["weights"], jobs.large_batches(WHOLE_WINDOWS))
+    assert re.search(r"Training is trimmed: it has computed [5-8]\d%", found["explanation"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["workers", "servers"])
 def test_a_cluster_runs_a_batch_again_when_a_worker_runs_out_of_memory(tmp_path, kind):
-    if kind == "workers":
-        reports = run_workers(tmp_path, "running_out", kind)
-    else:
-        with coordinated(tmp_path, "running_out", kind, worker=2, ps=2) as (_, chief):
-            reports = [finished(chief, tmp_path, "chief-0")]
+    reports = run_on(kind, tmp_path, "running_out")
     reference = jobs.tagger(True)
     reference.compile(jobs.optimizer(), jobs.LOSS, metrics=["accuracy"])
     logs = fit(reference, jobs.DATA, 16, validation_data=jobs.DATA).history

@@ -25,13 +25,32 @@ ShardedVariable = sharded_variable.ShardedVariable
 
 def under_xla() -> bool:
     """Whether XLA will compile the graph that is being traced."""
-    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+    marker = None if tf.executing_eagerly() else tf.__internal__.get_enclosing_xla_context()
+    return marker is not None and marker.IsXLAContext()
+
+
+def as_under_xla() -> contextlib.AbstractContextManager[None]:
+    """For the gradient of a compiled function, which XLA will compile without having said so."""
+    return _within(control_flow_ops.XLAControlFlowContext())
+
+
+class _Apart(control_flow_ops.XLAControlFlowContext):
+    """A `tf.function` keys its traces by the innermost of these that asks it to."""
+
+    def IsXLAContext(self) -> bool:
+        return False
+
+    def RequiresUniqueFunctionRetracing(self) -> bool:
+        return True
+
+
+def tracing_apart() -> contextlib.AbstractContextManager[None]:
+    """In a graph: each `tf.function` called meanwhile makes a trace that no other call shares."""
+    return _within(_Apart())
 
 
 @contextlib.contextmanager
-def as_under_xla() -> Iterator[None]:
-    """For the gradient of a compiled function, which XLA will compile without having said so."""
-    marker = control_flow_ops.XLAControlFlowContext()
+def _within(marker: Any) -> Iterator[None]:
     marker.Enter()
     try:
         yield

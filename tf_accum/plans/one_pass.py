@@ -67,7 +67,7 @@ class _Pass:
     def __init__(self, batch: Batch) -> None:
         assert batch.splitter is not None
         self._batch, self._source = batch, batch.source
-        self._pieces = Pieces(batch.data, batch.splitter.size)
+        self._pieces = batch.trimmed() if batch.trimmed else Pieces(batch.data, batch.splitter.size)
         # Each micro-batch finds the seeds as the batch does, and so leaves them as the batch would.
         self._counters = [(each, copies.read(each)) for each in batch.source.survey.counters]
         self._windows: Any = batch.windows
@@ -126,7 +126,8 @@ class _Pass:
         return start
 
     def _micro_batch(self, piece: Any, start: Any, is_last: Any) -> _Part:
-        report = self._source.run(piece, self._share._replace(start=self._rewound(start)))
+        share = self._share._replace(start=self._rewound(start))
+        report = self._source.run(piece, share._replace(stretches=self._pieces.stretches(piece)))
         weight = self._weigh(report)
         terms = {(i, term.name): term for i, term in enumerate(report.terms)}
         part = _Part(weight, terms, logs.weighted(report.logs, weight), {}, {})

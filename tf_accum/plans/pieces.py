@@ -1,7 +1,7 @@
 """Cuts a batch into micro-batches, runs a function on each in turn, and joins the results."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -13,6 +13,14 @@ _CONSEQUENCE = (
     "Give each one entry for each example or, if they are meant to differ, pass "
     'component="TwoPasses". No weight has moved.'
 )
+
+
+class Run(NamedTuple):
+    """Micro-batches of one shape: the first's turn, their number, and their rows if known."""
+
+    first: int
+    turns: Any
+    length: int | None
 
 
 class Pieces:
@@ -45,12 +53,12 @@ class Pieces:
     def preview(self, fn: Callable[[Any], Any]) -> Any:
         """What `fn` gives for the first micro-batch. A graph only traces it."""
         if tf.executing_eagerly():
-            return fn(self._piece(0, min(self.size, int(self.rows))))
+            return fn(self._cut(0, None))
         return Traced(fn, self.spec()).template
 
     def spec(self) -> Any:
         """That of the first micro-batch."""
-        return self._spec(self._runs()[0][2])
+        return self._spec(self._runs()[0].length)
 
     def map(self, fn: Callable[[Any, Any, Any], Any], before: Callable[[], Any] = tuple) -> Any:
         """Returns the results of `fn(micro_batch, start, is_last)`, joined along their first axis.
@@ -69,51 +77,39 @@ class Pieces:
 
         if tf.executing_eagerly():
             before()
-            total = int(self.rows)
-            return _joined(
-                [
-                    with_vectors(
-                        self._piece(start, min(self.size, total - start)),
-                        start,
-                        start + self.size >= total,
-                    )
-                    for start in range(0, max(total, 1), self.size)
-                ]
-            )
+            turns = range(sum(int(run.turns) for run in self._runs()))
+            return _joined([with_vectors(*self._arguments(turn, None)) for turn in turns])
         runs, place = self._runs(), (tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.bool))
-        traces = [Traced(with_vectors, self._spec(length), *place) for *_, length in runs]
+        traces = [Traced(with_vectors, self._spec(run.length), *place) for run in runs]
         before()
         results, done = [], self.rows
         for traced, run in zip(traces, runs, strict=True):
-            result, done = self._loop(traced, *run, after=done)
+            result, done = self._loop(traced, run, after=done)
             results.append(result)
         return _joined(results)
 
-    def _runs(self) -> list[tuple[int, Any, int | None]]:
-        """Runs of alike micro-batches: the first's place, their number, and their rows if known.
+    def stretches(self, piece: Any) -> Mapping[Any, tf.Tensor]:
+        """For a micro-batch's `Share`."""
+        return {}
 
-        Each of Keras's layers then knows as much of its input's shape as with the whole batch.
-        """
+    def _runs(self) -> list[Run]:
+        """In each, a layer knows as much of its input's shape as with the whole batch."""
         if self.known_rows is None or tf.is_tensor(self.size):
-            return [(0, tf.maximum((self.rows + self.size - 1) // self.size, 1), None)]
+            return [Run(0, tf.maximum((self.rows + self.size - 1) // self.size, 1), None)]
         whole, rest = divmod(self.known_rows, self.size)
-        runs: list[tuple[int, Any, int | None]] = [(0, whole, self.size)] if whole else []
-        return [*runs, (whole, 1, rest)] if rest or not whole else runs
+        runs = [Run(0, whole, self.size)] if whole else []
+        return [*runs, Run(whole, 1, rest)] if rest or not whole else runs
 
-    def _loop(
-        self, traced: Traced, first: int, count: Any, length: int | None, after: tf.Tensor
-    ) -> tuple[Any, tf.Tensor]:
+    def _loop(self, traced: Traced, run: Run, after: tf.Tensor) -> tuple[Any, tf.Tensor]:
         """Returns the joined results, and a tensor that is ready when the loop has ended."""
         leaves = [leaf for leaf in tf.nest.flatten(traced.template) if tf.is_tensor(leaf)]
 
         def body(i: tf.Tensor, arrays: list[tf.TensorArray]) -> tuple[tf.Tensor, Any]:
-            start = (tf.cast(i, tf.int64) + first) * self.size
-            stop = tf.minimum(start + self.size, self.rows)
-            result = traced(self._cut(start, stop, length), start, stop == self.rows)
+            result = traced(*self._arguments(i + run.first, run.length))
             tensors = [leaf for leaf in tf.nest.flatten(result) if tf.is_tensor(leaf)]
             return i + 1, [array.write(i, x) for array, x in zip(arrays, tensors, strict=True)]
 
-        turns = tf.cast(count, tf.int32)
+        turns = tf.cast(run.turns, tf.int32)
         with tf.control_dependencies([after]):
             start = [tf.identity(0), [_array(leaf, turns) for leaf in leaves]]
         done, arrays = tf.while_loop(lambda i, _: i < turns, body, start, parallel_iterations=1)
@@ -122,10 +118,17 @@ class Pieces:
             lambda leaf: next(wholes) if tf.is_tensor(leaf) else leaf, traced.template
         ), done
 
-    def _piece(self, start: int, length: int) -> Any:
-        return self._cut(start, start + length, length)
+    def _arguments(self, turn: Any, length: int | None) -> tuple[Any, Any, Any]:
+        start, stop = self._bounds(turn)
+        return self._cut(turn, length), start, stop == self.rows
 
-    def _cut(self, start: Any, stop: Any, length: int | None) -> Any:
+    def _bounds(self, turn: Any) -> tuple[Any, Any]:
+        start = tf.cast(turn, tf.int64) * self.size
+        return start, tf.minimum(start + self.size, self.rows)
+
+    def _cut(self, turn: Any, length: int | None) -> Any:
+        start, stop = self._bounds(turn)
+
         def cut(part: Any) -> Any:
             if not rows.has_rows(part):
                 return part

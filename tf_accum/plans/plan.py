@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_accum.blocks.splitter import Splitter
 from tf_accum.distribute.placement import Contribution
+from tf_accum.plans.pieces import Pieces
 from tf_accum.registry import ComponentSpec, VariableStore, Workspace
 from tf_accum.registry.builtin import Builtin
 from tf_accum.sources.source import GradientSource
@@ -52,12 +53,14 @@ class Batch(NamedTuple):
         splitter: Runs the model's layers in micro-batches, if there is a `micro_batch_size`.
         source: Runs the model's step.
         windows: Where gradients go; None in evaluation.
+        trimmed: Cuts the batch without its padding, if that was asked for and is exact.
     """
 
     data: Any
     splitter: Splitter | None
     source: GradientSource
     windows: Windows | None
+    trimmed: Callable[[], Pieces] | None = None
 
 
 class Gathered(NamedTuple):

@@ -1,8 +1,9 @@
-"""Traces code for any number of rows, and notes whose code made each op. The graph is never run."""
+"""Traces code for any number of rows, and notes whose code made each op."""
 
 import contextlib
 import dataclasses
 import functools
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_accum import rows
 from tf_accum.frameworks.keras3 import models
 from tf_accum.gradients import is_differentiable
 from tf_accum.internals import copies, graphs
@@ -60,6 +62,7 @@ class Trace:
 
     Attributes:
         graph: What was traced.
+        function: Runs it. It returns the result's tensors, if `record` was told that it `runs`.
         ops: Its ops, in the order that they were made.
         inputs: Its tensors for those that were given.
         components: Those of them that make up a ragged or sparse tensor.
@@ -72,15 +75,15 @@ class Trace:
         self.graph: Any = None
         self.spans: list[Span] = []
 
-    def record(self, fn: Callable[..., Any], parts: Sequence[Any]) -> Any:
+    def record(self, fn: Callable[..., Any], parts: Sequence[Any], *, runs: bool = False) -> Any:
         """Returns `fn(*parts)`, for stand-ins that do not know their number of rows."""
         is_built = all(layer.built for layer in models.layers_of(self._layer))
         if not is_built and any(part.shape.rank and part.shape[0] is not None for part in parts):
             # A layer's `build` may use the number of rows, where plain Keras knows it.
             with contextlib.suppress(Untraceable):
-                self._record(fn, [_spec_of(part, part.shape) for part in parts])
+                self._record(fn, list(map(tf.type_spec_from_value, parts)), runs=False)
                 self.undo()
-        result = self._record(fn, [_spec_of(part, _any_rows(part.shape)) for part in parts])
+        result = self._record(fn, [rows.spec_of(part, None) for part in parts], runs=runs)
         self.ops: list[tf.Operation] = self.graph.get_operations()
         owners = [part for part in parts for _ in tf.nest.flatten(part, expand_composites=True)]
         self.inputs: list[tf.Tensor] = self.graph.inputs[: len(owners)]
@@ -88,24 +91,25 @@ class Trace:
         self.components = [own for own, part in pairs if is_composite(part)]
         return result
 
-    def _record(self, fn: Callable[..., Any], specs: Sequence[Any]) -> Any:
+    def _record(self, fn: Callable[..., Any], specs: Sequence[Any], *, runs: bool) -> Any:
         outer, layers, results = graphs.current_graph(), models.layers_of(self._layer), []
         self.attributes, self.graph = Attributes(layers), None
 
-        def traced(*inner: Any) -> None:
+        def traced(*inner: Any) -> list[tf.Tensor]:
             self.undo()  # A function that makes variables is traced twice.
             self.graph, self.spans = graphs.current_graph(), []
             _GRAPHS.add(self.graph)
             copies.continue_op_seeds(outer)
             with exchanges.marking():
                 results.append(fn(*inner))
+            return list(filter(tf.is_symbolic_tensor, tf.nest.flatten(results[-1]))) if runs else []
 
         with contextlib.ExitStack() as stack:
             for layer in layers:
                 stack.enter_context(overriding(layer, call=self._noting(layer)))
             try:
                 function = tf.function(traced, autograph=False)
-                self._function = function.get_concrete_function(*specs)
+                self.function = function.get_concrete_function(*specs)
             except Exception as error:
                 self.undo()
                 failed = [span.name for span in self.spans if not span.stop]
@@ -116,6 +120,13 @@ class Trace:
     def undo(self) -> None:
         if self.graph is not None:
             self.attributes.restore(self.graph)
+
+    def owner_of(self, error: tf.errors.OpError) -> str:
+        """Names the code whose op has failed in `function`."""
+        failed = re.findall(r"\bnode ([\w./-]+)", error.message)
+        place = next((i for i, op in enumerate(self.ops) if op.name in failed), -1)
+        names = [span.name for span in self.spans if span.start <= place < span.stop]
+        return names[-1] if names else "the model's step"
 
     def within(self, name: str, owner: Any, fn: Callable[..., Any], *args: Any, **kw: Any) -> Any:
         """Calls `fn` as the code of `owner`."""
@@ -160,14 +171,3 @@ def tensors_in(result: Any, graph: tf.Graph) -> list[tf.Tensor]:
     leaves += [note for leaf in leaves for note in models.notes_of(leaf) if note is not None]
     flat = tf.nest.flatten(leaves, expand_composites=True)
     return list({x.name: x for x in flat if tf.is_symbolic_tensor(x) and x.graph is graph}.values())
-
-
-def _any_rows(shape: tf.TensorShape) -> Any:
-    return [None, *shape[1:]] if shape.rank else shape
-
-
-def _spec_of(part: Any, shape: Any) -> Any:
-    if isinstance(part, tf.RaggedTensor):
-        return tf.RaggedTensorSpec(shape, part.dtype, part.ragged_rank, part.row_splits.dtype)
-    kind = tf.SparseTensorSpec if isinstance(part, tf.SparseTensor) else tf.TensorSpec
-    return kind(shape, part.dtype)

@@ -1,7 +1,5 @@
 """Measures a model's step on some of a batch's rows, with no update, and undoes it."""
 
-import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,10 +29,8 @@ class Rehearsals:
                 # A layer's `build` may use the number of rows, where plain Keras knows it.
                 self._function().get_concrete_function(batches)
             self._functions[key] = self._function()
-        specs = tf.nest.map_structure(functools.partial(_spec, any_rows), batches)
         # A size that has varied is left open, so that no later shape needs a trace.
-        with contextlib.suppress(KeyError, ValueError, TypeError):
-            specs = tf.nest.map_structure(_common, specs, self._specs[key])
+        specs = rows.common_specs(rows.specs_of(batches, any_rows=any_rows), self._specs.get(key))
         self._specs[key] = specs
         return self._functions[key].get_concrete_function(specs)
 
@@ -48,14 +44,3 @@ class Rehearsals:
             result = strategy.run(getattr(self._model, self._name), args=(batch,))
         results = tf.nest.flatten(strategy.experimental_local_results(result))
         return [each for each in results if tf.is_tensor(each)]
-
-
-def _spec(any_rows: bool, part: Any) -> Any:
-    if any_rows and rows.has_rows(part):
-        return rows.spec_of(part, None)
-    return tf.type_spec_from_value(part) if tf.is_tensor(part) else part
-
-
-def _common(first: Any, second: Any) -> Any:
-    is_spec = isinstance(first, tf.TypeSpec)
-    return (is_spec and first.most_specific_common_supertype([second])) or first

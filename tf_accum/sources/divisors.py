@@ -1,5 +1,6 @@
 """Finds what a Keras loss divides by, by watching it run."""
 
+import functools
 import types
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
@@ -50,12 +51,15 @@ class Share(NamedTuple):
         regularisers: Gives the part of the weight regularisers to keep; None keeps all.
         batch_rows: Those of the batch on all replicas, as a float64; None if it was not cut.
         divisors: The batch's own, for the terms at these places.
+        stretches: For the places of terms, and for metrics, that divide by the padded length: the
+            batch's over the trimmed micro-batch's.
         start: The rows of this replica's batch that come before the micro-batch.
     """
 
     regularisers: Callable[[], tf.Tensor] | None = None
     batch_rows: tf.Tensor | None = None
     divisors: Mapping[int, tf.Tensor] = types.MappingProxyType({})
+    stretches: Mapping[Any, tf.Tensor] = types.MappingProxyType({})
     start: Any = 0
 
     def as_mean(self, total: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
@@ -68,6 +72,19 @@ class Share(NamedTuple):
         # Unreduced values are logged row by row, so only their gradient may change.
         values = tf.stop_gradient(total)
         return values + tf.cast(factor, total.dtype) * (total - values)
+
+
+class StandIn:
+    """For one output's loss. It calls `on_call(loss, name, y_true, y_pred, sample_weight)`."""
+
+    def __init__(self, on_call: Callable[..., Any], loss: Any, name: str) -> None:
+        self._loss, self._call = loss, functools.partial(on_call, loss, name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loss, name)
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        return self._call(y_true, y_pred, sample_weight)
 
 
 class WatchedLoss:
@@ -116,6 +133,8 @@ class WatchedLoss:
             # Such as a loss that picks some values with tf.boolean_mask.
             picks = seen[0].shape[0] != tf.nest.flatten(y_pred)[0].shape[0] and not term.summed
             self._terms.append(term._replace(varies=term.varies or picks))
+        if (stretch := self._share.stretches.get(len(self._terms) - 1)) is not None:
+            result = self._stretch(result, stretch)
         if known is not None:
             return self._divide(result, known)
         return self._share.as_mean(result, self._rows) if is_summed(loss) else result
@@ -132,6 +151,11 @@ class WatchedLoss:
             counts_padding=by_size and len(getattr(sample_weight, "shape", ())) > 1,
             varies=(varies or not isinstance(values, tf.Tensor)) and not is_summed(loss),
         )
+
+    def _stretch(self, result: tf.Tensor, stretch: tf.Tensor) -> tf.Tensor:
+        term = self._terms[-1]
+        self._terms[-1] = term._replace(divisor=term.divisor * stretch)
+        return result if term.summed else result / tf.cast(stretch, result.dtype)
 
     def _divide(self, total: tf.Tensor, batch_divisor: tf.Tensor) -> tf.Tensor:
         """Divides by this micro-batch's part, by rows, of what the batch divides by."""

@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_accum.frameworks.keras3 import models, optimizers
-from tf_accum.internals import graphs
 from tf_accum.rowwise.marks import Cause
 
 _TOLERANCE = 1e-5
@@ -72,10 +71,7 @@ class Exactness:
         if not self.splits:
             return
         if message not in self._shares:
-            device = optimizers.backend_variable(self._model.weights[0]).device
-            with tf.init_scope(), tf.device(device):
-                start = _no_extremes(len(numbers))
-                self._shares[message] = graphs.local_variable(start, tf.float64)
+            self._shares[message] = models.new_tally(self._model, _no_extremes(len(numbers)))
         extremes, total = self._shares[message], tf.add_n(list(numbers))
         shares = tf.stack(numbers) / total
         widened = [tf.minimum(extremes[0], shares), tf.maximum(extremes[1], shares)]

@@ -16,6 +16,7 @@ import tensorflow as tf
 from tf_accum import replicas
 from tf_accum.frameworks.keras3 import metrics
 from tf_accum.overrides import overriding
+from tf_accum.sources.divisors import Share
 from tf_accum.sources.flow import Flow
 from tf_accum.sources.scope import Scope
 
@@ -57,8 +58,9 @@ class Logged(NamedTuple):
 class MetricWatcher:
     """Watches the metrics during one step, and holds back the updates that need the whole batch."""
 
-    def __init__(self, model: keras.Model, flow: Flow, scope: Scope, *, holds_back: bool) -> None:
-        self._model, self._flow, self._scope, self._holds_back = model, flow, scope, holds_back
+    def __init__(self, model: keras.Model, flow: Flow, scope: Scope, share: Share) -> None:
+        self._model, self._flow, self._scope = model, flow, scope
+        self._holds_back, self._stretches = share.batch_rows is not None, share.stretches
         self._updates: dict[tuple[int, int], _Update] = {}
         # The results are kept too, so that no later tensor takes the id of one.
         self._readings: dict[int, tuple[Any, _Reading]] = {}
@@ -99,6 +101,9 @@ class MetricWatcher:
         self, metric: Any, original: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
     ) -> Any:
         values = metrics.values_of(metric, y_true, y_pred)
+        if (stretch := self._stretches.get(metric)) is not None:
+            weight = 1.0 if sample_weight is None else sample_weight
+            sample_weight = tf.cast(_wide(weight) / stretch, metric.dtype)
         if sample_weight is not None or not _is_scalar(values):
             with metrics.giving(metric, values):
                 return original(y_true, y_pred, sample_weight)

@@ -214,7 +214,7 @@ class GradientSource:
             if is_cut:
                 stack.enter_context(draws.replacing(self.survey.draws, share.start, record.rows))
             if flow:
-                watcher = logs.MetricWatcher(self.model, flow, record.scope, holds_back=is_cut)
+                watcher = logs.MetricWatcher(self.model, flow, record.scope, share)
                 stack.enter_context(watcher.watching())
                 stack.enter_context(flow.observing())
             receiver = Receiver(record, at_once, self.wants_keys, flow)

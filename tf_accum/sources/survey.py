@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import pickle
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -19,7 +19,7 @@ from tf_accum.rowwise.analysis import Analysis, is_counter
 from tf_accum.rowwise.effects import Effect
 from tf_accum.rowwise.marks import Cause
 from tf_accum.rowwise.trace import Span, Trace, Untraceable, tensors_in
-from tf_accum.sources.divisors import is_summed
+from tf_accum.sources.divisors import StandIn, is_summed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,13 +41,20 @@ class Survey:
 
 
 def of_step(model: keras.Model, name: str, data: Any) -> Survey:
-    """`name` is "train_step" or "test_step"."""
-    for method in (name, "compute_loss", "compute_metrics"):
-        if models.has_own(model, method):
-            return Survey([Cause(f"the model's own {method}", "may compare rows")])
+    """`name` is "train_step", "test_step" or "predict_step"."""
+    if method := own_method(model, name):
+        return Survey([Cause(f"the model's own {method}", "may compare rows")])
     if len(set(rows.known_counts(data).values())) > 1:
         return Survey([Cause("the batch", "has parts with different numbers of rows")])
+    if name == "predict_step":
+        return _Forecaster(model, training=False, with_metrics=False).survey(data)
     return _Surveyor(model, training=name == "train_step", with_metrics=True).survey(data)
+
+
+def own_method(model: keras.Model, name: str) -> str | None:
+    """The first that the model has in place of those in Keras's step of that name."""
+    methods = [name] if name == "predict_step" else [name, "compute_loss", "compute_metrics"]
+    return next((each for each in methods if models.has_own(model, each)), None)
 
 
 def of_training(model: keras.Model, data: Any) -> Survey:
@@ -99,14 +106,16 @@ class _Surveyor:
         self._values: list[_Values] = []
         self._needed: list[tf.Tensor] = []
         self._reductions: list[Any] = []
-        model = self._model
         x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
-        predicted = models.forward(model, x, training=self._training)
+        self._use(y, models.forward(self._model, x, training=self._training), weights)
+
+    def _use(self, y: Any, predicted: Any, weights: Any) -> None:
+        model = self._model
         self._needed += tensors_in(
             list(map(models.mask_of, tf.nest.flatten(predicted))), self._graph
         )
         if (compiled := models.compiled_loss(model)) is not None:
-            with models.calling_losses_through(compiled, functools.partial(_Loss, self._on_loss)):
+            with models.calling_losses_through(compiled, functools.partial(StandIn, self._on_loss)):
                 compiled(y, predicted, weights)
         if self._with_metrics:
             with metrics.overriding_each(model, self._metric_methods):
@@ -201,17 +210,14 @@ class _Surveyor:
         )
 
 
-class _Loss:
-    """Stands in for one output's loss."""
+class _Forecaster(_Surveyor):
+    """For the forward pass alone."""
 
-    def __init__(self, on_call: Callable[..., Any], loss: Any, name: str) -> None:
-        self._loss, self._call = loss, functools.partial(on_call, loss, name)
+    def _use(self, y: Any, predicted: Any, weights: Any) -> None:
+        self._values += [_Values("the model", each, False) for each in tf.nest.flatten(predicted)]
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loss, name)
-
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        return self._call(y_true, y_pred, sample_weight)
+    def _note_added_losses(self) -> None:
+        pass
 
 
 def _checks_of_the_batch(analysis: Analysis) -> list[Cause]:

@@ -45,6 +45,7 @@ class Trainer:
             "auto", the default without `steps` and `weight_per_update`, is as for `accumulate`.
             Checkpoints hold the sizes that it has chosen.
         memory_limit: As for `accumulate`.
+        trim_padding: Likewise.
         merge_rows: Likewise.
         weight_per_update: Update once the window has this much weight, as for `accumulate`.
         metrics: As for `model.compile`.
@@ -81,6 +82,7 @@ class Trainer:
         *,
         micro_batch_size: int | str | None = None,
         memory_limit: int | str | None = None,
+        trim_padding: bool = False,
         merge_rows: bool = False,
         weight_per_update: float | None = None,
         metrics: Any = None,
@@ -114,6 +116,7 @@ class Trainer:
             weight_per_update,
             micro_batch_size,
             memory_limit,
+            trim_padding,
             merge_rows,
             noise_scale,
             component,

@@ -20,7 +20,7 @@ from tf_accum.sizing.fits import Way
 from tf_accum.sizing.sizer import Sizer
 from tf_accum.sizing.trials import Refused
 from tf_accum.training import explanation, gates
-from tf_accum.training.accumulation import Accumulation
+from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.explanation import Choice
 
 STEPS = TRAIN, TEST, PREDICT = "train_step", "test_step", "predict_step"
@@ -43,13 +43,16 @@ class Automatic:
         memory_limit: int | None,
         accumulation: Callable[[], Accumulation | None],
         shelf: Shelf,
+        trims: Callable[[str], bool],
     ) -> None:
         self.model, self._accumulation, self._shelf = model, accumulation, shelf
+        self._trims = trims
         self.sizers = {name: Sizer(self, name, memory_limit) for name in STEPS}
         self.choices: dict[tuple[str, Any], Choice] = {}
         self.ticket: tf.Tensor | None = None
         self._rehearsed: Choice | None = None
         self._closed: gates.Closed | None = None
+        self._waiting: gates.Waiting | None = None
         self._announced: set[str] = set()
 
     # For the step, as it runs or is traced.
@@ -150,7 +153,11 @@ class Automatic:
             self._announced.add(name)
             latest = self.sizers[name].latest
             assert latest is not None
-            _LOG.warning("tf_accum: %s", explanation.in_one_line(name, *latest))
+            _LOG.warning("tf_accum: %s", explanation.in_one_line(name, *latest, self._trims(name)))
+
+    def describe(self, settings: Settings) -> str:
+        latest = {name: sizer.latest for name, sizer in self.sizers.items()}
+        return explanation.describe_automatic(settings, latest, self.choices, self._trims)
 
     # For a Trainer.
 

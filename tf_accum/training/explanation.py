@@ -1,7 +1,7 @@
 """Says in words how a model's batches run, and why."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tf_accum import memory
@@ -13,7 +13,7 @@ from tf_accum.sizing.shapes import Shape
 from tf_accum.training.accumulation import Settings
 
 _MOST_NAMED = 5
-_TITLES = {"train_step": "Training", "test_step": "Evaluation", "predict_step": "Prediction"}
+TITLES = {"train_step": "Training", "test_step": "Evaluation", "predict_step": "Prediction"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ def describe(settings: Settings, choices: dict[str, Choice]) -> str:
         return "\n".join(lines + [f"Not exact: {_listed(causes)}."] * bool(causes))
     if not choices:
         lines.append(f"Batches will run in micro-batches of {size:,}. The first decides the plan.")
-    for name, title in _TITLES.items():
+    for name, title in TITLES.items():
         if name in choices:
             lines += _choice(title, choices[name], size)
     return "\n".join([*lines, f"Why {size:,}: it is the micro_batch_size that was given."])
@@ -54,6 +54,7 @@ def describe_automatic(
     settings: Settings,
     latest: Mapping[str, tuple[Shape, Fit] | None],
     choices: Mapping[tuple[str, Any], Choice],
+    trims: Callable[[str], bool],
 ) -> str:
     """`latest` has each step's batch, and `choices` the plan of each step and variant."""
     lines = [_window(settings)] if settings.size.steps != 1 else []
@@ -61,22 +62,26 @@ def describe_automatic(
         lines.append("The first batch will decide the size of micro-batches, and the plan.")
     for name, (shape, fit) in ((name, each) for name, each in latest.items() if each):
         size, choice = fit.way.size, choices.get((name, fit.way.variant))
-        if size and choice:
-            lines += _choice(_TITLES[name], dataclasses.replace(choice, rows=shape.rows), size)
+        if trims(name):
+            size = size or shape.rows
+        if size and choice and not trims(name):
+            lines += _choice(TITLES[name], dataclasses.replace(choice, rows=shape.rows), size)
         else:
             plan = f" ({choice.plan})" if choice else ""
-            lines.append(f"{_how(name, shape, fit)}{plan}.")
+            lines.append(f"{_how(name, shape, fit, trims(name))}{plan}.")
         lines.append(f"  Why {f'{size:,}' if size else 'whole'}: {fit.reason}.")
     return "\n".join(lines)
 
 
-def in_one_line(name: str, shape: Shape, fit: Fit) -> str:
-    return f"{_how(name, shape, fit)}: {fit.reason}."
+def in_one_line(name: str, shape: Shape, fit: Fit, is_trimmed: bool) -> str:
+    return f"{_how(name, shape, fit, is_trimmed)}: {fit.reason}."
 
 
-def _how(name: str, shape: Shape, fit: Fit) -> str:
+def _how(name: str, shape: Shape, fit: Fit, is_trimmed: bool) -> str:
     how = "whole" if fit.way.size is None else f"in micro-batches of {fit.way.size:,}"
-    return f"{_TITLES[name]} batches of {shape.rows:,} run {how}"
+    if is_trimmed:
+        how = f"in micro-batches of at most {fit.way.size or shape.rows:,} full rows' tokens"
+    return f"{TITLES[name]} batches of {shape.rows:,} run {how}"
 
 
 def _window(settings: Settings) -> str:

@@ -26,6 +26,7 @@ def accumulate(
     *,
     micro_batch_size: int | str | None = None,
     memory_limit: int | str | None = None,
+    trim_padding: bool = False,
     merge_rows: bool = False,
     leftover: str = "flush",
     weight_per_update: float | None = None,
@@ -52,6 +53,9 @@ def accumulate(
             the optimizer on one replica; by default, what is free. Beside a number of rows, it
             bounds only what is kept for layers such as BatchNormalization. Past it, that goes to
             the host, and then to temporary files.
+        trim_padding: Sort each batch's rows by length, and cut each micro-batch near its own
+            longest. Results are unchanged, but dropout draws other numbers. If a trial shows that
+            the model does not ignore its padding, a warning names the cause, and nothing is cut.
         merge_rows: Add up the repeated ids of a sparse gradient before the optimizer sees it, as
             for a dense gradient. That takes less time and memory, but is not what Keras does.
             `steps` and `weight_per_update` always do so.
@@ -71,8 +75,18 @@ def accumulate(
     check_backend()
     if not isinstance(model, keras.Model):
         raise TypeError(f"model must be a Keras 3 model, but is a {type(model).__name__}.")
-    splits = micro_batch_size is not None or (steps is None and weight_per_update is None)
-    if not splits and (not model.compiled or model.optimizer is None):
+    options = Options(
+        steps,
+        weight_per_update,
+        micro_batch_size,
+        memory_limit,
+        trim_padding,
+        merge_rows,
+        noise_scale,
+        component,
+        registry,
+    )
+    if not options.splits and (not model.compiled or model.optimizer is None):
         raise ValueError(
             f"Model {model.name!r} is not compiled with an optimizer. Call model.compile first."
         )
@@ -86,16 +100,6 @@ def accumulate(
             "Keras 3's fit does not work under MultiWorkerMirroredStrategy or "
             "ParameterServerStrategy, with accumulation or without. Use tf_accum.Trainer."
         )
-    options = Options(
-        steps,
-        weight_per_update,
-        micro_batch_size,
-        memory_limit,
-        merge_rows,
-        noise_scale,
-        component,
-        registry,
-    )
     prepare(model, options, flushes=leftover == "flush")
     return model
 
@@ -117,9 +121,10 @@ def explain(model: keras.Model) -> str:
         return f"Model {model.name!r} runs as under plain Keras. Give it to tf_accum.accumulate."
     step = vars(model)[_ATTRIBUTE].step
     if step.automatic:
-        latest = {name: sizer.latest for name, sizer in step.automatic.sizers.items()}
-        return explanation.describe_automatic(step.settings, latest, step.automatic.choices)
-    return explanation.describe(step.settings, step.choices)
+        text = step.automatic.describe(step.settings)
+    else:
+        text = explanation.describe(step.settings, step.choices)
+    return "\n".join([text, *step.padding.describe()])
 
 
 class Options:
@@ -131,6 +136,7 @@ class Options:
         weight_per_update: float | None,
         micro_batch_size: Any,
         memory_limit: Any,
+        trim_padding: Any,
         merge_rows: Any,
         noise_scale: bool,
         component: str | type | None,
@@ -138,8 +144,9 @@ class Options:
     ) -> None:
         if not isinstance(registry, Registry | None):
             raise TypeError(f"registry must be a tf_accum.Registry, but is {registry!r}.")
-        if not isinstance(merge_rows, bool):
-            raise TypeError(f"merge_rows must be True or False, but is {merge_rows!r}.")
+        for name, flag in (("trim_padding", trim_padding), ("merge_rows", merge_rows)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False, but is {flag!r}.")
         if steps is None and weight_per_update is None:
             steps, micro_batch_size = 1, AUTO if micro_batch_size is None else micro_batch_size
         self.is_automatic = isinstance(micro_batch_size, str) and micro_batch_size == AUTO
@@ -148,15 +155,17 @@ class Options:
                 f'micro_batch_size must be a whole number of rows or "auto", but is '
                 f"{micro_batch_size!r}."
             )
-        if memory_limit is not None and micro_batch_size is None:
+        self.splits = micro_batch_size is not None
+        if not self.splits and (memory_limit is not None or trim_padding):
             raise ValueError(
-                "memory_limit applies to batches that are split. Give micro_batch_size, which may "
-                'be "auto".'
+                f"{'trim_padding' if trim_padding else 'memory_limit'} applies to batches that are "
+                'split. Give micro_batch_size, which may be "auto".'
             )
         self._changes: dict[str, Any] = {
             "size": WindowSize(steps, weight_per_update),
             "micro_batch_size": AUTO if self.is_automatic else checked_size(micro_batch_size),
             "memory_limit": memory.checked_limit(memory_limit),
+            "trim_padding": trim_padding,
             "merge_rows": merge_rows,
             "noise_scale": noise_scale,
         }

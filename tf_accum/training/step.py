@@ -32,6 +32,7 @@ from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.automatic import PREDICT, TEST, TRAIN, Automatic
 from tf_accum.training.explanation import Choice
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, caller_of
+from tf_accum.training.padding import Padding
 from tf_accum.training.stage import Stage
 
 Method = Callable[[Any], Any]
@@ -43,6 +44,7 @@ class TrainStep:
     Attributes:
         choices: How the first two have last run, by their names.
         automatic: Chooses the sizes, unless one was given.
+        padding: Trims the batches, if that is wanted.
     """
 
     def __init__(self, model: keras.Model, settings: Settings) -> None:
@@ -50,6 +52,7 @@ class TrainStep:
         self.exactness = Exactness(model)
         self.choices: dict[str, Choice] = {}
         self.automatic: Automatic | None = None
+        self.padding = Padding(model, settings)
         self._losses = LossWatcher(model)
         self._plan = Stage(DeclaredState())
         self._eager_survey: Survey | None = None
@@ -86,9 +89,16 @@ class TrainStep:
         if (way := self._way(PREDICT)) is None:
             return predict_step(data)
         step = graphs.inlined(predict_step)
+        compiles = self._compiles(predict_step) and not tf.executing_eagerly()
         with self._journaling(PREDICT):
+            if self._trims(PREDICT):
+                data = rows.as_tensors(data)
+                found = survey.of_step(self.model, PREDICT, data)
+                size = self._size(PREDICT, way)
+                if trimmed := self.padding.cutter(PREDICT, data, found, size, compiles=compiles):
+                    with models.taking_any_length(self.model):
+                        return trimmed().predict(step, compiles=compiles)
             if way.size is None:
-                compiles = self._compiles(predict_step) and not tf.executing_eagerly()
                 return tracing.call(step, data, jit_compile=compiles)
             with self._splitter(PREDICT, predict_step, way).splitting():
                 return step(data)
@@ -102,9 +112,17 @@ class TrainStep:
             cut = size != rows.ALL and (callable(size) or most is None or most > size)
             # Replicas must all take one plan, whatever their own rows.
             cut |= replicas.count() > 1
-        found = survey.of_step(self.model, name, data) if cut else Survey()
+        trims, trimmed = self._trims(name), None
+        found = survey.of_step(self.model, name, data) if cut or trims else Survey()
         if to is None and name == TRAIN:
             found = Survey([Cause("the model", "has no optimizer"), *found.causes])
+        if trims and splitter:
+            compiles, obstacle = self._compiles(step), self._obstacle_to_trimming(to)
+            trimmed = self.padding.cutter(
+                name, data, found, splitter.size, compiles=compiles, obstacle=obstacle
+            )
+            cut |= trimmed is not None
+            found = found if cut else Survey()
         is_inexact = to is not None and self._splits_calls
         if is_inexact:
             found = self._check_windows(data, found, cut)
@@ -119,7 +137,27 @@ class TrainStep:
             source = make(found, reduction_of(self.model) == "SUM")
         else:
             source = make(found, to.summing, to.diverting, to.keeps_slices)
-        return self._plan.evaluate(Batch(data, splitter, source, to))
+        with models.taking_any_length(self.model) if trimmed else contextlib.nullcontext():
+            gathered = self._plan.evaluate(Batch(data, splitter, source, to, trimmed))
+        if name == TRAIN and splitter and not (trims or found.causes or self._rehearses(name)):
+            self.padding.watch(data)
+        return gathered
+
+    def _trims(self, name: str) -> bool:
+        """A rehearsal keeps its padding, since a later batch may have none."""
+        return self.settings.trim_padding and not self._rehearses(name)
+
+    def _rehearses(self, name: str) -> bool:
+        return bool(self.automatic and self.automatic.sizers[name].trials.rehearses)
+
+    def _obstacle_to_trimming(self, to: Accumulation | None) -> Cause | None:
+        if to is not None and to.measures:
+            return Cause("noise_scale", "needs micro-batches that are not sorted")
+        name = self.settings.component
+        forced = None if name is None else self.settings.registry.create(name)
+        if isinstance(forced, Plan) and not isinstance(forced, OnePass):
+            return Cause("component=", f"asks for {name}")
+        return None
 
     def _way(self, name: str) -> Way | None:
         """None if batches are not split."""
@@ -130,14 +168,16 @@ class TrainStep:
         shelf = self.settings.memory_limit if name == TRAIN else None
         return Way(size, shelf) if isinstance(size, int) else None
 
+    def _size(self, name: str, way: Way) -> Any:
+        return self.automatic.size_of(name, way) if self.automatic else way.size
+
     def _splitter(self, name: str, step: Method, way: Way) -> Splitter:
         # Replicas take turns in one step, and share its layers.
         if not (self._latest_splitter and self._latest_splitter.is_in_use):
-            size: Any = self.automatic.size_of(name, way) if self.automatic else way.size
             shelf = None if way.shelf is None else self._shelf
             if way.shelf is not None:
                 self._shelf.limit = way.shelf
-            compiles = self._compiles(step)
+            size, compiles = self._size(name, way), self._compiles(step)
             self._latest_splitter = Splitter(self.model, size, compiles=compiles, shelf=shelf)
         return self._latest_splitter
 
@@ -162,9 +202,12 @@ class TrainStep:
     def start_over(self) -> None:
         """Forgets how batches have run."""
         self.choices, self.automatic = {}, None
+        self.padding = Padding(self.model, self.settings)
         if self.settings.micro_batch_size == rows.AUTO:
             limit = self.settings.memory_limit
-            self.automatic = Automatic(self.model, limit, lambda: self.accumulation, self._shelf)
+            self.automatic = Automatic(
+                self.model, limit, lambda: self.accumulation, self._shelf, self.padding.trims
+            )
 
     def _check_windows(self, data: Any, found: Survey, cut: bool) -> Survey:
         """Warns of what keeps several batches from adding up to a large one."""

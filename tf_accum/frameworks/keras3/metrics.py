@@ -52,6 +52,11 @@ def weighs_by_known_rows(model: keras.Model, metric: keras.metrics.Metric) -> bo
     return compiled is not None and any(metric is each for each in compiled.metrics)
 
 
+def is_of_losses_or_metrics(model: keras.Model, metric: keras.metrics.Metric) -> bool:
+    """Whether it only repeats what the losses or other metrics say."""
+    return metric is model._compile_metrics or weighs_by_known_rows(model, metric)
+
+
 def update_compiled(model: keras.Model, y_true: Any, y_pred: Any, sample_weight: Any) -> None:
     if model._compile_metrics is not None:
         model._compile_metrics.update_state(y_true, y_pred, sample_weight)

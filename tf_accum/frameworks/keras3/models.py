@@ -13,6 +13,7 @@ from keras.src.backend.common import masking, stateless_scope, symbolic_scope
 from keras.src.losses import loss as reductions
 from keras.src.random import seed_generator
 
+from tf_accum.frameworks.keras3.optimizers import backend_variable
 from tf_accum.internals import graphs
 from tf_accum.overrides import overriding
 
@@ -37,6 +38,13 @@ STEP_FUNCTIONS = "train_function", "test_function", "predict_function"
 def layers_of(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
     """The layer or model, and all layers in it."""
     return layer._flatten_layers()
+
+
+def new_tally(model: Any, value: Any) -> tf.Variable:
+    """A float64 variable beside the model's weights, which is neither stored nor mirrored."""
+    weights = model.weights
+    with tf.init_scope(), tf.device(backend_variable(weights[0]).device if weights else ""):
+        return graphs.local_variable(value, tf.float64)
 
 
 def added_losses(layer: keras.layers.Layer) -> list[Any]:
@@ -148,6 +156,15 @@ def build_from_first_replica(model: keras.Model, original: Any, **source: Any) -
 def outside_xla(model: keras.Model) -> contextlib.AbstractContextManager[None]:
     """The context in which to make a step function that is not compiled as a whole."""
     return overriding(model, _jit_compile=False)
+
+
+@contextlib.contextmanager
+def taking_any_length(model: keras.Model) -> Iterator[None]:
+    """Has an eager call ignore the lengths that were declared, as a trace for any length does."""
+    with contextlib.ExitStack() as stack:
+        for layer in layers_of(model) if tf.executing_eagerly() else ():
+            stack.enter_context(overriding(layer, _assert_input_compatibility=lambda _: None))
+        yield
 
 
 def output_count(model: keras.Model) -> int | None:
