@@ -19,7 +19,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_accum
-from benchmarks import capped, measure, split, two_towers
+from benchmarks import capped, measure, models, two_towers
 from tf_accum import memory
 
 layers = keras.layers
@@ -29,7 +29,7 @@ PLAIN, AUTO, LIMITED, COPIES = "plain", "auto", "limited", "copies"
 
 
 def cnn() -> tuple[keras.Model, list[Any]]:
-    model = split.activations(np.random.default_rng(0)).model
+    model = models.activations(np.random.default_rng(0)).model
     model.compile("adamw", "sparse_categorical_crossentropy")
     return model, [(tf.random.normal([512, 64, 64, 3]), tf.zeros([512]))]
 

@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -104,7 +104,8 @@ def time_and_memory(
     rounds: int,
     compare: Callable[[str, int], Iterable[str]],
     peak_mib: Callable[[str, str], float],
-) -> None:
+    parents: Sequence[argparse.ArgumentParser] = (),
+) -> argparse.Namespace:
     """The command line of a benchmark that times contenders, then measures their memory.
 
     Args:
@@ -113,8 +114,9 @@ def time_and_memory(
         rounds: The default.
         compare: Prints one workload's times, and returns the contenders whose memory is wanted.
         peak_mib: Measures one contender on one workload, in a process that has done nothing else.
+        parents: Have the benchmark's own options.
     """
-    parser = argparse.ArgumentParser(f"python -m {module}")
+    parser = argparse.ArgumentParser(f"python -m {module}", parents=parents)
     parser.add_argument("--rounds", type=int, default=rounds)
     parser.add_argument("--only", choices=list(workloads))
     parser.add_argument("--no-memory", action="store_true")
@@ -122,7 +124,7 @@ def time_and_memory(
     options = parser.parse_args()
     if options.memory_of:
         print(peak_mib(options.only, options.memory_of))
-        return
+        return options
     for workload in [options.only] if options.only else workloads:
         contenders = compare(workload, options.rounds)
         peaks: list[float] = []
@@ -130,6 +132,7 @@ def time_and_memory(
             peaks.append(in_own_process(module, "--only", workload, "--memory-of", name))
             share = f", {peaks[-1] / peaks[0]:.2f} of the first" if peaks[1:] and peaks[0] else ""
             print(f"  peak memory with {name}: {peaks[-1]:.0f} MiB{share}", flush=True)
+    return options
 
 
 def verdict(ratio: float, target: float) -> str:

@@ -13,7 +13,7 @@ import keras
 import tensorflow as tf
 
 import tf_accum
-from benchmarks import fit, measure
+from benchmarks import measure, models
 
 BATCH, MICRO_BATCH, LIMIT = 64, 8, "64MiB"
 WHOLE, STAGES, DISK = "the whole batch", "stages", f"stages, memory_limit={LIMIT}"
@@ -33,7 +33,7 @@ def figures_of(name: str) -> dict[str, float]:
         limit = LIMIT if name == DISK else None
         tf_accum.accumulate(model, micro_batch_size=MICRO_BATCH, memory_limit=limit)
     batch = tf.random.normal([BATCH, 224, 224, 3]), tf.random.uniform([BATCH], 0, 1000, tf.int32)
-    data = fit.without_autotuning(tf.data.Dataset.from_tensors(batch))
+    data = models.without_autotuning(tf.data.Dataset.from_tensors(batch))
 
     def two_steps() -> None:
         for step in (FIRST, STEP):

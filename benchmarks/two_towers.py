@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_accum
-from benchmarks import fit, measure
+from benchmarks import fit, measure, models
 
 layers = keras.layers
 MICRO_BATCH, WIDTH = 64, 64
@@ -58,7 +58,7 @@ def contender(rows: int, name: str) -> Callable[[], Any]:
     model, batch = model_and_batch(rows)
     if name == OURS:
         tf_accum.accumulate(model, micro_batch_size=MICRO_BATCH)
-    data = fit.without_autotuning(tf.data.Dataset.from_tensors(batch))
+    data = models.without_autotuning(tf.data.Dataset.from_tensors(batch))
     return lambda: model.fit(data, shuffle=False, verbose=0)
 
 

@@ -1,5 +1,6 @@
 """The gradients that the accumulator and optimizer benchmarks use."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ TABLE, ROWS = (1_000_000, 64), 4096
 WINDOW = 8
 
 
+@functools.cache
 def shapes(name: str) -> list[tuple[int, ...]]:
     if name == LORA:
         return [(768, 8), (8, 768)] * 200
