@@ -89,6 +89,12 @@ def test_alone_and_with_clipping_decay_and_an_average(rule):
     check_windows(maker(rule, weight_decay=0.2, **CLIPS[turn % 3], **EMA))
 
 
+@pytest.mark.parametrize("limit", [0.0, -0.5])
+@pytest.mark.parametrize("name", ["clipnorm", "global_clipnorm", "clipvalue"])
+def test_a_limit_that_is_not_positive_clips_nothing(name, limit):
+    check_windows(maker("sgd", **{name: limit}))
+
+
 @pytest.mark.parametrize(
     ("rule", "options"),
     [
