@@ -114,14 +114,14 @@ def _variables_in(tensors: Sequence[tf.Tensor]) -> list[tuple[tf.Tensor, tf.Tens
     if isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy):
         return []  # No step updates them, and other workers share them.
     dtypes = [(each, copies.variable_dtype(each)) for each in tensors]
-    return [(handle, copies.read(handle)) for handle, kind in dtypes if kind and kind.is_floating]
+    return copies.snapshot(handle for handle, kind in dtypes if kind and kind.is_floating)
 
 
 @contextlib.contextmanager
 def _as_they_were(held: Sequence[tuple[tf.Tensor, tf.Tensor]]) -> Iterator[None]:
     """A step may update a variable and then ask an earlier tape for another gradient."""
     with tapes.stop_recording():
-        latest = [(handle, copies.read(handle)) for handle, _ in held]
+        latest = copies.snapshot(handle for handle, _ in held)
     try:
         _assign(held)
         yield
@@ -131,5 +131,4 @@ def _as_they_were(held: Sequence[tuple[tf.Tensor, tf.Tensor]]) -> Iterator[None]
 
 def _assign(values: Sequence[tuple[tf.Tensor, tf.Tensor]]) -> None:
     with tf.name_scope(UNKEPT):
-        for handle, value in values:
-            copies.assign(handle, value)
+        copies.restore(values)

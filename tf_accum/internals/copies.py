@@ -1,7 +1,7 @@
 """The private names behind reading a traced graph's ops, and running them somewhere else."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -115,6 +115,16 @@ def read(handle: tf.Tensor) -> tf.Tensor:
 
 def assign(handle: tf.Tensor, value: tf.Tensor) -> None:
     tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+
+def snapshot(handles: Iterable[tf.Tensor]) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    """Each handle with its present value, for `restore`."""
+    return [(handle, read(handle)) for handle in handles]
+
+
+def restore(held: Iterable[tuple[tf.Tensor, tf.Tensor]]) -> None:
+    for handle, value in held:
+        assign(handle, value)
 
 
 def watch_variables(graph: Any) -> None:

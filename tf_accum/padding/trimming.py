@@ -108,10 +108,8 @@ class Trimming:
 @contextlib.contextmanager
 def _keeping(handles: Any) -> Iterator[None]:
     """For a layer's counters that are no Keras variables."""
-    handles = [each for each in handles if not tf.is_symbolic_tensor(each)]
-    values = [copies.read(handle) for handle in handles]
+    held = copies.snapshot(each for each in handles if not tf.is_symbolic_tensor(each))
     try:
         yield
     finally:
-        for handle, value in zip(handles, values, strict=True):
-            copies.assign(handle, value)
+        copies.restore(held)

@@ -69,7 +69,7 @@ class _Pass:
         self._batch, self._source = batch, batch.source
         self._pieces = batch.trimmed() if batch.trimmed else Pieces(batch.data, batch.splitter.size)
         # Each micro-batch finds the seeds as the batch does, and so leaves them as the batch would.
-        self._counters = [(each, copies.read(each)) for each in batch.source.survey.counters]
+        self._counters = copies.snapshot(batch.source.survey.counters)
         self._windows: Any = batch.windows
         self._rows = tf.cast(self._pieces.rows, tf.float64)
         self._kinds: list[Kind] = []
@@ -121,8 +121,7 @@ class _Pass:
         return Share(None, rows, dict(zip(divisors, totals, strict=True)))
 
     def _rewound(self, start: Any) -> Any:
-        for handle, value in self._counters:
-            copies.assign(handle, value)
+        copies.restore(self._counters)
         return start
 
     def _micro_batch(self, piece: Any, start: Any, is_last: Any) -> _Part:

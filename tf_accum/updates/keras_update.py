@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_accum import gradients
+from tf_accum import gradients, replicas
 from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.frameworks.keras3.optimizers import is_overwritten, loss_scale, loss_scaler, unwrapped
 from tf_accum.updates.step import Outcome
@@ -54,7 +54,7 @@ def apply(
 
     Under a strategy, call this across replicas, with gradients that are the same on each.
     """
-    first: Sequence[Gradient] = strategy.experimental_local_results(grads)[0] if strategy else grads
+    first: Sequence[Gradient] = replicas.part_for(strategy, grads, 0)
     scale = loss_scale(optimizer)
     norm = gradients.squared_norm([gradients.distinct_rows(g) for g in first if measure]) / scale**2
     scaler = loss_scaler(optimizer)
