@@ -148,7 +148,7 @@ def degenerate_weights(model: keras.Model) -> list[Any]:
     found = []
     for variable in model.trainable_weights:
         value = tf.convert_to_tensor(variable.value)
-        if value.dtype.is_floating and (tf.reduce_any(value == 0) or _is_constant(value)):
+        if value.dtype.is_floating and tf.reduce_any(_degenerate(value)):
             found.append(variable)
     return found
 
@@ -164,14 +164,15 @@ def _guessed(others: float, predicted: Any) -> Any:
     return guessed
 
 
-def _is_constant(value: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_min(value) == tf.reduce_max(value)
+def _degenerate(value: tf.Tensor) -> tf.Tensor:
+    """For each element, whether it is zero or the whole weight is constant."""
+    return (value == 0) | (tf.reduce_min(value) == tf.reduce_max(value))
 
 
 def _shaken(variable: Any, seed: int) -> tf.Tensor:
     value = tf.convert_to_tensor(variable.value)
     noise = tf.random.stateless_uniform(variable.shape, [seed, 0], 0.01, 0.1)
-    return tf.where((value == 0) | _is_constant(value), value + tf.cast(noise, value.dtype), value)
+    return tf.where(_degenerate(value), value + tf.cast(noise, value.dtype), value)
 
 
 def _constant_draws(op: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:

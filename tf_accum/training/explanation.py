@@ -61,14 +61,13 @@ def describe_automatic(
     if not any(latest.values()):
         lines.append("The first batch will decide the size of micro-batches, and the plan.")
     for name, (shape, fit) in ((name, each) for name, each in latest.items() if each):
-        size, choice = fit.way.size, choices.get((name, fit.way.variant))
-        if trims(name):
-            size = size or shape.rows
-        if size and choice and not trims(name):
+        choice, is_trimmed = choices.get((name, fit.way.variant)), trims(name)
+        size = _size(shape, fit, is_trimmed)
+        if size and choice and not is_trimmed:
             lines += _choice(TITLES[name], dataclasses.replace(choice, rows=shape.rows), size)
         else:
             plan = f" ({choice.plan})" if choice else ""
-            lines.append(f"{_how(name, shape, fit, trims(name))}{plan}.")
+            lines.append(f"{_how(name, shape, fit, is_trimmed)}{plan}.")
         lines.append(f"  Why {f'{size:,}' if size else 'whole'}: {fit.reason}.")
     return "\n".join(lines)
 
@@ -77,10 +76,16 @@ def in_one_line(name: str, shape: Shape, fit: Fit, is_trimmed: bool) -> str:
     return f"{_how(name, shape, fit, is_trimmed)}: {fit.reason}."
 
 
+def _size(shape: Shape, fit: Fit, is_trimmed: bool) -> int | None:
+    """None if the batch runs whole, as a trimmed one never does."""
+    return (fit.way.size or shape.rows) if is_trimmed else fit.way.size
+
+
 def _how(name: str, shape: Shape, fit: Fit, is_trimmed: bool) -> str:
-    how = "whole" if fit.way.size is None else f"in micro-batches of {fit.way.size:,}"
+    size = _size(shape, fit, is_trimmed)
+    how = "whole" if size is None else f"in micro-batches of {size:,}"
     if is_trimmed:
-        how = f"in micro-batches of at most {fit.way.size or shape.rows:,} full rows' tokens"
+        how = f"in micro-batches of at most {size:,} full rows' tokens"
     return f"{TITLES[name]} batches of {shape.rows:,} run {how}"
 
 
