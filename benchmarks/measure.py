@@ -105,7 +105,7 @@ def time_and_memory(
     compare: Callable[[str, int], Iterable[str]],
     peak_mib: Callable[[str, str], float],
     parents: Sequence[argparse.ArgumentParser] = (),
-) -> argparse.Namespace:
+) -> None:
     """The command line of a benchmark that times contenders, then measures their memory.
 
     Args:
@@ -124,7 +124,7 @@ def time_and_memory(
     options = parser.parse_args()
     if options.memory_of:
         print(peak_mib(options.only, options.memory_of))
-        return options
+        return
     for workload in [options.only] if options.only else workloads:
         contenders = compare(workload, options.rounds)
         peaks: list[float] = []
@@ -132,7 +132,6 @@ def time_and_memory(
             peaks.append(in_own_process(module, "--only", workload, "--memory-of", name))
             share = f", {peaks[-1] / peaks[0]:.2f} of the first" if peaks[1:] and peaks[0] else ""
             print(f"  peak memory with {name}: {peaks[-1]:.0f} MiB{share}", flush=True)
-    return options
 
 
 def verdict(ratio: float, target: float) -> str:

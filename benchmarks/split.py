@@ -120,6 +120,6 @@ def plot(ratios: Mapping[str, Mapping[str, float]], path: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--plot", help="where to save a picture of the ratios")
-    options = measure.time_and_memory("benchmarks.split", CASES, 3, compare, peak_mib, [parser])
-    if options.plot:
-        plot(_RATIOS, options.plot)
+    measure.time_and_memory("benchmarks.split", CASES, 3, compare, peak_mib, [parser])
+    if path := parser.parse_known_args()[0].plot:
+        plot(_RATIOS, path)

@@ -124,21 +124,28 @@ def coordinator(folder, backups="0", epochs="1", pause_at=""):
     report(folder, trainer.model, logs=logs[-1], start=start, devices=devices)
 
 
-def splitting(folder, kind):
-    """Batches of 16 in micro-batches of 3. Servers get them as windows of two batches of 8."""
+def strategy_of(kind):
     on_servers = kind == "servers"
-    strategy = coordinator_strategy() if on_servers else tf.distribute.MultiWorkerMirroredStrategy()
+    return coordinator_strategy() if on_servers else tf.distribute.MultiWorkerMirroredStrategy()
+
+
+def sixteen_rows_an_update(kind):
+    """The data and `steps`. Servers get the rows as windows of two batches of 8."""
+    return (batches(8), 2) if kind == "servers" else (batches(16), None)
+
+
+def splitting(folder, kind):
+    strategy = strategy_of(kind)
     options = {"micro_batch_size": 3, "merge_rows": True, "eval_dataset": batches(16)}
-    data, steps = (batches(8), 2) if on_servers else (batches(16), None)
+    data, steps = sixteen_rows_an_update(kind)
     trainer = trainer_in(strategy, data, steps, make=gauged_tagger, noise_scale=True, **options)
     logs = trainer.train()[-1]
     report(folder, trainer.model, logs=logs, components=trainer.optimizer.components)
 
 
 def trimming(folder, kind):
-    on_servers = kind == "servers"
-    strategy = coordinator_strategy() if on_servers else tf.distribute.MultiWorkerMirroredStrategy()
-    data, steps = (batches(8), 2) if on_servers else (batches(16), None)
+    strategy = strategy_of(kind)
+    data, steps = sixteen_rows_an_update(kind)
     options = {"micro_batch_size": "auto", "merge_rows": True, "trim_padding": True}
     trainer = trainer_in(strategy, data, steps, **options)
     trainer.train()
@@ -147,8 +154,7 @@ def trimming(folder, kind):
 
 def running_out(folder, kind):
     """One worker runs out of memory in the second batch, and again in evaluation."""
-    on_servers = kind == "servers"
-    strategy = coordinator_strategy() if on_servers else tf.distribute.MultiWorkerMirroredStrategy()
+    strategy = strategy_of(kind)
     holder = {}
 
     def hungry(x):
@@ -157,7 +163,7 @@ def running_out(folder, kind):
         if trainer is None:
             return x
         is_due = (tf.shape(x)[0] > 4) & (trainer.optimizer.iterations > 0)
-        is_due &= on_servers or strategy.cluster_resolver.task_id == 1
+        is_due &= kind == "servers" or strategy.cluster_resolver.task_id == 1
         return x + tf.cast(
             tf.random.stateless_uniform([tf.where(is_due, tf.constant(2**44), 1)], [0, 0])[0],
             x.dtype,
