@@ -3,13 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := "$(BIN)/python" -m pytest
+ECOSYSTEM ?= .venv-ecosystem
 BENCHMARKS ?= accumulators updates fit split auto two_towers stages stage_errors saved_tensors \
 	input_pipeline distributed scaling
 CC_SOURCES = $(shell find cc benchmarks tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo library test split faults stress installs slow matrix bazel bench gpu-check lint format
+.PHONY: demo library test split faults ecosystem stress installs slow matrix bazel bench gpu-check lint format
 
 demo: library
 	"$(BIN)/tf-accum" demo $(ARGS)
@@ -32,6 +33,17 @@ split: library
 
 faults: library
 	$(PYTEST) -m slow tests/distributed $(ARGS)
+
+# The other packages are pinned, and are kept out of $(VENV) to show that none is needed.
+$(ECOSYSTEM)/.installed: pyproject.toml setup.py tests/ecosystem/requirements.txt
+	test -x "$(ECOSYSTEM)/bin/python" || $(PYTHON) -m venv "$(ECOSYSTEM)"
+	"$(ECOSYSTEM)/bin/python" -m pip install --quiet --editable . -r tests/ecosystem/requirements.txt
+	touch "$@"
+
+ecosystem: $(ECOSYSTEM)/.installed
+	"$(ECOSYSTEM)/bin/tf-accum" build
+	TF_CPU_ALLOCATOR_USE_BFC=true "$(ECOSYSTEM)/bin/python" -m pytest --numprocesses=2 \
+		--dist=worksteal tests/ecosystem $(ARGS)
 
 # oneDNN's allocator never gives memory back, so one huge tensor would leave none for the next test.
 stress: library
