@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -29,3 +29,23 @@ def override(target: Any, name: str, method: Any) -> None:
         return method(original, *args, **kwargs)
 
     vars(target)[name] = overridden
+
+
+class Shared:
+    """A context that replicas take turns within: the first enters and the last leaves."""
+
+    def __init__(self, make: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+        self.users = 0
+        self._make, self._stack = make, contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        if not self.users:
+            self._stack.enter_context(self._make())
+        self.users += 1
+        try:
+            yield
+        finally:
+            self.users -= 1
+            if not self.users:
+                self._stack.close()

@@ -11,12 +11,17 @@ def count() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
 
 
-def local_index() -> int:
-    """The running replica's place among those of this process."""
+def index() -> int:
+    """The running replica's place among all of them."""
     if count() == 1 or (context := tf.distribute.get_replica_context()) is None:
         return 0
-    number = int(tf.get_static_value(context.replica_id_in_sync_group))
-    return number % len(context.strategy.extended.worker_devices)
+    return int(tf.get_static_value(context.replica_id_in_sync_group))
+
+
+def local_index() -> int:
+    """Its place among those of this process."""
+    number = index()
+    return number and number % len(tf.distribute.get_strategy().extended.worker_devices)
 
 
 def all_sum(values: Sequence[tf.Tensor]) -> list[tf.Tensor]:

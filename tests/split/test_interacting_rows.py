@@ -361,7 +361,7 @@ def test_explain():
     model.test_on_batch(X, Y)
     assert tf_accum.explain(model).startswith("Evaluation batches of 16 run as 4 micro-batches")
     assert "An update takes 3 batches" in tf_accum.explain(tf_accum.accumulate(plain, 3))
-    with pytest.raises(TypeError, match="must be a Keras 3 model"):
+    with pytest.raises(TypeError, match="must be a Keras model"):
         tf_accum.explain(model.optimizer)
 
 

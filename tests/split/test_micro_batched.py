@@ -115,7 +115,7 @@ def test_within_split_mode_the_models_size_counts(plan):
 
 
 def test_bad_arguments():
-    with pytest.raises(TypeError, match="must be a Keras 3 layer"):
+    with pytest.raises(TypeError, match="must be a Keras layer"):
         tf_accum.micro_batched(tf.tanh, 4)
     layer = layers.Dense(2)
     with pytest.raises(ValueError, match="micro_batch_size must be"):

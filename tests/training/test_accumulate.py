@@ -397,7 +397,7 @@ def test_bad_arguments_leave_the_model():
     model = mlp()
     with pytest.raises(ValueError, match="not compiled"):
         tf_accum.accumulate(model, 4)
-    with pytest.raises(TypeError, match="Keras 3 model"):
+    with pytest.raises(TypeError, match="Keras model"):
         tf_accum.accumulate(None, 4)
     model.compile(optimizers.SGD(gradient_accumulation_steps=2), "mse")
     for options, message in [

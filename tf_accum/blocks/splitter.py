@@ -14,9 +14,9 @@ from tf_accum.blocks.program import Program
 from tf_accum.blocks.shelf import Shelf
 from tf_accum.blocks.summary import Summary
 from tf_accum.blocks.sweep import Means
-from tf_accum.frameworks.keras3 import models
+from tf_accum.frameworks import models
 from tf_accum.internals import copies, graphs, tapes
-from tf_accum.overrides import overriding
+from tf_accum.overrides import Shared, overriding
 from tf_accum.rowwise import attributes, trace
 from tf_accum.rowwise.analysis import Analysis
 from tf_accum.rowwise.effects import Effect
@@ -31,6 +31,7 @@ class Splitter:
         causes: For the parts of the calls so far that have had the whole batch.
         staged: For the blocks that have run in stages, by the layer that was called.
         shelf: Takes what those keep past a limit, if there is one.
+        splittable: Gives the context in which to run the layer on micro-batches, in any way.
     """
 
     def __init__(
@@ -44,26 +45,25 @@ class Splitter:
         self.size, self.causes, self.shelf = size, dict[str, Cause](), shelf
         self.staged: dict[str, list[Summary]] = {}
         self._layer, self._compiles = layer, compiles
-        self._users, self._overrides = 0, contextlib.ExitStack()
+        splittable = functools.partial(models.splittable, layer)
+        self.splittable = Shared(contextlib.nullcontext if size == rows.ALL else splittable)
+        self._overridden = Shared(self._overrides)
 
     @property
     def is_in_use(self) -> bool:
-        return self._users > 0
+        return self.splittable.users > 0
 
     @contextlib.contextmanager
     def splitting(self) -> Iterator[None]:
-        """Replicas take turns within this, so the last to leave cleans up."""
-        if not self._users:
+        with self.splittable(), self._overridden(), shelved.step(self.shelf):
+            yield
+
+    @contextlib.contextmanager
+    def _overrides(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
             for layer in models.layers_of(self._layer):
-                self._overrides.enter_context(overriding(layer, call=self._in_place_of(layer)))
-        self._users += 1
-        try:
-            with shelved.step(self.shelf):
-                yield
-        finally:
-            self._users -= 1
-            if not self._users:
-                self._overrides.close()
+                stack.enter_context(overriding(layer, call=self._in_place_of(layer)))
+            yield
 
     def _in_place_of(self, layer: keras.Layer) -> Callable[..., Any]:
         call = layer.call
@@ -79,13 +79,13 @@ class Splitter:
         """Returns `call(*args, **kwargs)`, which is the layer's."""
         parts = self._parts_of([args, kwargs]) if self.size != rows.ALL and _can_split() else []
         if not parts:
-            return call(*args, **kwargs)
+            return models.as_called(layer, call)(*args, **kwargs)
         with overriding(layer, call=call):
             attempt = _Attempt(layer, args, kwargs, parts)
         for cause in attempt.causes:
             self.causes.setdefault(str(cause), cause)
         if attempt.analysis is None:
-            return call(*args, **kwargs)
+            return models.as_called(layer, call)(*args, **kwargs)
         keeping = functools.partial(shelved.place, self.shelf)
         size = self.size() if callable(self.size) else self.size
         means = Means(size, self._compiles and not tf.executing_eagerly(), keeping)

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_accum import rows
-from tf_accum.frameworks.keras3 import metrics, models
+from tf_accum.frameworks import metrics, models
 from tf_accum.internals import graphs, tapes
 from tf_accum.rowwise import draws
 from tf_accum.rowwise.marks import Cause

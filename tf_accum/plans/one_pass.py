@@ -3,12 +3,12 @@
 import functools
 from typing import Any, NamedTuple
 
-import keras
 import tensorflow as tf
 
 from tf_accum import gradients, replicas
 from tf_accum.distribute.placement import Contribution
-from tf_accum.frameworks.keras3 import models, optimizers
+from tf_accum.frameworks import models
+from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.hooks import noise_scale
 from tf_accum.internals import copies
 from tf_accum.plans import buckets
@@ -92,7 +92,7 @@ class _Pass:
 
     @property
     def _has_window(self) -> bool:
-        return self._windows is not None and self._windows.optimizer.built
+        return self._windows is not None and self._windows.is_built
 
     def _empty_window(self) -> None:
         """A batch that failed has left some of its micro-batches there."""
@@ -103,16 +103,12 @@ class _Pass:
     def _count(self) -> Share:
         """Counts the batch's rows, and what its terms divide by where one weight cannot say."""
         source, divisors = self._source, {}
-        by_weight = any(
-            getattr(loss, "reduction", None) == "mean_with_sample_weight"
-            for loss in keras.tree.flatten(source.model.loss)
-        )
+        always = models.needs_batch_divisors(source.model)
         regularised = any(each.activity_regularizer for each in models.layers_of(source.model))
         outputs = models.output_count(source.model)
-        if not source.is_own and outputs != 0 and (by_weight or regularised or outputs != 1):
+        if not source.is_own and outputs != 0 and (always or regularised or outputs != 1):
             terms = self._pieces.preview(lambda piece: source.terms(piece, self._rewound(0)))
-            # A weight cannot be negative, as a sum of sample weights can.
-            if any(term.varies for term in terms) and (by_weight or len(terms) > 1):
+            if any(term.varies for term in terms) and (always or len(terms) > 1):
                 found = self._pieces.map(
                     lambda piece, start, _: _varying(source.terms(piece, self._rewound(start)))
                 )

@@ -22,6 +22,9 @@ class Windows(Protocol):
     optimizer: Any
 
     @property
+    def is_built(self) -> bool: ...
+
+    @property
     def spans_batches(self) -> bool: ...
 
     @property
@@ -110,7 +113,7 @@ def regulariser_share(
 
     if lazily:
         return read
-    if not (tf.executing_eagerly() or windows.optimizer.built):
+    if not (tf.executing_eagerly() or windows.is_built):
         # A graph can read the window only once it exists.
         source.build(example)
     share = windows.regulariser_share()

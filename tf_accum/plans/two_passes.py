@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_accum import gradients, replicas
 from tf_accum.distribute.placement import Contribution
 from tf_accum.frameworks.keras3 import optimizers
+from tf_accum.frameworks.optimizers import clips_on_each_replica
 from tf_accum.plans import whole_batch
 from tf_accum.plans.plan import Batch, Gathered, Plan, check_slices
 from tf_accum.registry import ComponentSpec, register
@@ -51,7 +52,7 @@ def _update(batch: Batch, applied: Applied, rows: tf.Tensor) -> None:
             grads = gradients.each_times(grads, rows > 0)
         own = MicroBatch(grads, 1.0, float(1 if source.summing else replicas.count()))
     given = windows.contribution(own, applied.trace.value)
-    if applied.weight is None and replicas.count() > 1 and optimizers.clips(windows.optimizer):
+    if applied.weight is None and replicas.count() > 1 and clips_on_each_replica(windows.optimizer):
         given = _clipped(given, windows.optimizer, merges=not source.wants_keys)
     windows.add(given)
 

@@ -9,9 +9,9 @@ import enum
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 
+from tf_accum.frameworks import kinds
 from tf_accum.gradients import is_differentiable
 from tf_accum.internals import copies, graphs
 from tf_accum.rowwise import draws, exchanges, rules, sizes
@@ -391,7 +391,7 @@ class Analysis:
 
     def _cause(self, step: Step, deed: str, is_certain: bool = False) -> Cause:
         span = step.span
-        layer = span.owner if span and isinstance(span.owner, keras.Layer) else None
+        layer = span.owner if span and kinds.is_a(span.owner, kinds.LAYER) else None
         return Cause(span.name if span else "the model's step", deed, is_certain, layer)
 
 

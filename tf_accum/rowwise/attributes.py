@@ -8,13 +8,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_accum.frameworks.keras3 import models
+from tf_accum.frameworks import kinds, models
 
 _TENSORS = tf.Tensor, tf.RaggedTensor, tf.SparseTensor
 _SCALARS = numbers.Number, np.generic, str, bytes, tf.DType, type(None)
 _DATA = *_TENSORS, *_SCALARS, np.ndarray, tf.TensorShape
 _OVERRIDDEN = "call", "update_state"
-_VARIABLES = keras.Variable, tf.Variable, keras.random.SeedGenerator, keras.Layer, keras.Metric
+_VARIABLES = keras.Variable, tf.Variable, keras.random.SeedGenerator
 
 
 class Attributes:
@@ -23,15 +23,24 @@ class Attributes:
     def __init__(self, layers: Iterable[keras.Layer]) -> None:
         self._owners: dict[int, Any] = {}
         self._before: dict[tuple[int, str], tuple[Any, Any]] = {}
+        # The keys of the lists that `add_loss` appends to.
+        self._losses: set[tuple[int, str]] = set()
         for layer in layers:
             self.note(layer)
 
     def note(self, owner: Any) -> None:
         """Call it before the owner's code runs. What a layer's `build` sets is no change."""
-        if id(owner) not in self._owners and (not isinstance(owner, keras.Layer) or owner.built):
-            self._owners[id(owner)] = owner
-            for name, value in _entries(owner):
-                self._before[id(owner), name] = value, _contents(value)
+        is_layer = kinds.is_a(owner, kinds.LAYER)
+        if id(owner) in self._owners or (is_layer and not owner.built):
+            return
+        holder = owner
+        if is_layer:
+            holder, name = models.holder_of_added_losses(owner)
+            self._losses.add((id(holder), name))
+        for each in (owner, holder):
+            self._owners[id(each)] = each
+            for name, value in self._entries(each):
+                self._before[id(each), name] = value, _contents(value)
 
     def tensors(self, graph: tf.Graph) -> list[tf.Tensor]:
         return [tensor for *_, value in self._changes() for tensor in _tensors(value, graph)]
@@ -47,8 +56,8 @@ class Attributes:
     def with_new_state(self) -> list[Any]:
         return [
             owner
-            for owner, _, value in self._changes()
-            if not (_is_added_losses(owner, value) or self._has_built(owner))
+            for owner, name, _ in self._changes()
+            if not ((id(owner), name) in self._losses or self._has_built(owner))
         ]
 
     def restore(self, graph: tf.Graph | None) -> None:
@@ -66,21 +75,33 @@ class Attributes:
         return [(x, *change) for x in self._owners.values() for change in self._changes_of(x)]
 
     def _changes_of(self, owner: Any) -> Iterator[tuple[str, Any]]:
-        for name, value in _entries(owner):
+        for name, value in self._entries(owner):
             before = self._before.get((id(owner), name))
             if before is None or not _is_same(value, *before):
                 yield name, value
 
+    def _entries(self, owner: Any) -> list[tuple[str, Any]]:
+        def is_users(name: str) -> bool:
+            is_kept = kinds.is_stock(owner) or models.is_bookkeeping(owner, name)
+            return not (is_kept or name in _OVERRIDDEN)
+
+        entries = vars(owner).items()
+        return [x for x in entries if (id(owner), x[0]) in self._losses or is_users(x[0])]
+
     def _has_built(self, owner: Any) -> bool:
         """Whether it has made variables on its first call, as some metrics do."""
         found = (leaf for _, value in self._changes_of(owner) for leaf in leaves(value))
-        return any(isinstance(leaf, _VARIABLES) for leaf in found)
+        return any(map(_holds_variables, found))
 
 
 def foreign_type(value: Any) -> type | None:
     """That of any part of a nest which may hold tensors that `substituted` cannot reach."""
-    known = *_DATA, *_VARIABLES
-    return next((type(leaf) for leaf in leaves(value) if not isinstance(leaf, known)), None)
+    unknown = (x for x in leaves(value) if not (isinstance(x, _DATA) or _holds_variables(x)))
+    return next(map(type, unknown), None)
+
+
+def _holds_variables(leaf: Any) -> bool:
+    return isinstance(leaf, _VARIABLES) or kinds.is_a(leaf, kinds.LAYER, kinds.METRIC)
 
 
 def substituted(value: Any, graph: tf.Graph, replacement: Callable[[tf.Tensor], Any]) -> Any:
@@ -97,19 +118,6 @@ def substituted(value: Any, graph: tf.Graph, replacement: Callable[[tf.Tensor], 
         value,
         expand_composites=True,
     )
-
-
-def _entries(owner: Any) -> list[tuple[str, Any]]:
-    return [
-        (name, value)
-        for name, value in vars(owner).items()
-        if _is_added_losses(owner, value)
-        or not (models.is_stock(owner) or models.is_bookkeeping(name) or name in _OVERRIDDEN)
-    ]
-
-
-def _is_added_losses(owner: Any, value: Any) -> bool:
-    return isinstance(owner, keras.Layer) and value is models.added_losses(owner)
 
 
 def _contents(value: Any) -> Any:

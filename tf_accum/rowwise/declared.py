@@ -3,7 +3,7 @@
 import weakref
 from typing import Any, TypeVar
 
-from tf_accum.frameworks.keras3 import stock
+from tf_accum.frameworks import stock
 
 T = TypeVar("T")
 

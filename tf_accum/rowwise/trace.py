@@ -12,9 +12,9 @@ import keras
 import tensorflow as tf
 
 from tf_accum import rows
-from tf_accum.frameworks.keras3 import models
+from tf_accum.frameworks import kinds, models
 from tf_accum.gradients import is_differentiable
-from tf_accum.internals import copies, graphs
+from tf_accum.internals import copies, graphs, tapes
 from tf_accum.overrides import overriding
 from tf_accum.rowwise import declared, exchanges
 from tf_accum.rowwise.attributes import Attributes
@@ -132,7 +132,7 @@ class Trace:
         """Calls `fn` as the code of `owner`."""
         if not models.in_shape_inference():
             self.attributes.note(owner)
-        graph = graphs.current_graph()
+        graph, fn = graphs.current_graph(), models.as_called(owner, fn)
         if graph is None or graph is not self.graph:
             return fn(*args, **kw)
         span = Span(name, owner, declared.is_trusted(owner), graph.num_operations())
@@ -147,11 +147,12 @@ class Trace:
     def _noting(self, layer: keras.Layer) -> Callable[..., Any]:
         call = graphs.inlined(layer.call)
         noting = functools.partial(self.within, name_of(layer), layer, call)
-        return functools.wraps(call, updated=())(lambda *args, **kw: noting(*args, **kw))
+        wrapped = functools.wraps(call, updated=())(lambda *args, **kw: noting(*args, **kw))
+        return tapes.hide_from_autograph(wrapped)
 
 
 def name_of(layer: keras.Layer) -> str:
-    return f"{'model' if isinstance(layer, keras.Model) else 'layer'} {layer.name!r}"
+    return f"{'model' if kinds.is_a(layer, kinds.MODEL) else 'layer'} {layer.name!r}"
 
 
 def _suits_a_block(ops: Sequence[tf.Operation], values: Any) -> bool:

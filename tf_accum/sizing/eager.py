@@ -10,20 +10,20 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_accum.frameworks.keras3 import models, optimizers
+from tf_accum.frameworks import kinds, models, optimizers
 from tf_accum.internals import graphs
 from tf_accum.overrides import overriding
 from tf_accum.rowwise.attributes import Attributes, leaves
 from tf_accum.sizing.journal import Journal
 
-_CODE = keras.Layer, keras.Loss, keras.Metric
-_HOLDERS = *_CODE, keras.Optimizer, keras.random.SeedGenerator, tf.Module, tf.random.Generator
+_CODE = kinds.LAYER, kinds.LOSS, kinds.METRIC
+_HOLDERS = keras.random.SeedGenerator, tf.Module, tf.random.Generator
 
 
 def variables_around(model: keras.Model) -> list[Any]:
     """Those that it holds, also through optimizers, and metrics that are not built yet."""
-    own = [*model.variables, models.global_seed_generator().state]
-    return own + [x for x in _held_by(model) if isinstance(x, tf.Variable | keras.Variable)]
+    held = [x for x in _held_by(model) if isinstance(x, tf.Variable | keras.Variable)]
+    return models.state_of(model) + held
 
 
 def handles_of(model: keras.Model, variables: Sequence[Any]) -> list[tf.Tensor]:
@@ -37,7 +37,7 @@ def handles_of(model: keras.Model, variables: Sequence[Any]) -> list[tf.Tensor]:
 @contextlib.contextmanager
 def undoing(model: keras.Model, journal: Journal, *, rehearses: bool) -> Iterator[None]:
     """Puts back what a rehearsal, or a step that fails, keeps in Python. What it builds stays."""
-    attributes = Attributes([model, *(x for x in _held_by(model) if isinstance(x, _CODE))])
+    attributes = Attributes([model, *(x for x in _held_by(model) if kinds.is_a(x, *_CODE))])
     generators: list[Any] = [random.getstate(), np.random.get_state()]
     unbuilt = {id(layer): layer for layer in models.layers_of(model) if not layer.built}
 
@@ -82,5 +82,11 @@ def _held_by(model: keras.Model) -> list[Any]:
         for each in leaves(vars(waiting.pop())):
             if id(each) not in found:
                 found[id(each)] = each
-                waiting += [each] * isinstance(each, _HOLDERS)
+                waiting += [each] * _is_holder(each)
     return list(found.values())
+
+
+def _is_holder(thing: Any) -> bool:
+    # Keras 2's optimizers have no one class.
+    is_optimizer = callable(getattr(type(thing), "apply_gradients", None))
+    return is_optimizer or isinstance(thing, _HOLDERS) or kinds.is_a(thing, *_CODE)

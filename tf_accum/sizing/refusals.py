@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_accum.frameworks.keras3 import optimizers
+from tf_accum.frameworks import models, optimizers
 from tf_accum.memory import in_words
 from tf_accum.sizing.limit import Limit
 
@@ -63,8 +63,8 @@ class Account:
 
 def resident_bytes(model: keras.Model) -> tuple[int, int]:
     """Those of the parameters, and of the optimizer."""
-    optimizer = getattr(model, "optimizer", None)
-    return _bytes(model.weights), _bytes(optimizer.variables if optimizer else [])
+    own = filter(None, tf.nest.flatten(getattr(model, "optimizer", None)))
+    return _bytes(models.weights_of(model)), sum(_bytes(optimizers.variables_of(x)) for x in own)
 
 
 def _bytes(variables: Sequence[Any]) -> int:

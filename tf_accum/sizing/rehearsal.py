@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_accum import replicas, rows
-from tf_accum.frameworks.keras3 import models
+from tf_accum.frameworks import models
 from tf_accum.sizing.fits import Way
 
 

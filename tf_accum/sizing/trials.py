@@ -7,7 +7,8 @@ from typing import Any, Protocol
 import keras
 import tensorflow as tf
 
-from tf_accum.frameworks.keras3 import models
+from tf_accum.frameworks import models
+from tf_accum.frameworks.keras3.models import STEP_FUNCTIONS
 from tf_accum.internals import graphs
 from tf_accum.overrides import overriding
 from tf_accum.sizing import eager, shapes
@@ -182,7 +183,7 @@ def _inlined_functions(model: keras.Model) -> list[tuple[keras.Layer, dict[str, 
         functions = {
             name: graphs.inlined(function)
             for name, function in graphs.functions_of(layer).items()
-            if not (graphs.asks_for_xla(function) or name in models.STEP_FUNCTIONS)
+            if not (graphs.asks_for_xla(function) or name in STEP_FUNCTIONS)
         }
         found += [(layer, functions)] * bool(functions)
     return found

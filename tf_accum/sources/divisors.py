@@ -5,14 +5,14 @@ import types
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
-import keras
 import tensorflow as tf
 
 from tf_accum import replicas
-from tf_accum.frameworks.keras3 import models
+from tf_accum.frameworks import kinds, models
+from tf_accum.internals import tapes
 from tf_accum.overrides import overriding
 
-_MEANS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
+_MEANS = ("auto", "sum_over_batch_size", "mean", "mean_with_sample_weight")
 # Keeps the replicas of a batch that divides by zero in proportion, for the sake of its other terms.
 _LEAST_DIVISOR = 1e-6
 
@@ -38,7 +38,7 @@ class Term(NamedTuple):
 
 
 def is_summed(loss: Any) -> bool:
-    return isinstance(loss, keras.losses.Loss) and loss.reduction not in _MEANS
+    return kinds.is_a(loss, kinds.LOSS) and loss.reduction not in _MEANS
 
 
 class Share(NamedTuple):
@@ -111,8 +111,9 @@ class WatchedLoss:
         return getattr(self._loss, name)
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        loss, call, seen = self._loss, self._loss.call, []
+        loss, call, seen = self._loss, models.as_called(self._loss, self._loss.call), []
 
+        @tapes.hide_from_autograph
         def watched_call(*args: Any, **kwargs: Any) -> Any:
             seen.append(call(*args, **kwargs))
             return seen[-1]
@@ -122,7 +123,7 @@ class WatchedLoss:
         undivided = {} if known is None else {"reduction": "sum"}
         with overriding(loss, call=watched_call, **undivided):
             result = loss(y_true, y_pred, sample_weight)
-        is_stock = models.is_stock(type(loss).__call__)
+        is_stock = kinds.is_stock(type(loss).__call__)
         if seen and (own_mask := models.mask_of(seen[0])) is not None:
             mask = own_mask if mask is None else mask & own_mask
         if len(seen) != 1 or not is_stock or len(seen[0].shape) == 0:
@@ -162,7 +163,7 @@ class WatchedLoss:
         part = tf.math.divide_no_nan(self._rows, self._share.batch_rows)
         weight = tf.maximum(tf.abs(batch_divisor), _LEAST_DIVISOR) * part
         self._terms[-1] = self._terms[-1]._replace(divisor=weight, varies=False)
-        divisor = batch_divisor * part * replicas.count()
+        divisor = batch_divisor * part * models.replicas_within(self._loss)
         return tf.math.divide_no_nan(total, tf.cast(divisor, total.dtype))
 
     def _guess(self, result: Any, reduced: bool) -> Any:
@@ -181,7 +182,8 @@ class WatchedLoss:
         )
         if reduced and not summed and replicas.count() > 1:
             # Keras shares out a mean among the replicas only if it has taken that mean itself.
-            return tf.where(self._rows > 0, result / replicas.count(), tf.zeros_like(result))
+            share = result / models.replicas_within(self._loss)
+            return tf.where(self._rows > 0, share, tf.zeros_like(result))
         return result
 
 

@@ -14,7 +14,7 @@ import keras
 import tensorflow as tf
 
 from tf_accum import replicas
-from tf_accum.frameworks.keras3 import metrics
+from tf_accum.frameworks import metrics
 from tf_accum.overrides import overriding
 from tf_accum.sources.divisors import Share
 from tf_accum.sources.flow import Flow
@@ -70,11 +70,14 @@ class MetricWatcher:
         def methods(metric: Any) -> dict[str, Any]:
             return {
                 "update_state": functools.partial(self._update_state, metric, metric.update_state),
-                "result": functools.partial(self._result, metric.result),
+                "result": functools.partial(
+                    self._result, metric.result, metrics.local_result(metric)
+                ),
             }
 
         # An older Keras turns eager results into floats there, so they are no longer known by id.
-        results = functools.partial(self._result, self._model.get_metrics_result)
+        read_all = self._model.get_metrics_result
+        results = functools.partial(self._result, read_all, read_all)
         with (
             metrics.overriding_each(self._model, methods),
             overriding(self._model, get_metrics_result=results),
@@ -116,9 +119,9 @@ class MetricWatcher:
         weight = None if sample_weight is None else _wide(sample_weight)
         self._updates[place, earlier] = _Update(metric, _wide(values), weight)
 
-    def _result(self, original: Any) -> Any:
+    def _result(self, original: Any, local: Any) -> Any:
         with self._flow.within_metric():
-            result = original()
+            result = local() if self._holds_back else original()
         for path, leaf in keras.tree.flatten_with_path(result):
             self._readings[id(leaf)] = leaf, _Reading(original, path)
         return result
@@ -182,7 +185,7 @@ def finish(joined: Logged, model: keras.Model, known_rows: int | None) -> Any:
         weight = None if sample_weight is None else tf.reduce_sum(sample_weight)
         if weight is None and metrics.weighs_by_known_rows(model, metric):
             weight = known_rows  # The batch may know them, and its micro-batches not.
-        keras.metrics.Mean.update_state(metric, values, weight)
+        metrics.update_mean(metric, values, weight)
     results: dict[int, Any] = {}
 
     def read(entry: Any) -> Any:

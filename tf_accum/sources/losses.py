@@ -10,7 +10,8 @@ import keras
 import tensorflow as tf
 
 from tf_accum import replicas
-from tf_accum.frameworks.keras3 import models
+from tf_accum.frameworks import models
+from tf_accum.frameworks.keras3.models import EXTRA_LOSS_METHOD, activity_is_averaged
 from tf_accum.internals import graphs
 from tf_accum.overrides import override
 from tf_accum.sources.divisors import Share, Term, WatchedLoss, is_summed
@@ -59,15 +60,19 @@ class LossWatcher:
     def __init__(self, model: keras.Model) -> None:
         self._model = model
         self._records: dict[int, LossRecord] = {}
+        self._watched: Any = None
         override(model, "compute_loss", self._compute_loss)
-        override(model, models.EXTRA_LOSS_METHOD, self._extra_loss)
+        # Keras 2 has no such method, and so takes two passes if a layer adds a loss.
+        if hasattr(model, EXTRA_LOSS_METHOD):
+            override(model, EXTRA_LOSS_METHOD, self._extra_loss)
 
     @contextlib.contextmanager
     def recording(self, record: LossRecord) -> Iterator[None]:
         """Fills `record` with what this replica computes meanwhile."""
-        compiled = models.compiled_loss(self._model)
-        if compiled is not None and "call" not in vars(compiled):
-            override(compiled, "call", functools.partial(self._compiled_loss, compiled))
+        owner, method = models.way_to_compiled_loss(self._model)
+        if owner is not None and owner is not self._watched:
+            self._watched = owner
+            override(owner, method, self._compiled_loss)
         replica = replicas.local_index()
         self._records[replica] = record
         try:
@@ -90,7 +95,7 @@ class LossWatcher:
             record.terms.append(_own_term(record))
         return loss
 
-    def _compiled_loss(self, compiled: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _compiled_loss(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         record = self._record
         if record is None:
             return original(*args, **kwargs)
@@ -102,7 +107,7 @@ class LossWatcher:
             judged=record.judged,
         )
         record.check_scope()
-        with models.calling_losses_through(compiled, watch):
+        with models.calling_losses_through(models.compiled_loss(self._model), watch):
             record.compiled_loss = original(*args, **kwargs)
         return record.compiled_loss
 
@@ -139,7 +144,7 @@ def _own_term(record: LossRecord) -> Term:
 def _added_term(layer: keras.layers.Layer, rows: tf.Tensor, summing: bool) -> Term:
     if layer.activity_regularizer is not None:
         name = f"the activity regulariser of {layer.name!r}"
-        return Term(name, rows, summed=not models.activity_is_averaged())
+        return Term(name, rows, summed=not activity_is_averaged())
     doubt = (
         f"hides its divisor, and is taken to be a {'sum' if summing else 'mean'} over the rows. If "
         "it is one, you may filter this warning; if not, make it an output with its own loss"

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tf_accum import replicas, rows, tracing
-from tf_accum.frameworks.keras3 import models
+from tf_accum.frameworks import models
 from tf_accum.internals import graphs
 from tf_accum.rowwise import draws
 from tf_accum.sources import logs, lookups

@@ -12,7 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_accum import rows
-from tf_accum.frameworks.keras3 import metrics, models, stock
+from tf_accum.frameworks import kinds, metrics, models, stock
+from tf_accum.internals import tapes
 from tf_accum.overrides import overriding
 from tf_accum.rowwise import declared, sums
 from tf_accum.rowwise.analysis import Analysis, is_counter
@@ -127,10 +128,11 @@ class _Surveyor:
 
     def _on_loss(self, loss: Any, name: str, y_true: Any, y_pred: Any, weights: Any) -> Any:
         name, call = f"the loss {name!r}", loss.call
-        if not models.is_stock(type(loss).__call__):
+        if not kinds.is_stock(type(loss).__call__):
             self._causes.append(Cause(name, "has its own __call__"))
         is_plain = weights is None and models.mask_of(y_pred) is None and not is_summed(loss)
 
+        @tapes.hide_from_autograph
         def noting(*args: Any, **kwargs: Any) -> Any:
             values = self._trace.within(name, loss, call, *args, **kwargs)
             self._values.append(_Values(name, values, is_plain))
@@ -167,9 +169,8 @@ class _Surveyor:
                 else:
                     self._needed += [output for span in own for output in span.outputs]
         is_unreduced = [reduction in (None, "none") for reduction in self._reductions]
-        has_more = any(map(models.added_losses, models.layers_of(self._model))) or any(
-            variable.regularizer for variable in self._model.trainable_weights
-        )
+        has_more = any(map(models.added_losses, models.layers_of(self._model)))
+        has_more |= models.has_regularisers(self._model)
         if any(is_unreduced) and (has_more or not all(is_unreduced)):
             deed = "stands beside a reduced term, which Keras then counts for each row"
             self._causes.append(Cause("a loss with reduction=None", deed))
@@ -235,4 +236,4 @@ def _python_generators() -> bytes:
 
 
 def _is_metric(span: Span) -> bool:
-    return isinstance(span.owner, keras.Metric)
+    return kinds.is_a(span.owner, kinds.METRIC)

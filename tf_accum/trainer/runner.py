@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum.frameworks.keras3 import models
+from tf_accum.frameworks.models import has_own
 from tf_accum.replicas import per_replica, spans_processes, sum_over_replicas
 from tf_accum.sizing.fits import Way
 from tf_accum.trainer.feed import Feed
@@ -142,7 +142,7 @@ class Runner:
     def _run(self, step: str, batch: Any) -> Any:
         """Runs the model's method of that name. Keras's own gives only what the metrics hold."""
         logs = self._strategy.run(getattr(self._model, step), args=(batch,))
-        if not models.has_own(self._model, step):
+        if not has_own(self._model, step):
             return {}
         return _numbers(self._strategy.experimental_local_results(logs)[0])
 

@@ -66,9 +66,11 @@ class Accumulation:
         declared: The state that its components have declared.
     """
 
-    def __init__(self, name: str, optimizer: Any, settings: Settings) -> None:
+    def __init__(
+        self, name: str, optimizer: Any, settings: Settings, strategy: tf.distribute.Strategy
+    ) -> None:
         self.name, self.optimizer, self.settings = name, optimizer, settings
-        self.placement = _placement_for(optimizers.strategy_of(optimizer))
+        self.placement = _placement_for(strategy)
         self.hooks = Hooks()
         self.declared = DeclaredState()
         self.noise = NoiseScale() if settings.noise_scale else None
@@ -96,6 +98,10 @@ class Accumulation:
                 inside.build(self.variables.all)
             self.optimizer = inside
             self._update = Stage(self.declared)
+
+    @property
+    def is_built(self) -> bool:
+        return self.optimizer.built
 
     @property
     def summing(self) -> bool:

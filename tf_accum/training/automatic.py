@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tf_accum import rows
 from tf_accum.blocks.shelf import Shelf
-from tf_accum.frameworks.keras3 import models
+from tf_accum.frameworks import models, optimizers
 from tf_accum.internals import graphs
 from tf_accum.sizing import eager
 from tf_accum.sizing.fits import Way
@@ -106,12 +106,14 @@ class Automatic:
             yield
             if self._closed and self._closed.is_bypassed:
                 raise Refused(gates.BYPASSED)
-            trials.journal.note_graph(handles(self.model.weights if may_undo_update else []))
+            trials.journal.note_graph(
+                handles(models.weights_of(self.model) if may_undo_update else [])
+            )
             return
 
-        updated = [*accumulation.optimizer.variables] if accumulation else []
+        updated = optimizers.variables_of(accumulation.optimizer) if accumulation else []
         if not models.has_own(self.model, name):
-            updated += self.model.trainable_weights
+            updated += models.weights_of(self.model, trainable=True)
         late = set(map(id, updated))
         early = [each for each in eager.variables_around(self.model) if id(each) not in late]
         is_kept = may_undo_update and name == TRAIN

@@ -53,7 +53,7 @@ class Caller:
         elif replicas.count() == 1:
             is_like_keras = models.is_traced_by_fit()
         else:
-            is_like_keras = models.is_loss_of_stock_step(loss, replicas.count())
+            is_like_keras = models.is_loss_of_stock_step(loss)
         self._note(Form.AFTER_KERAS_LOSS if is_like_keras else Form.PLAIN)
 
     def note_pairs(self, pairs: Any) -> None:

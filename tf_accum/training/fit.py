@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_accum import memory
 from tf_accum.accumulators import arguments
+from tf_accum.frameworks import kinds
 from tf_accum.registry import Registry, default_registry
 from tf_accum.rows import AUTO, checked_size
 from tf_accum.training import explanation
@@ -44,7 +45,8 @@ def accumulate(
     around the compiled one. A model that already accumulates keeps its window.
 
     Args:
-        model: A Keras model. If batches are not split, it must be compiled.
+        model: A Keras model. If batches are not split, it must be compiled. One of `tf_keras` keeps
+            its optimizer, and makes an update with each batch.
         steps: The batches in a window, or a function from the number of updates to that.
         micro_batch_size: The most rows that one replica works on at once, in training, validation,
             `evaluate` and `predict`. It lasts through a later `compile`. "auto" measures a size
@@ -73,8 +75,7 @@ def accumulate(
         >>> model.fit(x, y, batch_size=4096)  # In the memory that there is.
     """
     check_backend()
-    if not isinstance(model, keras.Model):
-        raise TypeError(f"model must be a Keras 3 model, but is a {type(model).__name__}.")
+    _check_model(model)
     options = Options(
         steps,
         weight_per_update,
@@ -86,12 +87,15 @@ def accumulate(
         component,
         registry,
     )
+    if leftover not in ("flush", "carry"):
+        raise ValueError(f'leftover must be "flush" or "carry", but is {leftover!r}.')
+    if kinds.is_keras2(model):
+        _prepare_keras2(model, options.settings(None))
+        return model
     if not options.splits and (not model.compiled or model.optimizer is None):
         raise ValueError(
             f"Model {model.name!r} is not compiled with an optimizer. Call model.compile first."
         )
-    if leftover not in ("flush", "carry"):
-        raise ValueError(f'leftover must be "flush" or "carry", but is {leftover!r}.')
     strategy = model.distribute_strategy
     if isinstance(
         strategy, tf.distribute.MultiWorkerMirroredStrategy | tf.distribute.ParameterServerStrategy
@@ -115,8 +119,7 @@ def explain(model: keras.Model) -> str:
           Why two: the loss 'info_nce' compares rows.
           Why 64: 96 would need 7.1 GiB, and the GPU has 6.0 GiB to spare.
     """
-    if not isinstance(model, keras.Model):
-        raise TypeError(f"model must be a Keras 3 model, but is a {type(model).__name__}.")
+    _check_model(model)
     if _ATTRIBUTE not in vars(model):
         return f"Model {model.name!r} runs as under plain Keras. Give it to tf_accum.accumulate."
     step = vars(model)[_ATTRIBUTE].step
@@ -125,6 +128,11 @@ def explain(model: keras.Model) -> str:
     else:
         text = explanation.describe(step.settings, step.choices)
     return "\n".join([text, *step.padding.describe()])
+
+
+def _check_model(model: Any) -> None:
+    if not kinds.is_a(model, kinds.MODEL):
+        raise TypeError(f"model must be a Keras model, but is a {type(model).__name__}.")
 
 
 class Options:
@@ -189,3 +197,12 @@ def prepare(model: keras.Model, options: Options, *, flushes: bool = True) -> Tr
     loop = vars(model)[_ATTRIBUTE]
     loop.restart(settings, flushes=flushes)
     return loop.step
+
+
+def _prepare_keras2(model: Any, settings: Settings) -> None:
+    from tf_accum.training import keras2_loop  # It imports tf_keras.
+
+    keras2_loop.check(model, settings)
+    if _ATTRIBUTE not in vars(model):
+        vars(model)[_ATTRIBUTE] = keras2_loop.Keras2Loop(model, settings)
+    vars(model)[_ATTRIBUTE].restart(settings)

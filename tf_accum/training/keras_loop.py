@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from tf_accum.frameworks.keras3 import models
+from tf_accum.frameworks.models import has_own
 from tf_accum.overrides import override, overriding
 from tf_accum.training import keras_functions
 from tf_accum.training.accumulation import Settings
@@ -126,7 +127,7 @@ class KerasLoop:
         with models.outside_xla(model) if is_owned else contextlib.nullcontext():
             is_due = force or getattr(model, f"{kind}_function") is None
             # A function of the model's own may want more from the data than batches.
-            if not (step.automatic and is_due) or models.has_own(model, f"make_{kind}_function"):
+            if not (step.automatic and is_due) or has_own(model, f"make_{kind}_function"):
                 return original(force)
             sizer = step.automatic.sizers[f"{kind}_step"]
             return keras_functions.make(model, kind, sizer, lambda: original(force=True))

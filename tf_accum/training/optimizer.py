@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_accum.accumulators import arguments
 from tf_accum.accumulators.base import unconverted
-from tf_accum.frameworks.keras3.optimizers import loss_scaler, parts_of, unwrapped
+from tf_accum.frameworks.keras3.optimizers import loss_scaler, parts_of, strategy_of, unwrapped
 from tf_accum.hooks.gradient_hooks import HasHooks, Hooks
 from tf_accum.internals import checkpoints
 from tf_accum.registry import Registry, declared, default_registry
@@ -70,7 +70,8 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
             registry,
             noise_scale,
         )
-        accumulation = Accumulation(name, _checked(optimizer), settings)
+        optimizer = _checked(optimizer)
+        accumulation = Accumulation(name, optimizer, settings, strategy_of(optimizer))
         self.__dict__.update(
             name=name,
             window=KerasWindow(accumulation.placement.stored),

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_accum import rows
+from tf_accum.frameworks import kinds
 from tf_accum.padding.layout import Layout
 from tf_accum.padding.trimming import Trimming
 from tf_accum.plans.trimmed import TrimmedPieces
@@ -22,6 +23,7 @@ class Padding:
 
     def __init__(self, model: keras.Model, settings: Settings) -> None:
         self._settings, told = settings, set[Cause]()
+        self._could_trim = not kinds.is_keras2(model)
         self._steps = {name: Trimming(model, name, told) for name in STEPS}
 
     def cutter(
@@ -52,7 +54,8 @@ class Padding:
 
     def watch(self, data: Any) -> None:
         """For a training batch that keeps its padding."""
-        self._steps[TRAIN].watch(data)
+        if self._could_trim:
+            self._steps[TRAIN].watch(data)
 
     def describe(self) -> list[str]:
         if not self._settings.trim_padding:

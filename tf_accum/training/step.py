@@ -12,7 +12,8 @@ import tensorflow as tf
 from tf_accum import replicas, rows, tracing
 from tf_accum.blocks.shelf import Shelf
 from tf_accum.blocks.splitter import Splitter
-from tf_accum.frameworks.keras3 import models
+from tf_accum.frameworks import models
+from tf_accum.frameworks.keras3.models import store_optimizer, taking_any_length
 from tf_accum.frameworks.keras3.optimizers import loss_scaler
 from tf_accum.internals import graphs
 from tf_accum.overrides import override
@@ -96,7 +97,7 @@ class TrainStep:
                 found = survey.of_step(self.model, PREDICT, data)
                 size = self._size(PREDICT, way)
                 if trimmed := self.padding.cutter(PREDICT, data, found, size, compiles=compiles):
-                    with models.taking_any_length(self.model):
+                    with taking_any_length(self.model):
                         return trimmed().predict(step, compiles=compiles)
             if way.size is None:
                 return tracing.call(step, data, jit_compile=compiles)
@@ -104,11 +105,20 @@ class TrainStep:
                 return step(data)
 
     def _run(self, name: str, step: Method, data: Any, to: Accumulation | None) -> Gathered:
-        way, splitter = self._way(name), None
+        way = self._way(name)
+        splitter = None if way is None else self._splitter(name, step, way)
+        with splitter.splittable() if splitter else contextlib.nullcontext():
+            gathered = self._run_plan(name, step, data, to, splitter)
+        if self.automatic and way is not None:
+            self.automatic.note(name, way, self.choices[name])
+        return gathered
+
+    def _run_plan(
+        self, name: str, step: Method, data: Any, to: Accumulation | None, splitter: Splitter | None
+    ) -> Gathered:
         data, most, cut = rows.as_tensors(data), None, False
-        if way is not None:
-            splitter, most = self._splitter(name, step, way), rows.most_known(data)
-            size = splitter.size
+        if splitter:
+            most, size = rows.most_known(data), splitter.size
             cut = size != rows.ALL and (callable(size) or most is None or most > size)
             # Replicas must all take one plan, whatever their own rows.
             cut |= replicas.count() > 1
@@ -128,8 +138,6 @@ class TrainStep:
             found = self._check_windows(data, found, cut)
         plan, is_forced = self._choose(cut, found.causes)
         self.choices[name] = Choice(plan, is_forced, most, found.causes, splitter)
-        if self.automatic and way is not None:
-            self.automatic.note(name, way, self.choices[name])
         is_loud = is_inexact or (to is not None and to.spans_batches and cut)
         exactness = self.exactness if is_loud else Exactness(self.model, splits=False)
         make = functools.partial(GradientSource, self.model, name, step, self._losses, exactness)
@@ -137,7 +145,7 @@ class TrainStep:
             source = make(found, reduction_of(self.model) == "SUM")
         else:
             source = make(found, to.summing, to.diverting, to.keeps_slices)
-        with models.taking_any_length(self.model) if trimmed else contextlib.nullcontext():
+        with taking_any_length(self.model) if trimmed else contextlib.nullcontext():
             gathered = self._plan.evaluate(Batch(data, splitter, source, to, trimmed))
         if name == TRAIN and splitter and not (trims or found.causes or self._rehearses(name)):
             self.padding.watch(data)
@@ -281,7 +289,7 @@ class TrainStep:
         caller_of(optimizer).serve(model)
         # With nothing pending, a file needs nothing of ours.
         saved = optimizer if accumulation.spans_batches else accumulation.optimizer
-        models.store_optimizer(model, optimizer, saved)
+        store_optimizer(model, optimizer, saved)
         self._plan = Stage(accumulation.declared)
         if self._splits_calls:
             self.exactness.check_layers()

@@ -1,8 +1,7 @@
-"""Keras's models, layers and losses."""
+"""Keras 3's models, layers and losses."""
 
 import contextlib
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +12,7 @@ from keras.src.backend.common import masking, stateless_scope, symbolic_scope
 from keras.src.losses import loss as reductions
 from keras.src.random import seed_generator
 
+from tf_accum import replicas
 from tf_accum.frameworks.keras3.optimizers import backend_variable
 from tf_accum.internals import graphs
 from tf_accum.overrides import overriding
@@ -40,6 +40,20 @@ def layers_of(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
     return layer._flatten_layers()
 
 
+def weights_of(model: keras.Model, *, trainable: bool = False) -> list[Any]:
+    """Those that it has so far."""
+    return model.trainable_weights if trainable else model.weights
+
+
+def state_of(model: keras.Model) -> list[Any]:
+    """Its variables, and the seeds that it may draw from."""
+    return [*model.variables, global_seed_generator().state]
+
+
+def has_regularisers(model: keras.Model) -> bool:
+    return any(variable.regularizer for variable in model.trainable_weights)
+
+
 def new_tally(model: Any, value: Any) -> tf.Variable:
     """A float64 variable beside the model's weights, which is neither stored nor mirrored."""
     weights = model.weights
@@ -52,7 +66,12 @@ def added_losses(layer: keras.layers.Layer) -> list[Any]:
     return layer._losses
 
 
-def is_bookkeeping(attribute: str) -> bool:
+def holder_of_added_losses(layer: keras.layers.Layer) -> tuple[Any, str]:
+    """The object that has that list, and the attribute's name."""
+    return layer, "_losses"
+
+
+def is_bookkeeping(owner: Any, attribute: str) -> bool:
     """Whether Keras or TensorFlow, and no subclass, keeps an attribute of that name."""
     return attribute.startswith("_self_") or attribute in _attributes_of_any_layer()
 
@@ -60,6 +79,16 @@ def is_bookkeeping(attribute: str) -> bool:
 @functools.cache
 def _attributes_of_any_layer() -> frozenset[str]:
     return frozenset(vars(keras.Layer(name="plain")))
+
+
+def as_called(owner: Any, method: Callable[..., Any]) -> Callable[..., Any]:
+    """For what stands in for a method of a layer, loss or metric: that method, as Keras runs it."""
+    return method
+
+
+def splittable(layer: keras.layers.Layer) -> contextlib.AbstractContextManager[None]:
+    """The context in which Keras's own layers within it use the ops that are best to split."""
+    return contextlib.nullcontext()
 
 
 def logits_of(tensor: tf.Tensor) -> Any:
@@ -100,34 +129,37 @@ def compiled_loss(model: keras.Model) -> Any:
     return model._compile_loss
 
 
+def way_to_compiled_loss(model: keras.Model) -> tuple[Any, str]:
+    """An object, and the name of its method through which Keras's own steps reach that loss."""
+    return model._compile_loss, "call"
+
+
 @contextlib.contextmanager
-def calling_losses_through(compiled: Any, wrap: Callable[[Any, str], Any]) -> Iterator[None]:
-    """Has a compiled loss call `wrap(loss, name)` in place of each output's loss.
-
-    Several losses go by the names of their outputs.
-    """
-    originals: list[Any] = []
-    build = compiled.build
-
-    def swap() -> None:
-        originals[:] = compiled._flat_losses
-        compiled._flat_losses[:] = [
-            each._replace(loss=wrap(each.loss, each.name if originals[1:] else each.loss.name))
-            for each in originals
-        ]
-
-    def build_and_swap(*args: Any) -> None:
-        build(*args)
-        swap()
-
-    if compiled.built:
-        swap()
+def swap_losses(compiled: Any, wrap: Callable[[Any, str], Any]) -> Iterator[None]:
+    """For a compiled loss that is built."""
+    originals = list(compiled._flat_losses)
+    compiled._flat_losses[:] = [
+        each._replace(loss=wrap(each.loss, each.name if originals[1:] else each.loss.name))
+        for each in originals
+    ]
     try:
-        with overriding(compiled, build=build_and_swap):
-            yield
+        yield
     finally:
-        if originals:
-            compiled._flat_losses[:] = originals
+        compiled._flat_losses[:] = originals
+
+
+def replicas_within(loss: Any) -> int:
+    """The number of replicas, as far as a call of the loss itself divides its mean by that."""
+    return replicas.count()
+
+
+def needs_batch_divisors(model: keras.Model) -> bool:
+    """Whether even a lone mean cannot be left to divide by what each micro-batch has of it."""
+    # A sum of sample weights can be negative, and a micro-batch's weight cannot.
+    return any(
+        getattr(loss, "reduction", None) == "mean_with_sample_weight"
+        for loss in keras.tree.flatten(model.loss)
+    )
 
 
 def store_optimizer(model: keras.Model, optimizer: Any, saved: Any) -> None:
@@ -188,31 +220,24 @@ def forward_loss(model: keras.Model, data: Any, *, training: bool) -> None:
     model._compute_loss(x, y, predicted, sample_weight, training=training)
 
 
-def is_stock(thing: Any) -> bool:
-    """Whether a function, or an object's class, is Keras's own."""
-    return getattr(thing, "__module__", "").split(".")[0] == "keras"
-
-
 def is_traced_by_fit() -> bool:
     """Whether the graph being traced is a step function that Keras made."""
     name = getattr(graphs.outermost_function_graph(), "name", "")
     return name in ("one_step_on_data", "multi_step_on_iterator")
 
 
-def is_loss_of_stock_step(loss: Any, replicas: int) -> bool:
+def is_loss_of_stock_step(loss: Any) -> bool:
     """Whether a traced loss has been multiplied by the replicas, as Keras's step does to log it."""
     products = [op for op in loss.consumers() if op.type == "Mul"]
     return any(
-        graphs.constant_value(op.inputs[1]) == replicas
+        graphs.constant_value(op.inputs[1]) == replicas.count()
         for op in products
         if op.inputs[1].shape.rank == 0
     )
 
 
-def has_own(model: keras.Model, method: str) -> bool:
-    """Whether the model has a method of that name in place of Keras's."""
-    found = inspect.unwrap(getattr(model, method))
-    return getattr(found, "__func__", found) is not inspect.unwrap(getattr(keras.Model, method))
+def stock_model(model: keras.Model) -> type:
+    return keras.Model
 
 
 @functools.cache

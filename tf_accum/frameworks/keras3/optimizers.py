@@ -1,4 +1,4 @@
-"""Keras's optimizers and variables."""
+"""Keras 3's optimizers and variables."""
 
 import contextlib
 import functools
@@ -53,6 +53,15 @@ def loss_scale(optimizer: Any) -> Any:
     """What the optimizer multiplies the loss by now: a Python float or a float64 scalar."""
     scale = optimizer.scale_loss(1.0)
     return tf.cast(scale, tf.float64) if tf.is_tensor(scale) else float(scale)
+
+
+def variables_of(optimizer: Any) -> list[Any]:
+    return list(optimizer.variables)
+
+
+def clips_on_each_replica(optimizer: Any) -> bool:
+    """Whether it clips gradients, and does so before it adds up those of the replicas."""
+    return clips(optimizer)
 
 
 def clips(optimizer: Any) -> bool:

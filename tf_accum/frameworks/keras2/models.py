@@ -1,0 +1,150 @@
+"""Keras 2's models, layers and losses. The Keras 3 adapter says what each function is for."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+from tf_keras import Model
+from tf_keras.layers import Layer
+from tf_keras.src.engine import training as engine
+
+from tf_accum.frameworks.keras2 import layers
+from tf_accum.internals import graphs, tapes
+from tf_accum.overrides import overriding
+
+# A layer's first call sets the first two, and a metric's `result` the last.
+_SET_LATER = "_called", "_obj_reference_counts_dict", "_call_result"
+
+
+def layers_of(layer: Layer) -> list[Layer]:
+    return [x for x in layer._flatten_layers() if not isinstance(x, tf_keras.metrics.Metric)]
+
+
+def weights_of(model: Model, *, trainable: bool = False) -> list[Any]:
+    with contextlib.suppress(ValueError):  # It has yet to be built.
+        return model.trainable_weights if trainable else model.weights
+    return []
+
+
+def state_of(model: Model) -> list[Any]:
+    return [*weights_of(model), *(x for each in layers_of(model) for x in layers.seeds_of(each))]
+
+
+def has_regularisers(model: Model) -> bool:
+    return any(layer._callable_losses for layer in layers_of(model))
+
+
+def added_losses(layer: Layer) -> list[Any]:
+    return layer._eager_losses
+
+
+def holder_of_added_losses(layer: Layer) -> tuple[Any, str]:
+    added_losses(layer)  # The list is made when it is first read.
+    return layer._thread_local, "_eager_losses"
+
+
+def is_bookkeeping(owner: Any, attribute: str) -> bool:
+    return attribute.startswith("_self_") or attribute in _attributes_of_any_layer()
+
+
+@functools.cache
+def _attributes_of_any_layer() -> frozenset[str]:
+    return frozenset([*vars(Layer(name="plain")), *_SET_LATER])
+
+
+def as_called(owner: Any, method: Callable[..., Any]) -> Callable[..., Any]:
+    """Keras 2 has AutoGraph convert the code of layers, losses and metrics."""
+
+    @tapes.hide_from_autograph
+    @functools.wraps(method, updated=())
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        return graphs.with_autograph(method)(*args, **kwargs)
+
+    return converted
+
+
+@contextlib.contextmanager
+def splittable(layer: Layer) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for each in layers_of(layer):
+            stack.enter_context(layers.splittable(each))
+        yield
+
+
+def forward(model: Model, x: Any, *, training: bool) -> Any:
+    return model(x, training=training)
+
+
+def forward_loss(model: Model, data: Any, *, training: bool) -> None:
+    x, y, sample_weight = tf_keras.utils.unpack_x_y_sample_weight(data)
+    model.compute_loss(x, y, forward(model, x, training=training), sample_weight)
+
+
+def output_count(model: Model) -> int | None:
+    compiled = model.compiled_loss
+    if compiled is None or compiled.built:
+        return len(compiled._losses) if compiled else 0
+    return len(model.outputs) if model.outputs else None
+
+
+def stock_model(model: Model) -> type:
+    return Model
+
+
+def compiled_loss(model: Model) -> Any:
+    return model.compiled_loss
+
+
+def way_to_compiled_loss(model: Model) -> tuple[Any, str]:
+    return model, "compute_loss"
+
+
+def swap_losses(
+    compiled: Any, wrap: Callable[[Any, str], Any]
+) -> contextlib.AbstractContextManager[None]:
+    losses = compiled._losses
+    swapped = [
+        loss and wrap(loss, output if losses[1:] else loss.name)
+        for loss, output in zip(losses, compiled._output_names, strict=True)
+    ]
+    return overriding(compiled, _losses=swapped)
+
+
+def replicas_within(loss: Any) -> int:
+    return 1  # The compiled loss divides by them afterwards.
+
+
+def needs_batch_divisors(model: Model) -> bool:
+    return True  # A mean is NaN if all of a micro-batch is masked.
+
+
+def steps_per_execution(model: Model) -> int:
+    """`fit` lowers it for the end of an epoch."""
+    return 1 if model._steps_per_execution is None else int(model._steps_per_execution)
+
+
+def function_for_one_batch(model: Model, kind: str) -> Callable[[Any], Any]:
+    """Runs the step for "train", "test" or "predict" on each replica, and XLA does not compile it.
+
+    Keras's own takes its batch from an iterator within the graph.
+    """
+    strategy, counter = model.distribute_strategy, getattr(model, f"_{kind}_counter")
+
+    def in_replica(data: Any) -> Any:
+        result = getattr(model, f"{kind}_step")(data)
+        counter.assign_add(1)
+        return result
+
+    def run(batch: Any) -> Any:
+        reduction = "concat" if kind == "predict" else model.distribute_reduction_method
+        results = strategy.run(in_replica, args=(batch,))
+        return engine.reduce_per_replica(results, strategy, reduction)
+
+    return run if model.run_eagerly else tf.function(run, autograph=False, reduce_retracing=True)
+
+
+def joined_predictions(parts: list[Any]) -> Any:
+    return tf.nest.map_structure(lambda *each: engine.concat(each), *parts)

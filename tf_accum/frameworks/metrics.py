@@ -1,0 +1,72 @@
+"""The metrics of either Keras."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tf_accum.frameworks.keras3 import metrics
+from tf_accum.frameworks.kinds import for_either
+from tf_accum.frameworks.models import compiled_loss
+from tf_accum.overrides import overriding
+
+compiled_metrics = for_either(metrics.compiled_metrics)
+weighs_by_known_rows = for_either(metrics.weighs_by_known_rows)
+is_mean = for_either(metrics.is_mean)
+update_mean = for_either(metrics.update_mean)
+wraps_function = for_either(metrics.wraps_function)
+values_of = for_either(metrics.values_of)
+local_result = for_either(metrics.local_result)
+
+
+def metrics_of(model: Any) -> list[Any]:
+    """All that the model has made so far, with those inside its compiled metrics."""
+    return list({id(each): each for each in [*model.metrics, *_compiled(model)]}.values())
+
+
+def is_compiled(model: Any, metric: Any) -> bool:
+    """Whether it is one that was given to `compile`."""
+    return any(metric is each for each in _compiled(model))
+
+
+def is_of_losses_or_metrics(model: Any, metric: Any) -> bool:
+    """Whether it only repeats what the losses or other metrics say."""
+    return metric is compiled_metrics(model) or weighs_by_known_rows(model, metric)
+
+
+def update_compiled(model: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> None:
+    if (compiled := compiled_metrics(model)) is not None:
+        compiled.update_state(y_true, y_pred, sample_weight)
+
+
+@contextlib.contextmanager
+def overriding_each(model: Any, methods: Callable[[Any], dict[str, Any]]) -> Iterator[None]:
+    """Overrides `methods(metric)` on each metric, also those that the compiled parts now make."""
+    seen: set[int] = set()
+    with contextlib.ExitStack() as stack:
+
+        def override_new() -> None:
+            for metric in metrics_of(model):
+                if id(metric) not in seen:
+                    seen.add(id(metric))
+                    stack.enter_context(overriding(metric, **methods(metric)))
+
+        def build(original: Any, *args: Any) -> None:
+            original(*args)
+            override_new()
+
+        for part in (compiled_loss(model), compiled_metrics(model)):
+            if part is not None and not part.built:
+                stack.enter_context(overriding(part, build=functools.partial(build, part.build)))
+        override_new()
+        yield
+
+
+def giving(metric: Any, values: Any) -> contextlib.AbstractContextManager[None]:
+    """The context in which an update takes these for its function's values."""
+    return overriding(metric, _fn=lambda *_, **__: values)
+
+
+def _compiled(model: Any) -> list[Any]:
+    compiled = compiled_metrics(model)
+    return [] if compiled is None else compiled.metrics
