@@ -143,6 +143,27 @@ def test_rows_that_interact_take_two_passes(make, loss, mode):
     assert most_rows(model) == 4
 
 
+def doubting(y_true, y_pred):
+    if len(tf.shape(y_pred)) > 1:  # It needs AutoGraph.
+        return tf.reduce_sum(tf.square(y_true - y_pred), 1)
+    return y_pred
+
+
+class Doubting(layers.Layer):
+    def call(self, x):
+        return x * len(tf.shape(x))
+
+
+@pytest.mark.parametrize("mode", [{}, {"jit_compile": True}], ids=["graph", "xla"])
+@pytest.mark.parametrize(("size", "plan"), [(4, "OnePass"), ({}, "WholeBatch")])
+def test_autograph_converts_what_it_does_in_plain_keras(size, plan, mode):
+    def options():
+        return {"loss": doubting, "metrics": [doubting], **mode}
+
+    model = assert_fits_alike(with_layer(Doubting), options, X[:20], Y[:20], size=size, plan=plan)
+    assert model.predict(X, verbose=0).shape == Y.shape
+
+
 @each_mode
 def test_fused_batch_norm_runs_in_stages(mode):
     def make():
@@ -205,8 +226,8 @@ def test_dropout_draws_anew_for_each_row_batch_and_replica():
     strategy = mirrored()
     with strategy.scope():
         layer = tf_accum.micro_batched(layers.Dropout(0.25, seed=1), 2)
-    step = tf.function(lambda: strategy.run(lambda: layer(tf.ones([5, 200]), training=True)))
-    drawn = np.concatenate([x for _ in range(2) for x in step().values]) == 0
+    step = tf.function(lambda x: strategy.run(layer, [x], {"training": True}))
+    drawn = np.concatenate([x for _ in range(2) for x in step(tf.ones([5, 200])).values]) == 0
     assert len(np.unique(drawn, axis=0)) == 20 and abs(drawn.mean() - 0.25) < 0.03
 
 

@@ -5,9 +5,9 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tf_accum.frameworks import models
 from tf_accum.frameworks.keras3 import metrics
 from tf_accum.frameworks.kinds import for_either
-from tf_accum.frameworks.models import compiled_loss
 from tf_accum.overrides import overriding
 
 compiled_metrics = for_either(metrics.compiled_metrics)
@@ -55,7 +55,7 @@ def overriding_each(model: Any, methods: Callable[[Any], dict[str, Any]]) -> Ite
             original(*args)
             override_new()
 
-        for part in (compiled_loss(model), compiled_metrics(model)):
+        for part in (models.compiled_loss(model), compiled_metrics(model)):
             if part is not None and not part.built:
                 stack.enter_context(overriding(part, build=functools.partial(build, part.build)))
         override_new()

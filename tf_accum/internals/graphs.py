@@ -74,12 +74,16 @@ def local_variable(value: Any, dtype: tf.DType) -> tf.Variable:
     return resource_variable_ops.ResourceVariable(value, dtype=dtype, trainable=False)
 
 
+def autograph_on() -> contextlib.AbstractContextManager[Any]:
+    """The context in which code that leaves it to its caller whether to convert, converts."""
+    return ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+
+
 def with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Lets a user's function branch on tensors, though the code that calls it is not converted."""
     if tf.executing_eagerly():
         return fn
-    status = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
-    return tf.__internal__.autograph.tf_convert(fn, status)
+    return tf.__internal__.autograph.tf_convert(fn, autograph_on())
 
 
 def inlined(fn: Callable[..., Any]) -> Callable[..., Any]:

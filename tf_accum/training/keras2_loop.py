@@ -61,8 +61,8 @@ class Keras2Loop:
 
     def __init__(self, model: Any, settings: Settings) -> None:
         for name in (f"{kind}_step" for kind in _KINDS):
-            if models.has_own(model, name) and name not in graphs.functions_of(model):
-                override(model, name, self._own_step)
+            if name not in graphs.functions_of(model):
+                override(model, name, functools.partial(keras2.run_step, model))
         self._model, self.step = model, _Step(model, settings)
         override(model, "compile", self._compile)
         for kind in _KINDS:
@@ -75,10 +75,6 @@ class Keras2Loop:
         for kind in _KINDS:
             if getattr(self._model, f"{kind}_function") is not None:
                 getattr(self._model, f"make_{kind}_function")(force=True)
-
-    def _own_step(self, original: Any, data: Any) -> Any:
-        """Keras 2 has AutoGraph convert it only for XLA."""
-        return (graphs.with_autograph(original) if self._model.jit_compile else original)(data)
 
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)

@@ -75,7 +75,8 @@ def splittable(layer: Layer) -> Iterator[None]:
 
 
 def forward(model: Model, x: Any, *, training: bool) -> Any:
-    return model(x, training=training)
+    with graphs.autograph_on():
+        return model(x, training=training)
 
 
 def forward_loss(model: Model, data: Any, *, training: bool) -> None:
@@ -121,9 +122,16 @@ def needs_batch_divisors(model: Model) -> bool:
     return True  # A mean is NaN if all of a micro-batch is masked.
 
 
+def run_step(model: Model, step: Callable[[Any], Any], data: Any) -> Any:
+    """With AutoGraph as in Keras's own function: for layers, and under XLA for the step too."""
+    with graphs.autograph_on():
+        return (graphs.with_autograph(step) if model.jit_compile else step)(data)
+
+
 def steps_per_execution(model: Model) -> int:
     """`fit` lowers it for the end of an epoch."""
-    return 1 if model._steps_per_execution is None else int(model._steps_per_execution)
+    steps = model._steps_per_execution
+    return 1 if steps is None else int(steps.numpy())
 
 
 def function_for_one_batch(model: Model, kind: str) -> Callable[[Any], Any]:
