@@ -16,9 +16,9 @@ import tensorflow as tf
 
 PACKAGE = Path(__file__).parents[1] / "tf_accum"
 INTERNALS, ADAPTERS = PACKAGE / "internals", PACKAGE / "frameworks"
-MODULES = [*INTERNALS.glob("[!_]*.py"), *ADAPTERS.rglob("[!_]*.py")]
+MODULES = [*INTERNALS.glob("[!_]*.py"), *ADAPTERS.glob("keras3/[!_]*.py")]
 PRIVATE = re.compile(
-    r"(tensorflow\.(python|compiler|(compat\.v\d\.)?__internal__)|(tensorflow\.)?keras\.src)\b"
+    r"(tensorflow\.(python|compiler|(compat\.v\d\.)?__internal__)|(tensorflow\.|tf_)?keras\.src)\b"
 )
 
 

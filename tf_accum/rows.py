@@ -60,9 +60,10 @@ def known_counts(data: Any) -> dict[str, int]:
 def most_known(data: Any) -> int | None:
     """The rows of a batch's longest part, if those of all are known before the graph runs."""
     parts, known = parts_of(data), known_counts(data)
-    if not parts:
+    # A value such as a graph has no rows of its own, but its parts have.
+    if not any(map(has_rows, tf.nest.flatten(data, expand_composites=True))):
         raise ValueError("The batch has only scalars, and so no rows to split. Batch the data.")
-    return max(known.values()) if len(known) == len(parts) else None
+    return max(known.values()) if parts and len(known) == len(parts) else None
 
 
 def spec_of(part: Any, length: int | None, *, is_cut: bool = False) -> Any:

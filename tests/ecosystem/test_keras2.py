@@ -3,6 +3,7 @@
 import copy
 import importlib
 import inspect
+import operator
 
 import numpy as np
 import pytest
@@ -312,6 +313,33 @@ def test_a_memory_limit_chooses_the_size_of_a_model_that_is_not_built(loss, plan
     assert_fits_alike(make, options, *data, size=size, plan=plan, batch_size=2048)
 
 
+class Graph(tf.experimental.BatchableExtensionType):
+    """As GNN's, it is one value, whose nodes and edges differ in number."""
+
+    nodes: tf.Tensor
+    edges: tf.Tensor
+
+
+class Messages(tf_keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.message = stack(layers.Dense(3, "tanh"), shape=[6])
+
+    def call(self, graph):
+        sent = self.message(tf.reshape(tf.gather(graph.nodes, graph.edges), [-1, 6]))
+        received = tf.math.unsorted_segment_sum(sent, graph.edges[:, 1], len(X))
+        self.add_loss(tf.reduce_mean(tf.square(received - graph.nodes)))
+        return received
+
+
+@pytest.mark.parametrize("labels", [(), (X,)], ids=["alone", "with labels"])
+def test_the_layers_within_a_graph_model_are_split(labels):
+    graph = Graph(X, np.random.default_rng(0).integers(0, len(X), [40, 2]))
+    data = tf.data.Dataset.from_tensors((graph, *labels))
+    model = assert_fits_alike(Messages, mse() if labels else dict, data, batch_size=None)
+    assert most_rows(model) == 4
+
+
 def test_steps_per_execution_and_single_batches():
     model = assert_fits_alike(mlp, mse(steps_per_execution=2), X, Y, size={})
     plain = made(mlp, mse())
@@ -429,3 +457,19 @@ def test_the_adapters_have_the_same_functions(name):
         assert list(inspect.signature(first).parameters) == list(
             inspect.signature(second).parameters
         )
+
+
+def test_private_names_have_not_moved():
+    """Overriding a name that has moved raises nothing."""
+    model = made(lambda: stack(layers.LayerNormalization(), layers.Dropout(0.1)), mse())
+    model.train_on_batch(X, X)
+    norm, generator = model.layers[0], model.layers[-1]._random_generator
+    for owner, names in [
+        (norm, "_fused _called _thread_local._eager_losses"),
+        (layers.BatchNormalization(), "_fused_batch_norm"),
+        (generator, "_rng_type make_seed_for_stateless_op"),
+        (model, "compiled_loss._losses"),
+        (model.metrics[0], "_call_result"),
+        (tf_keras.metrics.MeanAbsoluteError(), "_fn"),
+    ]:
+        assert operator.attrgetter(*names.split())(owner) is not None

@@ -30,30 +30,30 @@ def read_dataset(
 ) -> tf.data.Dataset:
     """Reads, shards, shuffles, repeats, decodes, parses, batches and prefetches.
 
-    The arguments alone decide the result: every iterator gives the same micro-batches, and one
+    The arguments alone decide the result: every iterator gives the same batches, and one
     restored from a checkpoint goes on with exactly those that the saved one had left.
 
     Args:
         source: A TFDS builder, a TFDS name (told from a pattern by `split`), one or more patterns
             of TFRecord files, plain or gzipped, or a `tf.data.Dataset` of single examples.
-        batch_size: Examples in a micro-batch, over all the replicas of `input_context`.
+        batch_size: Examples in a batch, over all the replicas of `input_context`.
         is_training: Whether to shuffle, and which of the parser's two methods to use.
         parser: A `Parser`, or anything with its `parse_fn`.
         decoder: A `Decoder`, or anything with its `decode`. TFDS decodes its own records.
         split: The TFDS split, such as `"train"` or `"train[:90%]"`.
         data_dir: Where TFDS keeps the data of a name. Missing data is prepared first.
-        epochs: Passes over the data, or None for no end. A micro-batch may span two epochs.
+        epochs: Passes over the data, or None for no end. A batch may span two epochs.
         shuffle_buffer: Records to shuffle among in training, or 0 to keep the stored order. They
             go into a checkpoint of the iterator, still encoded.
         seed: Decides the order of each epoch and `Parser.next_seed`.
-        pad: Pad each dimension of unknown size to its largest in the micro-batch.
+        pad: Pad each dimension of unknown size to its largest in the batch.
         padding_values: What to pad with, as for `Dataset.padded_batch`. The default is zero, or
             the `pad_id` of a `TokenSequenceParser`.
-        drop_remainder: Drop the very last micro-batch if it is short.
+        drop_remainder: Drop the very last batch if it is short.
         input_context: Gives each input pipeline its own share of the records.
 
     Returns:
-        A dataset of micro-batches.
+        A dataset of batches.
 
     Raises:
         FileNotFoundError: If a pattern matches nothing.

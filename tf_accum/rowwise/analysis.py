@@ -420,8 +420,10 @@ def _is_linear(ops: Sequence[tf.Operation], seeds: Sequence[tf.Tensor]) -> bool:
 
 def _describe(step: Step, problem: NotShown, *, has_rows: bool) -> tuple[str, bool]:
     """What an op's owner does, and whether that is certain to matter."""
+    if isinstance(problem, Pools):
+        return "sums over rows" if isinstance(problem, Sums) else "reduces the rows to one", True
     if isinstance(problem, Mixes):
-        return "sums over rows" if isinstance(problem, Pools) else "compares rows", True
+        return "compares rows", True
     if exchanges.exchange_of(step.op):
         return "exchanges values between replicas", False
     if step.effect in (Effect.ASSIGNS, Effect.SCATTERS):

@@ -15,7 +15,7 @@ from tf_accum.sizing import host
 
 _SAMPLING_SECONDS = 0.001
 # What the resident size moves by when nothing happens.
-_NOISE = 1 << 20
+NOISE = 1 << 20
 # The C library's gaps grow over many steps, and one step shows only some of them.
 _GAPS = 1.2
 
@@ -155,4 +155,4 @@ def _resident_cost(run: Callable[[], Any]) -> Cost:
     finally:
         done.set()
         sampler.join()
-    return Cost(max(max(most, process.memory_info().rss) - before - _NOISE, 0), seconds)
+    return Cost(max(max(most, process.memory_info().rss) - before - NOISE, 0), seconds)

@@ -15,7 +15,7 @@ from tf_accum.memory import in_words
 from tf_accum.sizing.curve import Curve
 from tf_accum.sizing.fits import USABLE, Fit, Way, rounded
 from tf_accum.sizing.limit import Limit
-from tf_accum.sizing.meters import Cost
+from tf_accum.sizing.meters import NOISE, Cost
 from tf_accum.sizing.shapes import Shape
 from tf_accum.sizing.trials import CannotSample
 
@@ -221,7 +221,9 @@ class Search:
         return curve
 
     def _whole(self, need: float) -> Fit:
-        reason = f"it needs {self._amount(need, Way())}, and {self._probe.limit}"
+        is_lost_in_noise = need + self._probe.fixed(Way()) < NOISE
+        amount = "very little" if is_lost_in_noise else self._amount(need, Way())
+        reason = f"it needs {amount}, and {self._probe.limit}"
         return self._fit(Way(), reason, need, need)
 
     def _fit(self, way: Way, reason: str, need: float, held: float) -> Fit:
