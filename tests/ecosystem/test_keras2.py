@@ -189,6 +189,7 @@ class Attention(layers.Layer):
 SEQUENCE_LAYERS = {
     "attention": lambda: [Attention(), layers.LayerNormalization(), layers.Flatten()],
     "lstm": lambda: [layers.Bidirectional(layers.LSTM(3))],
+    "gru": lambda: [layers.Masking(), layers.GRU(3)],
     "convolution": lambda: [layers.Conv1D(3, 2, dilation_rate=2), layers.GlobalMaxPool1D()],
 }
 

@@ -224,3 +224,13 @@ def test_a_step_that_vectorizes(fn):
     for model in twins:
         model.train_on_batch(tf.constant(X[:11]), Y[:11])
     assert_same_weights(*twins)
+
+
+def test_ops_with_several_outputs_still_return_lists():
+    def swapped(model, x, training):
+        halves = tf.split(x, 2, 1)
+        halves.reverse()
+        return tf.concat(halves, 1)
+
+    model = assert_fits_alike(pair(lambda: Around(swapped)), X, Y, batch_size=11)
+    assert plan_of(model) == "OnePass"

@@ -1,6 +1,7 @@
 """The private names behind the tapes and graphs that saved-tensor hooks rely on."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -79,16 +80,23 @@ def release_from_tapes(identifier: int) -> None:
 @contextlib.contextmanager
 def observe_ops(callback: Callable[..., Any]) -> Iterator[None]:
     """Calls `callback(op_type, inputs, attrs, outputs, ...)` after each op on this thread."""
-    op_callbacks.add_op_callback(callback)
+
+    @functools.wraps(callback)
+    def observe(*args: Any, **kwargs: Any) -> Any:
+        # A graph's observer is given a tuple, where ops such as `tf.split` return a list.
+        outputs = callback(*args, **kwargs)
+        return list(outputs) if isinstance(outputs, tuple) else outputs
+
+    op_callbacks.add_op_callback(observe)
     try:
         yield
     finally:
-        op_callbacks.remove_op_callback(callback)
+        op_callbacks.remove_op_callback(observe)
 
 
 def op_observers() -> Sequence[Callable[..., Any]]:
     """The callbacks of the enclosing `observe_ops`."""
-    return context.context().op_callbacks
+    return [getattr(each, "__wrapped__", each) for each in context.context().op_callbacks]
 
 
 def hide_from_autograph(function: F) -> F:
