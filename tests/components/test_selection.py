@@ -100,14 +100,25 @@ def test_a_gpu_that_disagrees_is_not_used(fresh_gpu_check, monkeypatch):
         assert select(dataclasses.replace(SPEC, device="/GPU:0")) == "PortableAccumulator"
 
 
+def test_a_driver_that_is_too_old_is_named(fresh_gpu_check, monkeypatch):
+    def refuse(device):
+        raise tf.errors.InternalError(None, None, "A launch failed (cudaErrorInsufficientDriver)")
+
+    monkeypatch.setattr(gpu_check, "_exercise", refuse)
+    with pytest.warns(RuntimeWarning, match="set NVCC to the nvcc of CUDA 12"):
+        assert select(dataclasses.replace(SPEC, device="/GPU:0")) == "PortableAccumulator"
+
+
 def test_a_gpu_user_with_a_cpu_library_is_told_once(fresh_gpu_check, monkeypatch):
     monkeypatch.setattr(native, "has_gpu_kernels", lambda: False)
-    gpu_check._warn_of_cpu_library.cache_clear()
+    monkeypatch.setattr(native.build, "_has_warned", False)
+    for name in ("TF_ACCUM_LIBRARY", "TF_ACCUM_CUDA"):
+        monkeypatch.delenv(name, raising=False)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for device in ("/GPU:0", "/GPU:1"):
             assert select(dataclasses.replace(SPEC, device=device)) == "PortableAccumulator"
-    assert ["nvcc" in str(warning.message) for warning in caught] == [True]
+    assert ["`cuda` extra" in str(warning.message) for warning in caught] == [True]
 
 
 class OwnAdam(optimizers.Adam):

@@ -30,7 +30,7 @@ COMPILER = """#!/bin/sh
 PATH=/usr/bin:/bin
 case "$1" in
   --version) echo "Cuda compilation tools, release ${CUDA_RELEASE:-12.4}"; exit ;;
-  --dryrun) echo "#$ TOP=$SITE/toolkit" >&2; exit ;;
+  --dryrun) echo "#$ TOP=${0%/*}/.." >&2; exit ;;
 esac
 echo "$*" >> "$SITE/log"
 for output; do :; done
@@ -43,12 +43,16 @@ BUILD = """
 import os, shutil, sys
 from tf_accum.native import BuildError, build
 
+# These hide the machine's own toolkits.
+sys.path[1:] = [path for path in sys.path[1:] if not os.path.exists(f"{path}/nvidia")]
 which = shutil.which
 shutil.which = lambda name: None if name.startswith("/usr/local/cuda") else which(name)
 try:
     library = build.build()
 except BuildError as error:
     sys.exit(f"BuildError: {error}")
+if "USES_GPU" in os.environ:
+    build.warn_of_cpu_library()
 print(library, build.cached_library(), sep="\\n")
 """
 
@@ -66,7 +70,7 @@ class Site:
         for name in ("kernels", "ops", "cpu"):
             self.write(self.package / f"cc/{name}/{name}.cc", f"void {name}() {{}}\n")
         self.write(self.package / "cc/state/state.cc", '#include "cc/common/shared.h"\n')
-        self.write(root / "toolkit/lib64/libcudart_static.a", "")
+        self.write(root / "lib64/libcudart_static.a", "")
         self.write(root / "log", "")
         self.install("g++")
 
@@ -79,6 +83,14 @@ class Site:
         self.write(program, script)
         program.chmod(0o755)
         return program
+
+    def pip_install(self, name, *files):
+        """Records a distribution beside the package, as pip would. Each file is a compiler."""
+        info = self.package.parent / f"{name.replace('-', '_')}-13.0.dist-info"
+        self.write(info / "METADATA", f"Name: {name}\nVersion: 13.0\n")
+        self.write(info / "RECORD", "".join(f"{file},,\n" for file in files))
+        for file in files:
+            self.install(self.package.parent / file)
 
     def calls(self):
         """The compilers' arguments since this was last called."""

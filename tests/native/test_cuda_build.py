@@ -31,7 +31,7 @@ def test_with_nvcc_it_has_gpu_kernels(site, nvcc):
     *compiled, linked = site.calls()
     assert [call for call in compiled if "gpu.cu" in call and "sm_75" in call]
     assert [call for call in compiled if "kernels.cc" in call and "-DTF_ACCUM_WITH_CUDA" in call]
-    assert str(site.root / "toolkit/lib64/libcudart_static.a") in linked
+    assert str(site.root / "bin/../lib64/libcudart_static.a") in linked
 
 
 @pytest.mark.slow
@@ -45,6 +45,34 @@ def test_a_real_nvcc_copes_with_spaces(site):
 def test_nvcc_is_found_through_cuda_home(site, nvcc):
     cxx = str(site.root / "bin/g++")
     assert kind(site.build(PATH="/nowhere", CXX=cxx, CUDA_HOME=str(site.root))) == "cuda"
+
+
+def install_extra(site, *, headers=True):
+    site.pip_install("nvidia-cuda-nvcc", "nvidia/cu13/bin/ptxas", "nvidia/cu13/bin/nvcc")
+    site.pip_install("nvidia-cuda-runtime", "nvidia/cu13/lib/libcudart_static.a")
+    if headers:
+        site.pip_install("nvidia-cuda-cccl")
+
+
+def uses_the_extra(site, **variables):
+    assert kind(site.build(**variables)) == "cuda"
+    return "nvidia/cu13/bin/../lib/libcudart_static.a" in site.calls()[-1]
+
+
+def test_the_cuda_extra_needs_no_other_toolkit(site):
+    install_extra(site)
+    assert uses_the_extra(site)
+
+
+def test_the_extra_comes_before_the_path_and_after_cuda_home(site, nvcc):
+    install_extra(site)
+    assert uses_the_extra(site)
+    assert not uses_the_extra(site, CUDA_HOME=str(site.root), TF_ACCUM_CACHE_DIR=str(site.root))
+
+
+def test_an_nvcc_from_pip_without_its_headers_is_passed_over(site, nvcc):
+    install_extra(site, headers=False)
+    assert not uses_the_extra(site)
 
 
 @pytest.mark.parametrize("variables", [{"TF_ACCUM_CUDA": "0"}, {"TF_CPU_ONLY": "1"}])
@@ -72,9 +100,9 @@ def test_another_toolkit_does_not_reuse_the_object(site, nvcc):
 
 
 def test_a_failed_automatic_build_warns_falls_back_and_is_not_repeated(site, nvcc):
-    library = site.build(HOOK=BAD_NVCC)
+    library = site.build(HOOK=BAD_NVCC, USES_GPU="")
     assert kind(library) == "cpu" and library == site.predicted
-    assert "RuntimeWarning" in site.messages and "NVCC_CCBIN" in site.messages
+    assert site.messages.count("RuntimeWarning") == 1 and "NVCC_CCBIN" in site.messages
     site.calls()
 
     assert site.build() == library

@@ -13,11 +13,12 @@ from pathlib import Path
 
 import filelock
 
-from tf_accum.native import cache, toolchain
+from tf_accum.native import cache, cuda, toolchain
 from tf_accum.native.compile import PARTIAL, make_library, report
 from tf_accum.native.toolchain import BuildError
 
 _ABANDONED_SECONDS = 24 * 60 * 60
+_has_warned = False
 
 
 def prebuilt_library() -> Path | None:
@@ -61,13 +62,28 @@ def build() -> Path:
     library = _provide(gpu=False)
     with suppress(OSError), note.open("x", encoding="utf-8") as file:
         file.write(f"{failure}\n")
+    warn_of_cpu_library(failure)
+    return library
+
+
+def warn_of_cpu_library(failure: BuildError | None = None) -> None:
+    """Only the first call in a process warns, so a failed build is not also blamed on no nvcc."""
+    global _has_warned
+    if _has_warned:
+        return
+    _has_warned = True
+    if failure:
+        why = f"They could not be built; TF_ACCUM_CUDA=1 tries again, and 0 gives up. {failure}"
+    elif prebuilt_library() or toolchain.cuda_choice() is False:
+        why = "Unset TF_ACCUM_LIBRARY and TF_ACCUM_CUDA to have them built."
+    else:
+        why = f"They need nvcc. {cuda.INSTALL}"
     warnings.warn(
-        "tf_accum is using a CPU-only op library, because the GPU kernels could not be built. Set "
-        f"TF_ACCUM_CUDA=1 to try again, or TF_ACCUM_CUDA=0 to silence this. {failure}",
+        "tf_accum's op library has no GPU kernels, so a GPU gets the slower portable component. "
+        + why,
         RuntimeWarning,
         stacklevel=2,
     )
-    return library
 
 
 def _failure_note() -> Path:

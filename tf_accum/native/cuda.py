@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+from importlib import metadata
 from pathlib import Path
 
 # Code for sm_80 also runs on sm_86 and sm_89, and the driver compiles the PTX for later GPUs.
@@ -19,11 +20,12 @@ FLAGS = (
     "--compiler-options=-fPIC,-ffp-contract=off",
     "--generate-code=arch=compute_75,code=[sm_75,sm_80,sm_90,compute_75]",
 )
+INSTALL = "Install tf-accum with its `cuda` extra, or CUDA 12 or 13."
 _RUNTIME = "libcudart_static.a"
 
 
 def find_nvcc() -> str | None:
-    """`$NVCC`, or else the one in `$CUDA_HOME`, on the PATH or in /usr/local/cuda.
+    """`$NVCC`, or else the first in `$CUDA_HOME`, from pip, on the PATH or in /usr/local/cuda.
 
     Raises:
         LookupError: `$NVCC` is not a program.
@@ -32,13 +34,24 @@ def find_nvcc() -> str | None:
         candidates = [chosen]
     else:
         home = os.environ.get("CUDA_HOME")
-        candidates = [*([f"{home}/bin/nvcc"] if home else []), "nvcc", "/usr/local/cuda/bin/nvcc"]
+        candidates = [f"{home}/bin/nvcc"] if home else []
+        candidates += [*_from_pip(), "nvcc", "/usr/local/cuda/bin/nvcc"]
     for candidate in candidates:
         if found := shutil.which(candidate):
             return os.path.abspath(found)
     if chosen:
         raise LookupError(f"NVCC is {chosen!r}, which is not a program. Correct or unset it.")
     return None
+
+
+def _from_pip() -> list[str]:
+    """Other packages install nvcc without the headers that it needs, and then it does not count."""
+    try:
+        metadata.distribution("nvidia-cuda-cccl")
+        files = metadata.files("nvidia-cuda-nvcc") or []
+    except metadata.PackageNotFoundError:
+        return []
+    return [str(file.locate()) for file in files if file.match("bin/nvcc")]
 
 
 def release(nvcc: str) -> tuple[int, int]:

@@ -99,8 +99,8 @@ def cuda_commands() -> tuple[list[str], list[str]]:
     command = nvcc()
     if command is None:
         raise BuildError(
-            "GPU kernels need nvcc, which is not in CUDA_HOME, on the PATH or in /usr/local/cuda. "
-            "Install CUDA 12 or 13, or set NVCC."
+            "GPU kernels need nvcc, which is not in CUDA_HOME, among pip's packages, on the PATH "
+            f"or in /usr/local/cuda. {cuda.INSTALL} Or set NVCC."
         )
     with _as_build_error():
         major, minor = cuda.release(command[0])

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_accum import native
 from tf_accum.gradients import values_of
 from tf_accum.internals import graphs
+from tf_accum.native import build
 from tf_accum.registry import ComponentSpec
 from tf_accum.windows.native import NativeWindow, batch_arguments, host_of
 from tf_accum.windows.stored import DTYPES
@@ -16,13 +17,17 @@ from tf_accum.windows.window import MicroBatch
 
 # A scalar, a size that leaves a tail after vector loads, one of several chunks, and a table.
 _SHAPES: tuple[list[int], ...] = ([], [1027], [300, 257], [50, 6])
+_OLD_DRIVER = (
+    " The driver is older than the toolkit that built them. Upgrade it; or set NVCC to the nvcc of "
+    "CUDA 12, and delete libtf_accum-cuda-*.so from the cache that `tf-accum info` names."
+)
 
 
 @functools.cache
 def objection(device: str) -> str | None:
     """Why the library's kernels cannot serve on `device`, after a warning; or None."""
     if not native.has_gpu_kernels():
-        _warn_of_cpu_library()
+        build.warn_of_cpu_library()
         return "the op library was built without CUDA"
     try:
         with tf.init_scope(), graphs.eager_mode():
@@ -37,21 +42,11 @@ def objection(device: str) -> str | None:
         return None
     warnings.warn(
         f"tf_accum's kernels failed their self-check on {device}: {problem}. The portable "
-        "component is used there instead.",
+        f"component is used there instead.{_OLD_DRIVER if 'InsufficientDriver' in problem else ''}",
         RuntimeWarning,
         stacklevel=2,
     )
     return "its kernels failed their self-check on this GPU"
-
-
-@functools.cache
-def _warn_of_cpu_library() -> None:
-    warnings.warn(
-        "tf_accum's op library has no GPU kernels, so the slower portable component is used on "
-        "the GPU. Put nvcc (CUDA 12 or 13) on PATH and run `tf-accum build` to get them.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
 
 
 def _exercise(device: str) -> list[tuple[np.ndarray, float]]:
