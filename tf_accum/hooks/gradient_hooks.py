@@ -1,17 +1,19 @@
 """Hooks on incoming gradients, and callbacks after each micro-batch and update."""
 
 import contextlib
+import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_accum import gradients
+from tf_accum import gradients, xla
 from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.internals import graphs
 
 MICRO_BATCH, UPDATE = "micro-batch", "update"
+_WRITES = re.compile("Assign|Resource(?!Gather)")
 
 
 class HookHandle:
@@ -152,31 +154,29 @@ class HasHooks:
         return self._hooks().add(UPDATE, fn)
 
 
-def _name(fn: Any) -> str:
-    return getattr(fn, "__qualname__", None) or repr(fn)
-
-
 def _call_all(fns: Sequence[Callable[[], Any]]) -> None:
     for fn in fns:
         fn()
 
 
 def _trace_for_xla(fn: Callable[[], Any]) -> None:
-    graph = tf.compat.v1.get_default_graph()
-    before = len(graph.get_operations())
-    graphs.with_autograph(fn)()
-    if not graphs.has_side_effects(graph.get_operations()[before:]):
-        raise RuntimeError(
-            f"Hook {_name(fn)} changes no variable. XLA cannot call Python, so it would never run "
-            "again after tracing. Have it use TensorFlow ops, or turn jit_compile off."
-        )
+    culprit = f"Hook {xla.name_of(fn)}"
+    with xla.checking(culprit) as made:
+        graphs.with_autograph(fn)()
+    if not any(_WRITES.match(op.type) for op in made):
+        raise xla.refusal(culprit, "changes no variable, and would have to run as Python")
+
+
+def _culprit(handle: HookHandle) -> str:
+    return f"Hook {xla.name_of(handle._fn)} on {optimizers.name_of(handle._target)}"
 
 
 def _run_chain(chain: Sequence[HookHandle], given: Any, factor: Any) -> Any:
     rescaled = tf.is_tensor(factor) or factor != 1
     grad = gradients.scaled(given, factor) if rescaled else given
     for handle in chain:
-        result = graphs.with_autograph(handle._fn)(grad)
+        with xla.checking(_culprit(handle)):
+            result = graphs.with_autograph(handle._fn)(grad)
         # Where `tf.print` and assertions return None eagerly, in a graph they return their op.
         if result is not None and not isinstance(result, tf.Operation):
             grad = _checked(result, grad, handle)
@@ -189,8 +189,7 @@ def _run_chain(chain: Sequence[HookHandle], given: Any, factor: Any) -> Any:
 
 
 def _checked(result: Any, grad: Any, handle: HookHandle) -> Any:
-    variable = handle._target
-    culprit = f"Hook {_name(handle._fn)} on {optimizers.name_of(variable)}"
+    variable, culprit = handle._target, _culprit(handle)
     if not isinstance(result, tf.IndexedSlices):
         try:
             result = tf.convert_to_tensor(result)

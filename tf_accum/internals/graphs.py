@@ -152,10 +152,6 @@ def is_default(strategy: tf.distribute.Strategy) -> bool:
     return type(strategy).__name__.startswith("_DefaultDistributionStrategy")
 
 
-def has_side_effects(operations: list[tf.Operation]) -> bool:
-    return any(op._is_stateful and op.type != "ReadVariableOp" for op in operations)
-
-
 def coordinator_of(strategy: tf.distribute.Strategy) -> Any:
     """A ClusterCoordinator whose end does not wait for a dead worker to return.
 

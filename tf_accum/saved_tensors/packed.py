@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_accum import xla
 from tf_accum.internals import graphs
 from tf_accum.internals.tapes import tensor_id
 
@@ -42,7 +43,8 @@ class Packed:
     def __init__(self, pair: Pair, activation: tf.Tensor) -> None:
         self._pair = pair
         self._spec = tf.TensorSpec(activation.shape, activation.dtype)
-        nest = pair.pack(activation)
+        with xla.checking(f"The pack hook {xla.name_of(pair.pack)}"):
+            nest = pair.pack(activation)
         leaves = tf.nest.flatten(nest, expand_composites=True)
         self.tensors = [leaf for leaf in leaves if isinstance(leaf, tf.Tensor)]
         self._nest = nest
@@ -67,13 +69,13 @@ class Packed:
     def unpack(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
         """Returns the activation, given stand-ins for `self.tensors`."""
         remaining = iter(tensors)
-        value = self._pair.unpack(
-            tf.nest.map_structure(
-                lambda leaf: next(remaining) if isinstance(leaf, tf.Tensor) else leaf,
-                self._nest,
-                expand_composites=True,
-            )
+        nest = tf.nest.map_structure(
+            lambda leaf: next(remaining) if isinstance(leaf, tf.Tensor) else leaf,
+            self._nest,
+            expand_composites=True,
         )
+        with xla.checking(f"The unpack hook {xla.name_of(self._pair.unpack)}"):
+            value = self._pair.unpack(nest)
         self._check(value)
         if not self._spec.shape.is_fully_defined():
             value = _require_shape(value, next(remaining))

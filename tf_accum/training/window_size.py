@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_accum import xla
 from tf_accum.internals import graphs
 
 Steps = int | Callable[[Any], Any] | None
@@ -48,7 +49,8 @@ class WindowSize:
             lambda n: tf.cast(graphs.with_autograph(steps)(n), tf.int64), autograph=False
         )
         try:
-            count = traced(done)
+            with xla.checking("steps"):
+                count = traced(done)
         except Exception as error:  # Plain Python, such as indexing a list, cannot be traced.
             if graphs.under_xla():
                 raise TypeError(
