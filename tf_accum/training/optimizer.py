@@ -195,7 +195,8 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         # Keras saves what it finds here. A file that names the wrapped optimizer needs its parts.
         accumulation = self._accumulation
         parts = [] if accumulation.spans_batches else parts_of(accumulation.optimizer)
-        return [*super().__dir__(), *parts]
+        # It also reads every name, and reading "components" would build the op library.
+        return [name for name in (*super().__dir__(), *parts) if name != "components"]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or name.startswith("_self_") or hasattr(checkpoints.Trackable, name):

@@ -11,7 +11,7 @@ from tf_accum.internals import graphs
 from tf_accum.registry import Component, ComponentSpec, Registry, VariableStore, Workspace
 from tf_accum.registry.declared import DeclaredState
 from tf_accum.windows import stored
-from tf_accum.windows.accumulate import NativeAccumulator
+from tf_accum.windows.accumulate import NativeAccumulator, PortableAccumulator
 from tf_accum.windows.portable import PortableWindow
 from tf_accum.windows.window import (
     Added,
@@ -29,7 +29,8 @@ from tf_accum.windows.window import (
 class LazyWindow(Window):
     """Only the first micro-batch, or the first trace, shows whether XLA is in use.
 
-    Until then the choice is provisional, and the contents move if it changes.
+    Until then the choice is provisional, and the contents move if it changes. Restoring, saving
+    and counting need no choice at all, so a model that is loaded to predict needs no op library.
 
     Attributes:
         seen: The widest kind that each tensor has had. A graph's take has these forms.
@@ -53,6 +54,8 @@ class LazyWindow(Window):
         self._lock = threading.RLock()
         self._component: Component | None = None
         self._workspace = Workspace()
+        # The contents, until there is a component.
+        self._held: stored.Contents | None = None
         self._settled = False
         self.traced = False
         self._closed = False
@@ -103,6 +106,8 @@ class LazyWindow(Window):
         name = self._registry.select(spec, force=self._force)
         if type(self._component).__name__ != name:
             held = self._workspace.lookup("window").export() if self.started else {}
+            if self._held is not None:
+                held = stored.encode(self._held, spec.tensors)
             store = VariableStore({f"window/{field}": value for field, value in held.items()})
             component, workspace = self._registry.create(name), Workspace()
             component.initialize(spec, store, workspace)
@@ -110,8 +115,19 @@ class LazyWindow(Window):
                 self._declared.adopt(f"{name}-{self._replica}", workspace)
             if self._closed:
                 workspace.lookup("window").close()
-            self._component, self._workspace = component, workspace
+            self._component, self._workspace, self._held = component, workspace, None
         self.spec = spec
+
+    def _without_component(self) -> stored.Contents | None:
+        """The contents, if the choice can wait. A user's component may have state to restore."""
+        # Read first: another thread may make the choice meanwhile.
+        held, spec, registry = self._held, self.spec, self._registry
+        if self.started or not tf.executing_eagerly() or PortableAccumulator().objection(spec):
+            return None
+        others = set(registry.names()) - {NativeAccumulator.__name__, PortableAccumulator.__name__}
+        if any(registry.create(n).supports(spec, spec.normalized_builder_name) for n in others):
+            return None
+        return held or stored.Contents([None] * len(spec.tensors))
 
     def window(self, *, settle: bool = False) -> Any:
         return self.workspace(settle=settle).lookup("window")
@@ -146,7 +162,9 @@ class LazyWindow(Window):
         return self.window(settle=num_required is not None).take(kinds, num_required, timeout)
 
     def counters(self) -> Counters:
-        return self.window().counters()
+        if (held := self._without_component()) is None:
+            return self.window().counters()
+        return Counters(*(tf.constant(vars(held)[n], stored.FIELDS[n]) for n in Counters._fields))
 
     def set_global_step(self, step: Any) -> tf.Operation | None:
         return self.window().set_global_step(step)
@@ -156,10 +174,14 @@ class LazyWindow(Window):
         return self.window().close()
 
     def export(self) -> Stored:
-        return self.window().export()
+        held = self._without_component()
+        return stored.encode(held, self.spec.tensors) if held else self.window().export()
 
     def load(self, fields: Stored) -> tf.Operation | None:
-        done = self.window().load(fields)
+        with self._lock:
+            if waits := self._without_component():
+                self._held = stored.decode(fields, self.spec.tensors)
+        done = None if waits else self.window().load(fields)
         if tf.executing_eagerly():
             self.note_kinds([int(kind) for kind in tf.convert_to_tensor(fields["kinds"]).numpy()])
         return done
