@@ -213,6 +213,16 @@ def half_delivered(folder):
     report(folder, trainer.model, verdicts=verdicts)
 
 
+def two_gpus(folder):
+    """Tells the strategy what it would have counted on such a worker."""
+    strategy = coordinator_strategy()
+    strategy.extended._num_gpus_per_worker = 2
+    try:
+        trainer_in(strategy, batches(), 4).train()
+    except ValueError as error:
+        report(folder, tagger(), refusal=str(error))
+
+
 def without_library():
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
     spec, role, index = resolver.cluster_spec(), resolver.task_type, resolver.task_id

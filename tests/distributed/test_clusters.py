@@ -211,6 +211,12 @@ def test_a_process_without_the_library_is_named(tmp_path, lacking):
     assert "Start each with tf_accum.serve()" in (tmp_path / "errors").read_text()
 
 
+@pytest.mark.slow
+def test_a_worker_with_two_gpus_is_told_to_become_two_workers(tmp_path):
+    with coordinated(tmp_path, "two_gpus", worker=1, ps=1) as (_, chief):
+        assert "Start one worker for each GPU" in finished(chief, tmp_path, "chief-0")["refusal"]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

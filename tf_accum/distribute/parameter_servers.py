@@ -51,10 +51,18 @@ class Ticket:
 class ParameterServers(Placement):
     """Workers only add. The coordinator asks for the update, and holds what is restored."""
 
+    strategy: tf.distribute.Strategy
     runs_here = False
     _ticket: Ticket | None = None
 
     def start(self, variables: Variables, make: Callable[[str, int], LazyWindow]) -> None:
+        if (gpus := self.strategy.num_replicas_in_sync) > 1:
+            raise ValueError(
+                f"Each worker has {gpus} GPUs, but under ParameterServerStrategy tf_accum takes "
+                "one gradient from a worker at a time. Start one worker for each GPU, with its own "
+                "port in the cluster and CUDA_VISIBLE_DEVICES set to that GPU; or use "
+                "MultiWorkerMirroredStrategy."
+            )
         spec = make("", 0).spec
         devices = [optimizers.backend_variable(variable).device for variable in variables.all]
         registry = Registry()
