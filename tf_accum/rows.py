@@ -14,6 +14,11 @@ AUTO = "auto"
 ALL = tf.int32.max
 
 
+def least(lengths: Any, axis: int | None = None) -> tf.Tensor:
+    """`tf.reduce_min`, which has no GPU kernel for int64."""
+    return -tf.reduce_max(-tf.convert_to_tensor(lengths), axis)
+
+
 def checked_size(size: Any) -> int | None:
     if size is None:
         return None

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_accum.blocks.layouts import Piece, Shared
 from tf_accum.internals import graphs
+from tf_accum.rows import least
 
 
 class Cut(NamedTuple):
@@ -30,7 +31,7 @@ class Cut(NamedTuple):
         else:
             stacked = tf.stack([tf.cast(each, tf.int64) for each in lengths])
             # XLA can work this out as it compiles, which it could not do for a loop.
-            tried = tf.range(tf.reduce_min(stacked) + 1)
+            tried = tf.range(least(stacked) + 1)
             divides = tf.reduce_all(stacked[:, None] % tf.maximum(tried, 1) == 0, 0)
             total = tf.reduce_max(tried * tf.cast(divides, tf.int64))
         total = tf.maximum(total, 1)

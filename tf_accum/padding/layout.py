@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_accum.rows import least
+
 # XLA compiles for each length, and oneDNN keeps buffers for each.
 _LEVELS = 16
 # Keras squeezes an axis of length 1 here and there.
@@ -20,7 +22,7 @@ _STEPS = 2 ** np.arange(1, 40, dtype=np.int64)
 def step_of(width: Any) -> tf.Tensor:
     """A power of two, so that batches of different widths share their lengths."""
     steps = tf.constant(_STEPS)
-    return tf.reduce_min(tf.where(steps * _LEVELS >= width, steps, _STEPS[-1]))
+    return least(tf.where(steps * _LEVELS >= width, steps, _STEPS[-1]))
 
 
 def width_of(part: tf.Tensor) -> tf.Tensor:
@@ -69,11 +71,11 @@ class Layout:
         widths = {place: width_of(flat[place]) for place in self.cut}
         needed = [-(-own // step_of(widths[place])) for place, own in lengths.items()]
         # With every key masked, attention spreads over all of the padding.
-        is_odd = tf.reduce_min(list(lengths.values()), 0) == 0
+        is_odd = least(list(lengths.values()), 0) == 0
         for target in (place for place in self.fillers if place >= self.inputs):
             is_odd |= self._counts_padding(flat, target)
         if varying := [widths[place] for place in self.cut if flat[place].shape[1] is None]:
-            is_odd |= tf.reduce_min(varying) != tf.reduce_max(varying)
+            is_odd |= least(varying) != tf.reduce_max(varying)
         return tf.where(is_odd, last_level(widths.values()), tf.reduce_max(needed, 0))
 
     def _used(self, flat: Sequence[Any], place: int) -> tf.Tensor:
@@ -86,6 +88,6 @@ class Layout:
         beside = [i for i in self.fillers if i < self.inputs and flat[i].shape[1] == width]
         if not beside:
             return False
-        shared = tf.reduce_min([width_of(flat[place]) for place in (target, *beside)])
+        shared = least([width_of(flat[place]) for place in (target, *beside)])
         wanted, *given = (self._used(flat, place)[:, :shared] for place in (target, *beside))
         return tf.reduce_any(wanted & ~tf.reduce_any(given, 0), 1)

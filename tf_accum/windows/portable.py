@@ -100,6 +100,8 @@ class PortableWindow(Window):
                 rows = tf.cast(grad.indices, tf.int64)
                 total.scatter_add(tf.IndexedSlices(values, tf.where(valid, rows, 0)))
                 marks = tf.where(weight > 0, rows + self._first_rows[i], self._first_rows[-1])
+                # A GPU scatters flags only by int32 indices.
+                marks = tf.cast(marks, tf.int32) if self._first_rows[-1] <= tf.int32.max else marks
                 state.touched.scatter_update(tf.IndexedSlices(tf.ones_like(marks, tf.bool), marks))
             else:
                 total.assign_add(values, read_value=False)

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_accum.internals import graphs
+from tf_accum.rows import least
 from tf_accum.windows.window import MicroBatch, invalid, label
 
 # Sums are float32, which a factor outside this range would turn into zeros or infinities.
@@ -132,7 +133,7 @@ def _check_gradient(checks: Checks, name: str, grad: Any, spec: tf.TensorSpec) -
     checks.require(
         tf.reduce_all((rows >= 0) & (rows < dims[0])),
         f"{name} has indices from",
-        tf.reduce_min(rows),
+        least(rows),
         "to",
         tf.reduce_max(rows),
         f"but rows must be in [0, {dims[0]})",
