@@ -41,12 +41,11 @@ class Update(Builtin):
         """Adds to each window, then has `close` make the update if one is due."""
         if self.passes_window(step):
             outcome, weight, norm = self.close(state, step)
-            norms = [
-                gradients.squared_norm(
-                    [gradients.distinct_rows(grad) for grad in batch.grads if batch.measure]
-                )
-                for batch in step.batches
-            ]
+            norms = []
+            for window, batch in zip(step.windows, step.batches, strict=True):
+                with tf.device(window.spec.device):
+                    grads = [gradients.distinct_rows(g) for g in batch.grads if batch.measure]
+                    norms.append(gradients.squared_norm(grads))
             return Result(outcome, tf.constant(1, tf.int64), weight, norms, norm)
         if step.batches:
             pairs = zip(step.windows, step.batches, strict=True)

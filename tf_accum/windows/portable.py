@@ -52,7 +52,7 @@ class PortableWindow(Window):
     """Sums are dense, with a flag for each row that a sparse gradient has touched."""
 
     def __init__(self, spec: ComponentSpec) -> None:
-        self._specs = spec.tensors
+        self._specs, self._device = spec.tensors, spec.device
         self._mean = spec.options.get("reduction", "MEAN") == "MEAN"
         heights = [tensor.shape[0] if tensor.shape.rank else 0 for tensor in spec.tensors]
         self._first_rows = [0, *itertools.accumulate(heights)]
@@ -66,8 +66,10 @@ class PortableWindow(Window):
 
     def add(self, batch: MicroBatch) -> Added:
         self._report_refusals()
-        batch, valid = check_batch(batch, self._specs)
-        added, closed = self._locked["_add"](batch, valid)
+        # Across replicas there is no current device, and the gradients would go to the first.
+        with tf.device(self._device):
+            batch, valid = check_batch(batch, self._specs)
+            added, closed = self._locked["_add"](batch, valid)
         checks = Checks("Nothing was accumulated.")
         checks.require(~closed, "The accumulator is closed", error=tf.errors.CancelledError)
         with tf.control_dependencies([checks.passed()]):
