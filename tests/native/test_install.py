@@ -4,9 +4,13 @@ They download TensorFlow and compile the library, so they run under `make instal
 """
 
 import os
+import re
+import shutil
+import subprocess
 import tarfile
 import venv
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +19,10 @@ from tests.support import ROOT, run, run_python
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 NATIVE = "kernels: NativeAccumulator + FusedAdam"
+AFTER_README = """
+import tf_accum
+print("", tf_accum.__file__, "libtf_accum" in open("/proc/self/maps").read(), sep="\\n")
+"""
 
 
 class Environment:
@@ -43,6 +51,13 @@ class Environment:
     def demo(self, **options):
         return self.run("tf-accum", "demo", "--data-dir", "data", **options)
 
+    def run_readme(self, **options):
+        """Runs the README's first program on the installed package and its op library."""
+        program = re.search(r"(?ms)^```python\n(.*?)^```", (ROOT / "README.md").read_text())[1]
+        (self._site.root / "first.py").write_text(program + AFTER_README)
+        *_, package, is_loaded = self.run("python", "first.py", **options).splitlines()
+        assert package.startswith(str(self.bin.parent)) and is_loaded == "True"
+
 
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
@@ -69,6 +84,7 @@ def test_a_wheel_keeps_an_older_tensorflow_and_then_needs_no_compiler(site, dist
 
     bare = {"prefix": freeze(), "PATH": str(environment.bin)}
     assert "No C++ compiler was found" in environment.run("tf-accum", "info", **bare)
+    environment.run_readme(**bare)
     assert NATIVE in environment.demo(**bare)
 
 
@@ -76,7 +92,31 @@ def test_a_git_url(site):
     """It installs the last commit, not the working tree."""
     environment = Environment(site)
     environment.pip(f"tf-accum[demo] @ git+{ROOT.as_uri()}")
+    environment.run_readme()
     assert NATIVE in environment.demo()
+
+
+@pytest.fixture
+def without_toolkit():
+    """Options for a command that finds the system's CUDA folders empty, and no nvcc on its PATH."""
+    folders = {path.resolve() for top in ("/usr/local", "/opt") for path in Path(top).glob("cuda*")}
+    mounts = "".join(f"mount -t tmpfs none '{folder}' && " for folder in folders)
+    unshare = [shutil.which("unshare"), "--map-root-user", "--mount"]
+    prefix = [*unshare, "sh", "-c", f'{mounts}exec "$@"', "sh"] if folders else []
+    if prefix and (not prefix[0] or subprocess.run([*prefix, "true"]).returncode != 0):
+        pytest.skip("unshare cannot hide the system's toolkit here")
+    if shutil.which("nvcc", path=os.defpath):
+        pytest.skip("the system's toolkit is in /usr, which cannot be hidden")
+    return {"prefix": prefix, "PATH": os.defpath, "NVCC": "", "CUDA_HOME": ""}
+
+
+def test_the_cuda_extra_builds_the_gpu_kernels_by_itself(site, dist, without_toolkit):
+    environment = Environment(site)
+    environment.pip(dist[1])
+    assert re.search("CUDA compiler: +none", environment.run("tf-accum", "info", **without_toolkit))
+    environment.pip(f"{dist[1]}[cuda]")
+    assert "libtf_accum-cuda-" in environment.run("tf-accum", "build", **without_toolkit)
+    assert re.search("GPU kernels: +yes", environment.run("tf-accum", "info", **without_toolkit))
 
 
 def test_beside_tensorflow_cpu(site, dist):
