@@ -60,3 +60,13 @@ def spans_processes(strategy: tf.distribute.Strategy | None) -> bool:
     if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
         return False
     return strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
+
+
+def process_of(strategy: tf.distribute.Strategy) -> tuple[int, int]:
+    """This process's index among those that have replicas in sync, and their number."""
+    if not spans_processes(strategy):
+        return 0, 1
+    resolver = strategy.cluster_resolver
+    chiefs = len(resolver.cluster_spec().as_dict().get("chief", []))
+    index = 0 if resolver.task_type == "chief" else chiefs + resolver.task_id
+    return index, strategy.num_replicas_in_sync // len(strategy.extended.worker_devices)

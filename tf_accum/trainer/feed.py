@@ -5,20 +5,10 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_accum import rows
-from tf_accum.replicas import spans_processes
+from tf_accum.distribute.shares import any_rows, share_of
+from tf_accum.replicas import process_of
 
 Source: TypeAlias = tf.data.Dataset | Callable[[tf.distribute.InputContext], tf.data.Dataset]
-
-
-def process_of(strategy: tf.distribute.Strategy) -> tuple[int, int]:
-    """This process's index among those that have replicas in sync, and their number."""
-    if not spans_processes(strategy):
-        return 0, 1
-    resolver = strategy.cluster_resolver
-    chiefs = len(resolver.cluster_spec().as_dict().get("chief", []))
-    index = 0 if resolver.task_type == "chief" else chiefs + resolver.task_id
-    return index, strategy.num_replicas_in_sync // len(strategy.extended.worker_devices)
 
 
 class Feed:
@@ -47,7 +37,7 @@ class Feed:
             )
         self._dataset, self.spec = source, source.element_spec
         if self._replicas > 1:
-            self.spec = tf.nest.map_structure(_any_rows, self.spec)
+            self.spec = tf.nest.map_structure(any_rows, self.spec)
         self._last: Any = None
         self.restart(unfused=is_saved)
 
@@ -78,35 +68,13 @@ class Feed:
         if not self._splits or self._replicas == 1:
             return batches + self.nothing(wanted - len(batches))
         own = range(self._first_replica, self._first_replica + self.local_replicas)
-        return [self._share(batches[0], replica, replica + 1) for replica in own]
+        return [share_of(batches[0], replica, replica + 1, self._replicas) for replica in own]
 
     def nothing(self, count: int) -> list[Any]:
         """Micro-batches of no rows, for replicas that must keep step with others."""
         if count and self._last is None:
             self._last = tf.nest.map_structure(_empty, self.spec)
-        return [self._share(self._last, 0, 0) for _ in range(count)]
-
-    def _share(self, batch: Any, start: int, stop: int) -> Any:
-        def share(part: Any) -> Any:
-            if part is None:
-                return None
-            begin, end = (-(-part.shape[0] * edge // self._replicas) for edge in (start, stop))
-            return rows.between(part, begin, end)
-
-        return tf.nest.map_structure(share, batch)
-
-
-def _any_rows(spec: Any) -> Any:
-    if not hasattr(spec, "shape") or spec.shape.rank is None:
-        return spec
-    if spec.shape.rank == 0:
-        raise ValueError(
-            f"Replicas share out rows, but the dataset's elements hold a scalar {spec}."
-        )
-    shape = [None, *spec.shape[1:]]
-    if isinstance(spec, tf.RaggedTensorSpec):
-        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
-    return type(spec)(shape, spec.dtype)
+        return [share_of(self._last, 0, 0, 1) for _ in range(count)]
 
 
 def _empty(spec: Any) -> Any:

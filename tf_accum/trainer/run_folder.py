@@ -17,7 +17,8 @@ from tf_accum.checkpoint import Checkpoint
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import checkpoints, graphs
 from tf_accum.registry import VariableStore
-from tf_accum.trainer.feed import Feed, process_of
+from tf_accum.replicas import process_of
+from tf_accum.trainer.feed import Feed
 from tf_accum.training.automatic import TRAIN, Automatic
 from tf_accum.training.optimizer import accumulation_of
 

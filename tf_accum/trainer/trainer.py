@@ -18,8 +18,9 @@ from tf_accum.accumulators import arguments
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import graphs
 from tf_accum.registry import Registry
+from tf_accum.replicas import process_of
 from tf_accum.trainer.coordinator import ParameterServerRunner, check_options
-from tf_accum.trainer.feed import Feed, Source, process_of
+from tf_accum.trainer.feed import Feed, Source
 from tf_accum.trainer.run_folder import RunFolder
 from tf_accum.trainer.runner import Runner
 from tf_accum.training import fit
