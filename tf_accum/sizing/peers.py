@@ -1,48 +1,99 @@
 """Keeps the processes of a cluster in agreement, and frees those that wait for one that failed."""
 
+import contextlib
+import pickle
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_accum.internals import graphs
-from tf_accum.replicas import spans_processes
+from tf_accum.replicas import process_of
 
-# Far above the keys that tf.distribute counts up from 1.
+# Far above the keys that tf.distribute counts up from 1. Each shape needs a key of its own.
 _KEY = 0x7ACC0000
+_MOST_WORDS = 2**20
 _POLLING_SECONDS = 0.2
+_LOST = (
+    "Another worker has ended or cannot be reached, so this one cannot go on. Start all workers "
+    "again."
+)
+_ACTIVITIES = (
+    "starting to fit",
+    "starting on some data",
+    "training",
+    "evaluating",
+    "at the end of its data",
+    "running callbacks",
+    "saving a window that is not empty",
+)
 
 
 class Peers:
-    """All of them must make the same calls in the same order. Alone, a process just goes on."""
+    """All of them must make the same calls in the same order. Alone, a process just goes on.
 
-    def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        self.count = 1
-        if spans_processes(strategy):
-            self.count = strategy.num_replicas_in_sync // len(strategy.extended.worker_devices)
+    Attributes:
+        index: This process's place among them. The chief's is 0.
+    """
+
+    def __init__(self, strategy: tf.distribute.Strategy | None) -> None:
+        self.index, self.count = process_of(strategy) if strategy else (0, 1)
 
     def most(self, *values: float) -> list[float]:
         """The largest of each, over all processes."""
         if self.count == 1:
             return list(values)
+        return self._reduce(np.array(values, np.float64), "Max", _KEY + len(values)).tolist()
+
+    def meet(self, activity: str, value: float = 0) -> tuple[float, float]:
+        """Returns the least and the largest `value`. Fails if some process is at other work."""
+        own = _ACTIVITIES.index(activity)
+        last, first, most, least = self.most(own, -own, value, -value)
+        if last != -first:
+            other = _ACTIVITIES[int(-first if last == own else last)]
+            raise RuntimeError(
+                f"The workers are out of step: this one is {activity}, and another is {other}. "
+                "All must make the same calls, on data with the same number of batches."
+            )
+        return -least, most
+
+    def from_chief(self, value: Any) -> Any:
+        """The chief's `value`, which must be picklable."""
+        data = b"" if self.index else pickle.dumps(value)
+        words = int(self.most(len(data))[0]) // 8 + 1
+        step = min(_MOST_WORDS, 1 << words.bit_length())
+        chunks = np.frombuffer(data.ljust(8 * step * -(-words // step), b"\0"), np.int64)
+        sums = [self._reduce(each, "Add", _KEY - step) for each in chunks.reshape(-1, step)]
+        return pickle.loads(np.concatenate(sums).tobytes())
+
+    def _reduce(self, values: np.ndarray, how: str, key: int) -> np.ndarray:
         # A group of its own, on the host, can meet while the step's own exchanges are stuck.
         with tf.device("/device:CPU:0"):
-            return (
-                tf.raw_ops.CollectiveReduceV2(
-                    input=tf.constant(list(map(float, values)), tf.float64),
-                    group_size=self.count,
-                    group_key=_KEY,
-                    instance_key=_KEY + len(values),
-                    ordering_token=[],
-                    merge_op="Max",
-                    final_op="Id",
-                    communication_hint="ring",
-                )
-                .numpy()
-                .tolist()
-            )
+            return tf.raw_ops.CollectiveReduceV2(
+                input=tf.constant(values),
+                group_size=self.count,
+                group_key=_KEY,
+                instance_key=key,
+                ordering_token=[],
+                merge_op=how,
+                final_op="Id",
+                communication_hint="ring",
+            ).numpy()
+
+    @contextlib.contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """TensorFlow ends all exchanges once it misses a process. This says what that means."""
+        try:
+            yield
+        except (tf.errors.UnavailableError, tf.errors.AbortedError) as error:
+            is_of_peer = self.count > 1 and re.search("Collective|/job:", error.message)
+            if not is_of_peer or error.message.startswith(_LOST):
+                raise
+            raise type(error)(None, None, f"{_LOST} TensorFlow says: {error.message}") from error
 
     def together(self, run: Callable[[], Any]) -> Any:
         """Returns `run()`. If that fails in any process, it is cancelled and fails in all."""

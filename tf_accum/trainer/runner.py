@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_accum.frameworks.keras3 import models
 from tf_accum.replicas import per_replica, spans_processes, sum_over_replicas
 from tf_accum.sizing.fits import Way
+from tf_accum.sizing.peers import Peers
 from tf_accum.trainer.feed import Feed
 from tf_accum.training.automatic import TEST, TRAIN, Automatic
 from tf_accum.training.optimizer import accumulation_of
@@ -66,7 +67,7 @@ class Runner:
         """Waits for work that is still running elsewhere."""
 
     def explaining_errors(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+        return Peers(self._strategy).explaining_errors()
 
     def test(self, feed: Feed) -> None:
         def run(batches: list[Any], way: Way) -> Any:
