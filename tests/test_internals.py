@@ -14,6 +14,8 @@ import keras
 import pytest
 import tensorflow as tf
 
+from tests.support import mirrored
+
 PACKAGE = Path(__file__).parents[1] / "tf_accum"
 INTERNALS, ADAPTERS = PACKAGE / "internals", PACKAGE / "frameworks"
 MODULES = [*INTERNALS.glob("[!_]*.py"), *ADAPTERS.rglob("[!_]*.py")]
@@ -181,6 +183,17 @@ def trained_model(_):
     return model
 
 
+def epoch(_):
+    kind = pkgutil.resolve_name("keras.src.backend.tensorflow.trainer:TFEpochIterator")
+    return kind(tf.distribute.get_strategy(), tf.data.Dataset.range(1).batch(1))
+
+
+def distributed_spec(_):
+    return (
+        mirrored().experimental_distribute_dataset(tf.data.Dataset.range(2).batch(2)).element_spec
+    )
+
+
 # What is read, set or overridden on objects, which no import shows. Setting or overriding a name
 # that has moved raises nothing, so only this table would tell.
 ATTRIBUTES = [
@@ -213,6 +226,11 @@ ATTRIBUTES = [
     ("handles.py", lambda _: graph(_).outputs[0].op, "_id"),
     ("graphs.py", seeded_context, "_rng config"),
     ("graphs.py", cluster_class, "stop"),
+    ("graphs.py", distributed_spec, "_value_specs"),
+    ("workers.py", epoch, "_distributed_dataset data_adapter._dataset"),
+    ("workers.py", trained_model, "_distribute_strategy _initial_epoch _non_trainable_variables"),
+    ("workers.py", lambda _: keras.callbacks.BackupAndRestore(str(_)), "_save_model"),
+    ("workers.py", lambda _: keras.callbacks.CallbackList(), "_async_train"),
     ("graphs.py", graph, "outer_graph building_function"),
     ("graphs.py", lambda _: graph(_).outputs[0], "op._is_stateful"),
     (

@@ -53,10 +53,6 @@ def uneven_shards(folder):
         noise_scale=True,
     )
     logs = trainer.train()
-    try:
-        tf_accum.accumulate(trainer.model, 2)
-    except ValueError as error:
-        refusal = str(error)
 
     with strategy.scope():
         variable = tf.Variable(0.0)
@@ -72,7 +68,6 @@ def uneven_shards(folder):
         folder,
         trainer.model,
         logs=logs[-1],
-        refusal=refusal,
         value=float(variable.numpy()),
         outside=outside,
     )
@@ -121,7 +116,11 @@ def coordinator(folder, backups="0", epochs="1", pause_at=""):
     trainer.optimizer.register_update_hook(pause)
     logs = trainer.train()
     devices = sorted({variable.value.device for variable in trainer.model.weights})
-    report(folder, trainer.model, logs=logs[-1], start=start, devices=devices)
+    try:
+        tf_accum.accumulate(trainer.model, 2)
+    except ValueError as error:
+        refusal = str(error)
+    report(folder, trainer.model, logs=logs[-1], start=start, devices=devices, refusal=refusal)
 
 
 def strategy_of(kind):

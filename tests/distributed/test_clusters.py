@@ -75,7 +75,6 @@ def test_workers_whose_shards_end_at_different_times(tmp_path):
     for found in run_workers(tmp_path, "uneven_shards"):
         assert_same_weights(found["weights"], reference)
         assert {"val_accuracy", "gradient_norm"} <= set(found["logs"])
-        assert "tf_accum.Trainer" in found["refusal"]
         assert found["value"] == -3
         # Only the running weight, which sizes this window, is reduced in every micro-batch.
         assert len(found["outside"]) == 1
@@ -110,6 +109,7 @@ def test_two_parameter_servers_go_on_from_a_half_filled_window(tmp_path):
         found = finished(chief, tmp_path, "chief-0")
     assert_same_weights(found["weights"], jobs.large_batches(WHOLE_WINDOWS))
     assert len(found["devices"]) == 2
+    assert "ParameterServerStrategy, with accumulation or without" in found["refusal"]
     assert found["logs"]["dropped"] == 0
     assert {"val_loss", "gradient_norm"} <= set(found["logs"])
 

@@ -152,6 +152,11 @@ def is_default(strategy: tf.distribute.Strategy) -> bool:
     return type(strategy).__name__.startswith("_DefaultDistributionStrategy")
 
 
+def replica_spec(spec: Any) -> Any:
+    """What one replica gets of a distributed dataset's `element_spec`."""
+    return tf.nest.map_structure(lambda each: getattr(each, "_value_specs", [each])[0], spec)
+
+
 def has_side_effects(operations: list[tf.Operation]) -> bool:
     return any(op._is_stateful and op.type != "ReadVariableOp" for op in operations)
 

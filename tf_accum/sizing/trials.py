@@ -65,7 +65,9 @@ class Trials:
     def __init__(self, owner: Owner, name: str, memory_limit: int | None) -> None:
         self._owner, self._model, self._name = owner, owner.model, name
         strategy = self._model.distribute_strategy
-        self.peers, self._meter = Peers(strategy), meter_for(strategy)
+        # Each worker predicts by itself.
+        self.peers = Peers(None if name == "predict_step" else strategy)
+        self._meter = meter_for(strategy)
         self.limit, self.journal = Limit(memory_limit, self._meter, self.peers), Journal()
         self.way: Way | None = None
         self.rehearses, self.generation = False, 0

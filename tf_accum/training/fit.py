@@ -92,13 +92,10 @@ def accumulate(
         )
     if leftover not in ("flush", "carry"):
         raise ValueError(f'leftover must be "flush" or "carry", but is {leftover!r}.')
-    strategy = model.distribute_strategy
-    if isinstance(
-        strategy, tf.distribute.MultiWorkerMirroredStrategy | tf.distribute.ParameterServerStrategy
-    ):
+    if isinstance(model.distribute_strategy, tf.distribute.ParameterServerStrategy):
         raise ValueError(
-            "Keras 3's fit does not work under MultiWorkerMirroredStrategy or "
-            "ParameterServerStrategy, with accumulation or without. Use tf_accum.Trainer."
+            "Keras 3's fit does not work under ParameterServerStrategy, with accumulation or "
+            "without. Use tf_accum.Trainer."
         )
     prepare(model, options, flushes=leftover == "flush")
     return model

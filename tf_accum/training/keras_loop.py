@@ -8,7 +8,7 @@ import keras
 
 from tf_accum.frameworks.keras3 import models
 from tf_accum.overrides import override, overriding
-from tf_accum.training import keras_functions
+from tf_accum.training import keras_functions, workers
 from tf_accum.training.accumulation import Settings
 from tf_accum.training.step import TrainStep
 
@@ -46,6 +46,7 @@ class KerasLoop:
             (models.BUILD_METHOD, functools.partial(models.build_from_first_replica, model)),
         ):
             override(model, name, method)
+        self._workers = workers.serve(step)
 
     def restart(self, settings: Settings, *, flushes: bool) -> None:
         """`flushes` says whether an epoch's end applies what is left in the window."""
@@ -125,6 +126,8 @@ class KerasLoop:
         is_owned = step.splits or (kind == "train" and step.accumulation)
         with models.outside_xla(model) if is_owned else contextlib.nullcontext():
             is_due = force or getattr(model, f"{kind}_function") is None
+            if self._workers and is_due:
+                return self._workers.make(kind)
             # A function of the model's own may want more from the data than batches.
             if not (step.automatic and is_due) or models.has_own(model, f"make_{kind}_function"):
                 return original(force)

@@ -1,0 +1,68 @@
+"""Gives each replica of this worker its rows of the next batch."""
+
+import warnings
+import zlib
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_accum import rows
+from tf_accum.distribute.shares import any_rows, share_of
+from tf_accum.frameworks.keras3 import models
+from tf_accum.internals import graphs
+from tf_accum.sizing.peers import Peers
+
+SAME_DATA = (
+    "Give all workers the same data, in the same order: seed it, as keras.utils.set_random_seed "
+    "does. To give each its own, use strategy.distribute_datasets_from_function."
+)
+
+
+def spec_of(data: Any) -> Any:
+    """That of one replica's rows, for a dataset or its iterator, distributed or not."""
+
+    def spec(part: Any) -> Any:
+        return any_rows(part) if hasattr(part, "shape") else None
+
+    return tf.nest.map_structure(spec, graphs.replica_spec(data.element_spec))
+
+
+def as_tensors(batch: Any) -> Any:
+    """Keras passes None through a dataset as an empty Optional."""
+    return tf.nest.map_structure(
+        lambda part: None if isinstance(part, tf.experimental.Optional) else part,
+        rows.as_tensors(batch),
+    )
+
+
+def take(iterator: Any, model: keras.Model, peers: Peers, activity: str) -> list[Any] | None:
+    """One share for each replica, which may be empty; or None on all workers, at the end."""
+    if isinstance(iterator, tf.distribute.DistributedIterator):
+        peers.meet(activity)
+        batch = next(iterator, None)
+        return None if batch is None else models.local_batches(model, batch)
+    batch = next(iterator, None)
+    if batch is None:
+        peers.meet("at the end of its data")
+        return None
+    batch = _agreed(as_tensors(batch), peers, activity)
+    count = model.distribute_strategy.num_replicas_in_sync
+    own = range(peers.index * count // peers.count, (peers.index + 1) * count // peers.count)
+    return [share_of(batch, replica, replica + 1, count) for replica in own]
+
+
+def _agreed(batch: Any, peers: Peers, activity: str) -> Any:
+    """Shares of batches that differ would have some rows twice in an epoch, and others never."""
+    parts = tf.nest.flatten(batch, expand_composites=True)
+    with tf.device("/device:CPU:0"):
+        prints = [tf.fingerprint(part[None]).numpy() for part in parts if part is not None]
+    least, most = peers.meet(activity, zlib.crc32(b"".join(prints)))
+    if least == most:
+        return batch
+    warnings.warn(
+        "The workers' batches differ, so the chief's are sent to all, which takes time, and the "
+        f"others' are not used. {SAME_DATA}",
+        stacklevel=1,
+    )
+    return tf.nest.pack_sequence_as(batch, peers.from_chief(parts), expand_composites=True)
