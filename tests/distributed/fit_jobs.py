@@ -92,6 +92,27 @@ def automatic(rig):
     return found | {"predict": model.predict(dataset().map(lambda x, _: x), verbose=0)}
 
 
+def running_out(rig):
+    """One worker runs out of memory in the second batch."""
+    built = []
+
+    def hungry(x):
+        if not built:
+            return x
+        is_due = (tf.shape(x)[0] > 4) & (built[0].optimizer.iterations > 0) & (rig.index == 1)
+        size = tf.where(is_due, tf.constant(2**44), 1)
+        return x + tf.random.stateless_uniform([size], [0, 0])[0]
+
+    def make():
+        trap = tf_accum.row_wise(keras.layers.Lambda(hungry, lambda shape: shape))
+        return keras.Sequential([keras.Input([3]), trap, *mlp().layers])
+
+    built.append(rig.model(make))
+    found = trained(built[0], dataset().take(2))
+    assert rig.is_plain or "8 rows ran out of memory" in tf_accum.explain(built[0])
+    return found
+
+
 def class_weights(rig):
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     compiling = {"metrics": ["accuracy"], "steps_per_execution": 2}
@@ -247,6 +268,7 @@ def one_stops(rig):
 EXACT = [
     arrays,
     automatic,
+    running_out,
     class_weights,
     masks,
     leftovers,
@@ -274,6 +296,12 @@ def two_passes(rig):
     model = rig.model(lambda: normed(False), centred, micro_batch_size=3)
     found = trained(model, X[:32], Y[:32], batch_size=16)
     return {"weights": found["weights"], "loss": found["history"]["loss"]}
+
+
+def norm_without_rows(rig):
+    """The last batch gives the second worker's norm no rows to average."""
+    model = rig.model(lambda: normed(False), micro_batch_size=3)
+    return trained(model, X, Y, batch_size=16, validation_data=VALIDATION)
 
 
 def saving(rig):
@@ -336,11 +364,11 @@ def refusals(rig):
 
 
 def collectives(rig):
-    """Where each sum of 1,000 numbers or more, or of an unknown number, is: the one gradient."""
+    """Where each exchange of the one gradient is: of float32, and not known to be small."""
 
     def places(nodes, library, path):
         for node in nodes:
-            if node.op.startswith("CollectiveReduce"):
+            if node.op.startswith("CollectiveReduce") and node.attr["T"].type == tf.float32:
                 shape = tf.TensorShape(node.attr["_output_shapes"].list.shape[0])
                 yield from [path] * ((shape.num_elements() or 1000) >= 1000)
             for attribute in node.attr.values():

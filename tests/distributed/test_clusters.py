@@ -82,10 +82,11 @@ def test_workers_whose_shards_end_at_different_times(tmp_path):
 
 @pytest.mark.slow
 def test_a_killed_worker_and_a_restart_on_any_number_of_replicas(tmp_path):
-    with LocalCluster(worker=2) as cluster:
-        first, second = cluster.start_all(JOBS, "killed_worker", str(tmp_path), "8")
+    with LocalCluster(worker=2) as cluster, open(tmp_path / "errors", "w") as errors:
+        first, second = cluster.start_all(JOBS, "killed_worker", str(tmp_path), "8", stderr=errors)
         assert second.wait(240) == -signal.SIGKILL
         assert first.wait(240) != 0
+    assert "Another worker has ended" in (tmp_path / "errors").read_text()
     alone = tmp_path / "alone"
     shutil.copytree(tmp_path / "run", alone)
     reference = jobs.large_batches(WHOLE_WINDOWS)

@@ -15,7 +15,7 @@ from tests.support import ROOT, assert_same_weights, mirrored, mlp
 from tf_accum.cli.local_cluster import LocalCluster
 
 JOBS = "tests.distributed.fit_jobs"
-OTHERS = ["two_passes", "saving", "alone", "collectives", "refusals"]
+OTHERS = ["two_passes", "norm_without_rows", "saving", "alone", "collectives", "refusals"]
 ON_FOUR_REPLICAS = ["arrays", "automatic", "shards", "resumable"]
 # Only so that a hang ends.
 PATIENCE = 900
@@ -68,6 +68,11 @@ def test_both_workers_get_what_one_device_gets(found, case, tmp_path):
 
 def test_two_passes_give_what_two_replicas_of_plain_keras_do(found, tmp_path):
     assert_both_find(fit_jobs.two_passes(Rig(tmp_path, plain=mirrored())), found["two_passes"])
+
+
+def test_a_worker_with_no_rows_takes_the_moving_averages_of_the_chief(found):
+    chief, other = found["norm_without_rows"]
+    assert_close(other, chief, tolerance=0)
 
 
 def test_gradients_are_reduced_once_for_each_update(found):
