@@ -156,6 +156,11 @@ def is_default(strategy: tf.distribute.Strategy) -> bool:
     return type(strategy).__name__.startswith("_DefaultDistributionStrategy")
 
 
+def replica_spec(spec: Any) -> Any:
+    """What one replica gets of a distributed dataset's `element_spec`."""
+    return tf.nest.map_structure(lambda each: getattr(each, "_value_specs", [each])[0], spec)
+
+
 def coordinator_of(strategy: tf.distribute.Strategy) -> Any:
     """A ClusterCoordinator whose end does not wait for a dead worker to return.
 

@@ -96,13 +96,10 @@ def accumulate(
         raise ValueError(
             f"Model {model.name!r} is not compiled with an optimizer. Call model.compile first."
         )
-    strategy = model.distribute_strategy
-    if isinstance(
-        strategy, tf.distribute.MultiWorkerMirroredStrategy | tf.distribute.ParameterServerStrategy
-    ):
+    if isinstance(model.distribute_strategy, tf.distribute.ParameterServerStrategy):
         raise ValueError(
-            "Keras 3's fit does not work under MultiWorkerMirroredStrategy or "
-            "ParameterServerStrategy, with accumulation or without. Use tf_accum.Trainer."
+            "Keras 3's fit does not work under ParameterServerStrategy, with accumulation or "
+            "without. Use tf_accum.Trainer."
         )
     prepare(model, options, flushes=leftover == "flush")
     return model
