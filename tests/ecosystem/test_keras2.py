@@ -22,7 +22,8 @@ from tests.ecosystem.keras2 import (
     normal,
     stack,
 )
-from tests.support import assert_same_weights, mirrored, weights_of
+from tests.support import ROOT, assert_same_weights, mirrored, weights_of
+from tf_accum.cli.local_cluster import LocalCluster
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 X, Y = normal(25, 3), normal(25, 2, seed=1)
@@ -368,6 +369,13 @@ def test_two_passes_on_replicas_are_plain_keras_there(size):
 
     make = with_layer(lambda: layers.BatchNormalization(synchronized=True))
     assert_fits_alike(make, options, X[:20], Y[:20], size=size, strategies=[mirrored()] * 2)
+
+
+def test_two_workers_fit_as_one_device_does(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    with LocalCluster(worker=2) as cluster:
+        workers = cluster.start_all("tests.ecosystem.keras2_worker")
+        assert [worker.wait(240) for worker in workers] == [0, 0]
 
 
 def test_mixed_precision_skips_the_same_updates():

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from tf_accum import gradients, replicas
 from tf_accum.accumulators import arguments
+from tf_accum.accumulators.base import unconverted
 from tf_accum.distribute.placement import Contribution
 from tf_accum.frameworks.keras2 import optimizers
-from tf_accum.internals import tapes
 from tf_accum.overrides import Shared, overriding
 from tf_accum.sources.source import Receiver
 from tf_accum.training.accumulation import Accumulation, Settings
@@ -72,11 +72,11 @@ class Handover(Accumulation):
         }
         return overriding(self.optimizer, **own)
 
-    @tapes.hide_from_autograph
+    @unconverted
     def _scaled_loss(self, original: Any, loss: Any) -> Any:
         return original(loss if self.receiver is None else self.receiver.shrink(loss))
 
-    @tapes.hide_from_autograph
+    @unconverted
     def _apply_gradients(self, original: Any, grads_and_vars: Any, *args: Any, **kw: Any) -> Any:
         if self.receiver is None:
             return original(grads_and_vars, *args, **kw)

@@ -13,7 +13,7 @@ from tf_accum.frameworks.keras2.optimizers import is_optimizer
 from tf_accum.frameworks.keras3.models import batches_from
 from tf_accum.internals import graphs
 from tf_accum.overrides import override
-from tf_accum.sizing.fits import VARIANTS
+from tf_accum.sizing.fits import Way
 from tf_accum.sources.losses import reduction_of
 from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.handover import Handover
@@ -90,29 +90,39 @@ class Keras2Loop:
         # A function of the model's own may want more from the data than batches.
         if models.has_own(model, f"make_{kind}_function"):
             return original(force)
-        run = self._for_one_batch(kind)
+        setattr(model, f"{kind}_function", _StepFunction(self.step, kind).run)
+        return getattr(model, f"{kind}_function")
 
-        def function(iterator: Any) -> Any:
-            results = list(map(run, batches_from(iterator, keras2.steps_per_execution(model))))
-            if not results:
-                raise StopIteration
-            return keras2.joined_predictions(results) if kind == "predict" else results[-1]
 
-        setattr(model, f"{kind}_function", function)
-        return function
+class _StepFunction:
+    """Takes batches from the iterator in Python, so that a sizer can stand before each step."""
 
-    def _for_one_batch(self, kind: str) -> Callable[[Any], Any]:
-        model, step = self._model, self.step
-        traced = {each: keras2.function_for_one_batch(model, kind) for each in VARIANTS}
-        sizer = step.automatic and step.automatic.sizers[f"{kind}_step"]
-        if sizer:
-            sizer.trials.forget_graphs()
+    def __init__(self, owner: TrainStep, kind: str) -> None:
+        self._owner, self._model, self._kind = owner, owner.model, kind
+        self._sizer = owner.automatic.sizers[f"{kind}_step"] if owner.automatic else None
+        if self._sizer:
+            self._sizer.trials.forget_graphs()
+        self._functions: dict[Any, Any] = {}
 
-        def run(batch: Any) -> Any:
-            if sizer:
-                local = model.distribute_strategy.experimental_local_results(batch)
-                return sizer.run(local, lambda way: traced[way.variant](batch))
-            with step.guarding():
-                return traced[VARIANTS[0]](batch)
+    def run(self, iterator: Any) -> Any:
+        batches = batches_from(iterator, keras2.steps_per_execution(self._model))
+        if not (results := [self._on_batch(each, iterator.element_spec) for each in batches]):
+            raise StopIteration
+        return keras2.joined_predictions(results) if self._kind == "predict" else results[-1]
 
-        return run
+    def _on_batch(self, batch: Any, spec: Any) -> Any:
+        if self._sizer:
+            local = self._model.distribute_strategy.experimental_local_results(batch)
+            return self._sizer.run(local, lambda way: self._function(way, spec)(batch))
+        with self._owner.guarding():
+            return self._function(Way(), spec)(batch)
+
+    def _function(self, way: Way, spec: Any) -> Callable[[Any], Any]:
+        """It is traced for the dataset's spec, so that all workers trace at the same times."""
+        step = functools.partial(keras2.run_on_replicas, self._model, self._kind)
+        if self._model.run_eagerly:
+            return step
+        key = way.variant, self._sizer and self._sizer.trials.generation, repr(spec)
+        if key not in self._functions:
+            self._functions[key] = tf.function(step, autograph=False).get_concrete_function(spec)
+        return self._functions[key]

@@ -134,24 +134,17 @@ def steps_per_execution(model: Model) -> int:
     return 1 if steps is None else int(steps.numpy())
 
 
-def function_for_one_batch(model: Model, kind: str) -> Callable[[Any], Any]:
-    """Runs the step for "train", "test" or "predict" on each replica, and XLA does not compile it.
-
-    Keras's own takes its batch from an iterator within the graph.
-    """
-    strategy, counter = model.distribute_strategy, getattr(model, f"_{kind}_counter")
+def run_on_replicas(model: Model, kind: str, batch: Any) -> Any:
+    """What Keras's function for "train", "test" or "predict" does with a batch, but for XLA."""
 
     def in_replica(data: Any) -> Any:
         result = getattr(model, f"{kind}_step")(data)
-        counter.assign_add(1)
+        getattr(model, f"_{kind}_counter").assign_add(1)
         return result
 
-    def run(batch: Any) -> Any:
-        reduction = "concat" if kind == "predict" else model.distribute_reduction_method
-        results = strategy.run(in_replica, args=(batch,))
-        return engine.reduce_per_replica(results, strategy, reduction)
-
-    return run if model.run_eagerly else tf.function(run, autograph=False, reduce_retracing=True)
+    strategy = model.distribute_strategy
+    reduction = "concat" if kind == "predict" else model.distribute_reduction_method
+    return engine.reduce_per_replica(strategy.run(in_replica, args=(batch,)), strategy, reduction)
 
 
 def joined_predictions(parts: list[Any]) -> Any:

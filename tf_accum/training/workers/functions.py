@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from tf_accum import replicas, rows
 from tf_accum.distribute.shares import share_of
-from tf_accum.frameworks.keras3 import models, workers
+from tf_accum.frameworks import models
+from tf_accum.frameworks.keras3 import workers
 from tf_accum.sizing.fits import Way
 from tf_accum.sizing.peers import Peers
 from tf_accum.training.step import TrainStep
