@@ -71,7 +71,7 @@ class Trace:
 
     def __init__(self, layer: keras.Layer, *, in_one_pass: bool) -> None:
         """`in_one_pass` says whether the code itself will run on micro-batches, or as blocks."""
-        self._layer, self._in_one_pass = layer, in_one_pass
+        self._layer, self.in_one_pass = layer, in_one_pass
         self.graph: Any = None
         self.spans: list[Span] = []
 
@@ -139,7 +139,7 @@ class Trace:
         self.spans.append(span)
         result = fn(*args, **kw)
         span.stop, span.outputs = graph.num_operations(), tensors_in(result, graph)
-        if span.is_trusted and not self._in_one_pass:
+        if span.is_trusted and not self.in_one_pass:
             ops = graph.get_operations()[span.start :]
             span.is_trusted = _suits_a_block(ops, [args, kw, result])
         return result
