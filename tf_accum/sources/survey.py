@@ -1,5 +1,6 @@
 """Finds out whether Keras's own step on a batch is the sum of its steps on micro-batches."""
 
+import contextlib
 import dataclasses
 import functools
 import pickle
@@ -59,6 +60,12 @@ def own_method(model: keras.Model, name: str) -> str | None:
 
 def of_training(model: keras.Model, data: Any) -> Survey:
     """For what moves the weights in Keras's own step, whether or not the model runs that one."""
+    if models.has_own(model, "compute_loss"):
+        own = _OwnLossSurveyor(model, training=True, with_metrics=False)
+        found = own.survey(data)
+        # A step of the model's own may give it other arguments than Keras's would.
+        if own.has_returned or not models.has_own(model, "train_step"):
+            return found
     return _Surveyor(model, training=True, with_metrics=False).survey(data)
 
 
@@ -107,9 +114,9 @@ class _Surveyor:
         self._needed: list[tf.Tensor] = []
         self._reductions: list[Any] = []
         x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
-        self._use(y, models.forward(self._model, x, training=self._training), weights)
+        self._use(x, y, models.forward(self._model, x, training=self._training), weights)
 
-    def _use(self, y: Any, predicted: Any, weights: Any) -> None:
+    def _use(self, x: Any, y: Any, predicted: Any, weights: Any) -> None:
         model = self._model
         self._needed += tensors_in(
             list(map(models.mask_of, tf.nest.flatten(predicted))), self._graph
@@ -196,7 +203,7 @@ class _Surveyor:
             if summed is None and is_counter(step.op) and not step.cause:
                 counters[step.op.inputs[0].name] = step.op.inputs[0]
         found = [step.cause for step in analysis.needed_by(targets) if step.cause]
-        found += _checks_of_the_batch(analysis)
+        found += self._further_causes(analysis)
         graph = self._graph
         outer = {
             x.name: y for x, y in zip(graph.internal_captures, graph.external_captures, strict=True)
@@ -209,11 +216,46 @@ class _Surveyor:
             means,
         )
 
+    def _further_causes(self, analysis: Analysis) -> list[Cause]:
+        return _checks_of_the_batch(analysis)
+
+
+class _OwnLossSurveyor(_Surveyor):
+    """Follows a model's own `compute_loss`, which may call layers, and pair each row with all."""
+
+    has_returned = False
+
+    def survey(self, data: Any) -> Survey:
+        found = super().survey(data)
+        # One that needs the number of rows is as a rule making labels for those pairs.
+        causes = [
+            Cause("compute_loss", cause.deed, cause.is_certain or not self.has_returned)
+            if cause.culprit == "the model's step"
+            else cause
+            for cause in found.causes
+        ]
+        return dataclasses.replace(found, causes=causes)
+
+    def _use(self, x: Any, y: Any, predicted: Any, weights: Any) -> None:
+        self.has_returned = False
+        with contextlib.ExitStack() as stack:
+            if (compiled := models.compiled_loss(self._model)) is not None:
+                wrap = functools.partial(StandIn, self._on_loss)
+                stack.enter_context(models.calling_losses_through(compiled, wrap))
+            self._loss = models.loss_of(self._model, x, y, predicted, weights, training=True)
+        self.has_returned = True
+
+    def _further_causes(self, analysis: Analysis) -> list[Cause]:
+        """Any loss ends in a sum over rows, and a term of its own has a warning for that."""
+        steps = analysis.needed_by(each.op for each in tensors_in(self._loss, self._graph))
+        pairs = [step.cause for step in steps if step.cause and step.cause.deed == "compares rows"]
+        return pairs + super()._further_causes(analysis)
+
 
 class _Forecaster(_Surveyor):
     """For the forward pass alone."""
 
-    def _use(self, y: Any, predicted: Any, weights: Any) -> None:
+    def _use(self, x: Any, y: Any, predicted: Any, weights: Any) -> None:
         self._values += [_Values("the model", each, False) for each in tf.nest.flatten(predicted)]
 
     def _note_added_losses(self) -> None:

@@ -184,8 +184,12 @@ def forward(model: keras.Model, x: Any, *, training: bool) -> Any:
 def forward_loss(model: keras.Model, data: Any, *, training: bool) -> None:
     """The part of Keras's own steps that leads to the loss."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-    predicted = forward(model, x, training=training)
-    model._compute_loss(x, y, predicted, sample_weight, training=training)
+    loss_of(model, x, y, forward(model, x, training=training), sample_weight, training=training)
+
+
+def loss_of(model: keras.Model, *arguments: Any, training: bool) -> Any:
+    """As Keras's own steps call `compute_loss`."""
+    return model._compute_loss(*arguments, training=training)
 
 
 def is_stock(thing: Any) -> bool:
