@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import keras
 import tensorflow as tf
 
 from tf_accum import rows
+from tf_accum.frameworks.keras3 import tasks
 from tf_accum.replicas import spans_processes
 
 Source: TypeAlias = tf.data.Dataset | Callable[[tf.distribute.InputContext], tf.data.Dataset]
@@ -27,11 +29,13 @@ class Feed:
     Attributes:
         pipeline: Which of the `pipelines` different datasets this process reads.
         spec: That of one replica's micro-batch.
+        preprocess: The graph of the model's preprocessor, if the batches go through one.
     """
 
     def __init__(
-        self, name: str, source: Source, strategy: tf.distribute.Strategy, *, is_saved: bool = False
+        self, name: str, source: Source, model: keras.Model, *, is_saved: bool = False
     ) -> None:
+        strategy = model.distribute_strategy
         self._replicas = strategy.num_replicas_in_sync
         process, processes = process_of(strategy)
         self.local_replicas = self._replicas // processes
@@ -46,6 +50,14 @@ class Feed:
                 f"to one, but gives a {type(source).__name__}."
             )
         self._dataset, self.spec = source, source.element_spec
+        # It is no step of the dataset: a tokenizer's cache would keep the iterator from being
+        # saved, and batches that are read ahead would move its seeds past the checkpoint's.
+        self.preprocess: Any = None
+        if preprocess := tasks.preprocessing(model, self.spec):
+            with tf.device("/device:CPU:0"):
+                self.preprocess = tf.function(preprocess).get_concrete_function(self.spec)
+            outputs = self.preprocess.structured_outputs
+            self.spec = tf.nest.map_structure(tf.type_spec_from_value, outputs)
         if self._replicas > 1:
             self.spec = tf.nest.map_structure(_any_rows, self.spec)
         self._last: Any = None
@@ -74,6 +86,9 @@ class Feed:
         batches = [batch for _, batch in zip(range(wanted), self.iterator, strict=False)]
         if not batches:
             return None
+        if self.preprocess is not None:
+            with tf.device("/device:CPU:0"):
+                batches = list(map(self.preprocess, batches))
         self._last = batches[0]
         if not self._splits or self._replicas == 1:
             return batches + self.nothing(wanted - len(batches))

@@ -76,13 +76,12 @@ class Runner:
             self.logs = self._sized(TEST, batches, functools.partial(run, batches))
 
     def unsaved_random_ops(self) -> set[str]:
-        """Those in the training step. With automatic sizes there is none before the first batch."""
+        """Those in the preprocessor and the step, which automatic sizes trace only for a batch."""
         if not self._automatic:
             self._train_function(Way())
         traced = [each for (step, _), (_, each) in self._traced.items() if step == TRAIN]
-        graph = traced[0].graph.as_graph_def() if traced else tf.compat.v1.GraphDef()
-        nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
-        return {node.op for node in nodes} & _UNSAVED_RANDOM_OPS
+        functions = filter(None, [*traced[:1], self._feed.preprocess])
+        return {op for each in functions for op in _ops_in(each)} & _UNSAVED_RANDOM_OPS
 
     def any_process(self, *votes: bool) -> list[bool]:
         """Whether each is true in some process. All must call this at the same point."""
@@ -145,6 +144,12 @@ class Runner:
         if not models.has_own(self._model, step):
             return {}
         return _numbers(self._strategy.experimental_local_results(logs)[0])
+
+
+def _ops_in(function: Any) -> set[str]:
+    graph = function.graph.as_graph_def()
+    nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
+    return {node.op for node in nodes}
 
 
 def _numbers(logs: Any) -> dict[str, Any]:

@@ -14,10 +14,12 @@ import numpy as np
 import tensorflow as tf
 import tqdm
 
+from tf_accum import tracing
 from tf_accum.accumulators import arguments
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import graphs
 from tf_accum.registry import Registry
+from tf_accum.sources import survey
 from tf_accum.trainer.coordinator import ParameterServerRunner, check_options
 from tf_accum.trainer.feed import Feed, Source, process_of
 from tf_accum.trainer.run_folder import RunFolder
@@ -40,6 +42,7 @@ class Trainer:
         dataset: Batches for the whole run, with all its epochs, as `fit` takes them. A
             `tf.data.Dataset`'s are split among the replicas. A function from a
             `tf.distribute.InputContext` gives each worker its own, each for one replica.
+            They go through a KerasHub task's preprocessor.
         steps: The batches in a window, or a function from the number of updates to that.
         micro_batch_size: Split each batch into micro-batches of this many rows on a replica.
             "auto", the default without `steps` and `weight_per_update`, is as for `accumulate`.
@@ -134,9 +137,9 @@ class Trainer:
         self._log_every, self._evaluate_every = log_every, evaluate_every
         self._checkpoint_every = checkpoint_every
         self._shows_progress = progress and process_of(strategy)[0] == 0
-        self._feed = Feed("dataset", dataset, strategy, is_saved=checkpoint_dir is not None)
+        self._feed = Feed("dataset", dataset, model, is_saved=checkpoint_dir is not None)
         self._eval_feed = (
-            None if eval_dataset is None else Feed("eval_dataset", eval_dataset, strategy)
+            None if eval_dataset is None else Feed("eval_dataset", eval_dataset, model)
         )
 
         # A subclass's own `compile` may take few arguments, so it gets only those that were given.
@@ -148,8 +151,7 @@ class Trainer:
             if jit_compile != "auto":
                 model.jit_compile = jit_compile
             self._step = fit.prepare(model, shared)
-            if not model.built or not graphs.is_default(strategy):
-                models.build_symbolically(model, self._feed.spec)
+            _build(model, self._feed.spec)
             if not model.trainable_weights:
                 raise ValueError(f"Model {model.name!r} has no trainable weights.")
             self.optimizer.build(model.trainable_weights)
@@ -314,6 +316,17 @@ class Trainer:
             yield
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
+
+
+def _build(model: keras.Model, spec: Any) -> None:
+    """A checkpoint needs all weights before the first step."""
+    is_whole = all(layer.built for layer in models.layers_of(model))
+    if not is_whole and survey.own_method(model, "train_step") == "compute_loss":
+        # That may call layers which the model does not, such as a tower for the targets.
+        survey.of_training(model, tracing.stand_ins(spec))
+    elif model.built and graphs.is_default(model.distribute_strategy):
+        return
+    models.build_symbolically(model, spec)
 
 
 def _crossed(before: int, after: int, period: int | None) -> bool:
