@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from tf_accum.registry import ComponentSpec, Registry
 from tf_accum.registry.declared import DeclaredState
 from tf_accum.sources.source import Receiver
 from tf_accum.training.stage import Stage, forced_stage
+from tf_accum.training.tokens import Tokens
 from tf_accum.training.window_size import WindowSize
 from tf_accum.updates.step import Outcome, Result, Step
 from tf_accum.windows.accumulate import builtin_registry
@@ -64,6 +66,7 @@ class Accumulation:
     Attributes:
         optimizer: The Keras optimizer.
         declared: The state that its components have declared.
+        tokens: Those in the window, if they fill it in place of its weight.
     """
 
     def __init__(self, name: str, optimizer: Any, settings: Settings) -> None:
@@ -71,6 +74,7 @@ class Accumulation:
         self.placement = _placement_for(optimizers.strategy_of(optimizer))
         self.hooks = Hooks()
         self.declared = DeclaredState()
+        self.tokens = Tokens(self.placement, self.declared)
         self.noise = NoiseScale() if settings.noise_scale else None
         self._update = Stage(self.declared)
         self._variables: arguments.Variables | None = None
@@ -261,8 +265,12 @@ class Accumulation:
         self._choose_update(settle=bool(given))
         size = self.settings.size
         steps = size.count_at(self.optimizer.iterations) if given else 1
-        batches = [each.batch for each in given]
-        step = Step(self.placement.windows, batches, steps, size.weight, self.noise is not None)
+        batches, weight = [each.batch for each in given], size.weight
+        if given and (tokens := self.tokens.add()) is not None:
+            one = tf.constant(1, tf.int64)
+            steps = tf.where(tokens >= math.ceil(weight), one, steps * one)
+            weight = math.inf
+        step = Step(self.placement.windows, batches, steps, weight, self.noise is not None)
         return self._update.evaluate(step, given[0].trace if given else None)
 
     def report(self, result: Result, added: int, measured: tf.Tensor | None) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import tensorflow as tf
 from tf_accum import replicas, rows, tracing
 from tf_accum.blocks.shelf import Shelf
 from tf_accum.blocks.splitter import Splitter
-from tf_accum.frameworks.keras3 import models
+from tf_accum.frameworks.keras3 import models, tasks
 from tf_accum.frameworks.keras3.optimizers import loss_scaler
 from tf_accum.internals import graphs
 from tf_accum.overrides import override
@@ -66,7 +67,7 @@ class TrainStep:
         accumulation = self.accumulation
         if accumulation is None and not self.splits:
             return train_step(data)
-        with self._journaling(TRAIN):
+        with self._journaling(TRAIN), self._counting_tokens(data):
             windows = accumulation and self._windows(accumulation)
             # Split and gradient: the plan cuts the batch, has the source find each micro-batch's
             # gradient, and gathers those into the batch's.
@@ -193,6 +194,11 @@ class TrainStep:
 
     def _journaling(self, name: str) -> contextlib.AbstractContextManager[None]:
         return self.automatic.journaling(name) if self.automatic else contextlib.nullcontext()
+
+    def _counting_tokens(self, data: Any) -> contextlib.AbstractContextManager[None]:
+        if self.accumulation is None or self.settings.size.weight == math.inf:
+            return contextlib.nullcontext()
+        return self.accumulation.tokens.arriving(tasks.tokens_in(self.model, data))
 
     def guarding(self) -> contextlib.AbstractContextManager[None]:
         """For whatever runs a training step's graph."""
