@@ -10,7 +10,7 @@ from tf_accum import memory
 from tf_accum.accumulators import arguments
 from tf_accum.registry import Registry, default_registry
 from tf_accum.rows import AUTO, checked_size
-from tf_accum.training import explanation
+from tf_accum.training import explanation, lossy_files
 from tf_accum.training.accumulation import Settings
 from tf_accum.training.keras_loop import KerasLoop
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, check_backend
@@ -62,7 +62,8 @@ def accumulate(
         leftover: What becomes of a window that is not full when an epoch ends. "flush" applies
             it; "carry" goes on filling it in the next epoch, and applies it when `fit` ends.
         weight_per_update: Update once the window has this much weight, or `steps` batches if
-            sooner. The unit is what the loss divides by: rows, or unmasked tokens.
+            sooner. The unit is what the loss divides by: rows, or unmasked tokens. A KerasHub
+            task's padding does not count.
         noise_scale: Log "gradient_norm", "noise_scale" and "suggested_steps".
         component: The name of a component to use in place of the registry's choice.
         registry: Where to choose from; by default where the optimizer already does.
@@ -186,6 +187,7 @@ def prepare(model: keras.Model, options: Options, *, flushes: bool = True) -> Tr
     settings = options.settings(None if compiled is None else accumulating(compiled))
     if _ATTRIBUTE not in vars(model):
         vars(model)[_ATTRIBUTE] = KerasLoop(TrainStep(model, settings))
+        lossy_files.watch(vars(model)[_ATTRIBUTE].step)
     loop = vars(model)[_ATTRIBUTE]
     loop.restart(settings, flushes=flushes)
     return loop.step
