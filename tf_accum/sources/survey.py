@@ -238,6 +238,7 @@ class _OwnLossSurveyor(_Surveyor):
 
     def _use(self, x: Any, y: Any, predicted: Any, weights: Any) -> None:
         self.has_returned = False
+        self._needed += tensors_in(predicted, self._graph)
         with contextlib.ExitStack() as stack:
             if (compiled := models.compiled_loss(self._model)) is not None:
                 wrap = functools.partial(StandIn, self._on_loss)
