@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
+
 from tf_accum.frameworks.keras3 import models
 from tf_accum.frameworks.kinds import for_either
 from tf_accum.overrides import overriding
@@ -19,7 +21,7 @@ is_bookkeeping = for_either(models.is_bookkeeping)
 as_called = for_either(models.as_called)
 splittable = for_either(models.splittable)
 forward = for_either(models.forward)
-forward_loss = for_either(models.forward_loss)
+loss_of = for_either(models.loss_of)
 output_count = for_either(models.output_count)
 stock_model = for_either(models.stock_model)
 compiled_loss = for_either(models.compiled_loss)
@@ -41,6 +43,12 @@ def has_own(model: Any, method: str) -> bool:
     """Whether the model has a method of that name in place of Keras's."""
     found, stock = inspect.unwrap(getattr(model, method)), getattr(stock_model(model), method)
     return getattr(found, "__func__", found) is not inspect.unwrap(stock)
+
+
+def forward_loss(model: Any, data: Any, *, training: bool) -> None:
+    """The part of Keras's own steps that leads to the loss."""
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+    loss_of(model, x, y, forward(model, x, training=training), sample_weight, training=training)
 
 
 @contextlib.contextmanager

@@ -79,9 +79,8 @@ def forward(model: Model, x: Any, *, training: bool) -> Any:
         return model(x, training=training)
 
 
-def forward_loss(model: Model, data: Any, *, training: bool) -> None:
-    x, y, sample_weight = tf_keras.utils.unpack_x_y_sample_weight(data)
-    model.compute_loss(x, y, forward(model, x, training=training), sample_weight)
+def loss_of(model: Model, *arguments: Any, training: bool) -> Any:
+    return model.compute_loss(*arguments)
 
 
 def output_count(model: Model) -> int | None:
