@@ -1,8 +1,8 @@
 """Split mode in Keras 2's `fit`, `evaluate` and `predict`."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -18,6 +18,7 @@ from tf_accum.sources.losses import reduction_of
 from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.handover import Handover
 from tf_accum.training.step import TrainStep
+from tf_accum.training.step_graphs import StepGraphs
 
 _KINDS = "train", "test", "predict"
 
@@ -90,39 +91,22 @@ class Keras2Loop:
         # A function of the model's own may want more from the data than batches.
         if models.has_own(model, f"make_{kind}_function"):
             return original(force)
-        setattr(model, f"{kind}_function", _StepFunction(self.step, kind).run)
+        traced = StepGraphs(self.step, kind, functools.partial(keras2.run_on_replicas, model, kind))
+        setattr(model, f"{kind}_function", functools.partial(self._on_iterator, kind, traced))
         return getattr(model, f"{kind}_function")
 
+    def _on_iterator(self, kind: str, traced: StepGraphs, iterator: Any) -> Any:
+        """Takes the batches in Python, so that a sizer can stand before each step."""
+        model, spec = self._model, iterator.element_spec
 
-class _StepFunction:
-    """Takes batches from the iterator in Python, so that a sizer can stand before each step."""
+        def run(batch: Any) -> Any:
+            if traced.sizer:
+                local = model.distribute_strategy.experimental_local_results(batch)
+                return traced.sizer.run(local, lambda way: traced.get(way, spec)(batch))
+            with self.step.guarding() if kind == "train" else contextlib.nullcontext():
+                return traced.get(Way(), spec)(batch)
 
-    def __init__(self, owner: TrainStep, kind: str) -> None:
-        self._owner, self._model, self._kind = owner, owner.model, kind
-        self._sizer = owner.automatic.sizers[f"{kind}_step"] if owner.automatic else None
-        if self._sizer:
-            self._sizer.trials.forget_graphs()
-        self._functions: dict[Any, Any] = {}
-
-    def run(self, iterator: Any) -> Any:
-        batches = batches_from(iterator, keras2.steps_per_execution(self._model))
-        if not (results := [self._on_batch(each, iterator.element_spec) for each in batches]):
+        results = list(map(run, batches_from(iterator, keras2.steps_per_execution(model))))
+        if not results:
             raise StopIteration
-        return keras2.joined_predictions(results) if self._kind == "predict" else results[-1]
-
-    def _on_batch(self, batch: Any, spec: Any) -> Any:
-        if self._sizer:
-            local = self._model.distribute_strategy.experimental_local_results(batch)
-            return self._sizer.run(local, lambda way: self._function(way, spec)(batch))
-        with self._owner.guarding():
-            return self._function(Way(), spec)(batch)
-
-    def _function(self, way: Way, spec: Any) -> Callable[[Any], Any]:
-        """It is traced for the dataset's spec, so that all workers trace at the same times."""
-        step = functools.partial(keras2.run_on_replicas, self._model, self._kind)
-        if self._model.run_eagerly:
-            return step
-        key = way.variant, self._sizer and self._sizer.trials.generation, repr(spec)
-        if key not in self._functions:
-            self._functions[key] = tf.function(step, autograph=False).get_concrete_function(spec)
-        return self._functions[key]
+        return keras2.joined_predictions(results) if kind == "predict" else results[-1]

@@ -1,11 +1,9 @@
 """Takes the place of Keras's step functions, which cannot reduce logs over workers."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from tf_accum import replicas, rows
 from tf_accum.distribute.shares import share_of
@@ -14,6 +12,7 @@ from tf_accum.frameworks.keras3 import workers
 from tf_accum.sizing.fits import Way
 from tf_accum.sizing.peers import Peers
 from tf_accum.training.step import TrainStep
+from tf_accum.training.step_graphs import StepGraphs
 from tf_accum.training.workers import batches, logs
 
 _ACTIVITIES = {"train": "training", "test": "evaluating"}
@@ -25,10 +24,7 @@ class StepFunction:
     def __init__(self, owner: TrainStep, kind: str, peers: Peers) -> None:
         self._model, self._strategy = owner.model, owner.model.distribute_strategy
         self._kind, self._peers = kind, Peers(None) if kind == "predict" else peers
-        self._sizer = owner.automatic.sizers[f"{kind}_step"] if owner.automatic else None
-        if self._sizer:
-            self._sizer.trials.forget_graphs()
-        self._functions: dict[Any, Any] = {}
+        self._graphs = StepGraphs(owner, kind, self._on_replicas)
         self._spec: Any = None
 
     def on_iterator(self, iterator: Any) -> Any:
@@ -61,20 +57,11 @@ class StepFunction:
             self._spec = spec
 
         def run(way: Way) -> Any:
-            return self._function(way, [spec] * len(shares))(shares)
+            return self._graphs.get(way, [spec] * len(shares))(shares)
 
-        if self._sizer:
-            return self._sizer.run(shares, run)
+        if sizer := self._graphs.sizer:
+            return sizer.run(shares, run)
         return self._peers.together(functools.partial(run, Way()))
-
-    def _function(self, way: Way, specs: list[Any]) -> Callable[[list[Any]], Any]:
-        if self._model.run_eagerly:
-            return self._on_replicas
-        key = way.variant, self._sizer and self._sizer.trials.generation, repr(specs)
-        if key not in self._functions:
-            function = tf.function(lambda shares: self._on_replicas(shares), autograph=False)
-            self._functions[key] = function.get_concrete_function(specs)
-        return self._functions[key]
 
     def _on_replicas(self, shares: list[Any]) -> Any:
         strategy, step = self._strategy, getattr(self._model, f"{self._kind}_step")
