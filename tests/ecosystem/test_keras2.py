@@ -22,6 +22,7 @@ from tests.ecosystem.keras2 import (
     normal,
     stack,
 )
+from tests.sizing.rigs import Trap
 from tests.support import ROOT, assert_same_weights, mirrored, weights_of
 from tf_accum.cli.local_cluster import LocalCluster
 
@@ -187,7 +188,15 @@ class Attention(layers.Layer):
         return x + self.inner(x, x)
 
 
+def residual():
+    """Keras 2 makes a layer of each operator."""
+    x = tf_keras.Input([5, 4])
+    shifted = layers.Lambda(tf.tanh)(x + layers.Dense(4)(x))[:, 1:] * 2
+    return tf_keras.Model(x, tf.reshape(shifted, [tf.shape(x)[0], 16]))
+
+
 SEQUENCE_LAYERS = {
+    "operators": lambda: [residual()],
     "attention": lambda: [Attention(), layers.LayerNormalization(), layers.Flatten()],
     "lstm": lambda: [layers.Bidirectional(layers.LSTM(3))],
     "gru": lambda: [layers.Masking(), layers.GRU(3)],
@@ -315,6 +324,27 @@ def test_a_memory_limit_chooses_the_size_of_a_model_that_is_not_built(loss, plan
     assert_fits_alike(make, options, *data, size=size, plan=plan, batch_size=2048)
 
 
+@pytest.mark.parametrize("mode", [{}, {"run_eagerly": True}], ids=["graph", "eager"])
+@pytest.mark.parametrize("inner", [layers.Layer, layers.BatchNormalization])
+def test_a_batch_that_runs_out_of_memory_runs_again_and_counts_once(inner, mode):
+    trap = Trap(most=5)
+    functions = iter([tf.identity, tf_accum.row_wise(trap)])
+
+    def make():
+        trapped = layers.Lambda(next(functions))
+        return stack(layers.Dense(4, "tanh"), inner(), trapped, layers.Dense(2))
+
+    def options():
+        return {"loss": "mse", "metrics": ["mae", tf_keras.metrics.LogCoshError()], **mode}
+
+    failing = tf_keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda epoch, _: epoch and trap.seen and trap.fail_after(1)
+    )
+    model = assert_fits_alike(make, options, X, Y, size={}, callbacks=[failing])
+    assert "ran out of memory" in tf_accum.explain(model)
+    assert trap.failures > 1 and int(model.optimizer.iterations) == 6
+
+
 class Graph(tf.experimental.BatchableExtensionType):
     """As GNN's, it is one value, whose nodes and edges differ in number."""
 
@@ -350,6 +380,16 @@ def test_steps_per_execution_and_single_batches():
     np.testing.assert_allclose(model.predict_on_batch(X), plain.predict_on_batch(X), atol=1e-6)
     assert model.test_on_batch(X, Y) == pytest.approx(plain.test_on_batch(X, Y))
     assert model.train_on_batch(X, Y) == pytest.approx(plain.train_on_batch(X, Y))
+
+
+@each_mode
+def test_measuring_a_size_leaves_no_trace_in_the_metrics(mode):
+    def options():
+        metrics = {"row": ["mae", tf_keras.metrics.LogCoshError()]}
+        return {"loss": ["sparse_categorical_crossentropy", "mse"], "metrics": metrics, **mode}
+
+    targets = [IDS % 4, Y]
+    assert_fits_alike(two_heads, options, IDS, targets, size={}, validation_data=(IDS, targets))
 
 
 @pytest.mark.parametrize("size", [2, {}], ids=["fixed", "auto"])

@@ -234,3 +234,15 @@ def test_ops_with_several_outputs_still_return_lists():
 
     model = assert_fits_alike(pair(lambda: Around(swapped)), X, Y, batch_size=11)
     assert plan_of(model) == "OnePass"
+
+
+def test_a_layers_keyword_arguments_may_have_any_name():
+    class Named(layers.Layer):
+        def call(self, x, name, owner, fn, original):
+            return x
+
+    def make():
+        named = tf_accum.micro_batched(Named(), 4)
+        return Around(lambda _, x, __: named(x, name=0, owner=0, fn=0, original=0), named=named)
+
+    assert plan_of(assert_fits_alike(pair(make), X, Y, batch_size=11)) == "OnePass"

@@ -46,7 +46,7 @@ class _Call:
         self._layer = layer
         self._splitters: dict[int, Splitter] = {}
 
-    def __call__(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.size is None:
             return models.as_called(self._layer, original)(*args, **kwargs)
         splitter = self._splitters.setdefault(self.size, Splitter(self._layer, self.size))

@@ -128,7 +128,9 @@ class Trace:
         names = [span.name for span in self.spans if span.start <= place < span.stop]
         return names[-1] if names else "the model's step"
 
-    def within(self, name: str, owner: Any, fn: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+    def within(
+        self, name: str, owner: Any, fn: Callable[..., Any], /, *args: Any, **kw: Any
+    ) -> Any:
         """Calls `fn` as the code of `owner`."""
         if not models.in_shape_inference():
             self.attributes.note(owner)

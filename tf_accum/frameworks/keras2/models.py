@@ -9,6 +9,7 @@ import tensorflow as tf
 import tf_keras
 from tf_keras import Model
 from tf_keras.layers import Layer
+from tf_keras.metrics import Metric
 from tf_keras.src.engine import training as engine
 
 from tf_accum.frameworks.keras2 import layers
@@ -20,7 +21,7 @@ _SET_LATER = "_called", "_obj_reference_counts_dict", "_call_result"
 
 
 def layers_of(layer: Layer) -> list[Layer]:
-    return [x for x in layer._flatten_layers() if not isinstance(x, tf_keras.metrics.Metric)]
+    return [x for x in layer._flatten_layers() if not isinstance(x, Metric)]
 
 
 def weights_of(model: Model, *, trainable: bool = False) -> list[Any]:
@@ -30,7 +31,12 @@ def weights_of(model: Model, *, trainable: bool = False) -> list[Any]:
 
 
 def state_of(model: Model) -> list[Any]:
-    return [*weights_of(model), *(x for each in layers_of(model) for x in layers.seeds_of(each))]
+    # `model.metrics` lacks the compiled ones until their first use.
+    parts = filter(None, [model.compiled_loss, model.compiled_metrics])
+    held = tf.nest.flatten([list(vars(part).values()) for part in parts])
+    of_metrics = [x for each in held if isinstance(each, Metric) for x in each.variables]
+    seeds = [seed for layer in layers_of(model) for seed in layers.seeds_of(layer)]
+    return [*weights_of(model), *of_metrics, *seeds]
 
 
 def has_regularisers(model: Model) -> bool:
