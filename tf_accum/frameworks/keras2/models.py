@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-import tf_keras
 from tf_keras import Model
 from tf_keras.layers import Layer
 from tf_keras.metrics import Metric
