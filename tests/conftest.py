@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -15,6 +16,14 @@ hypothesis.settings.load_profile("seeded")
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
 )
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """TensorFlow keeps so much of each file's graphs that one collection would take seconds."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["NativeAccumulator", "PortableAccumulator"])

@@ -1,4 +1,4 @@
-"""Real processes on loopback. Those that inject faults run under `make faults`."""
+"""Real processes on loopback. They run under `make faults`."""
 
 import contextlib
 import json
@@ -63,6 +63,7 @@ def paused(chief, folder, update):
     (folder / f"go-{update}").touch()
 
 
+@pytest.mark.slow
 def test_workers_whose_shards_end_at_different_times(tmp_path):
     groups = [
         [*range(0, 8), *range(36, 44)],
@@ -99,6 +100,7 @@ def test_a_killed_worker_and_a_restart_on_any_number_of_replicas(tmp_path):
     assert_same_weights(trainer.model, reference)
 
 
+@pytest.mark.slow
 def test_two_parameter_servers_go_on_from_a_half_filled_window(tmp_path):
     options = {"checkpoint_dir": tmp_path / "run"}
     trainer = jobs.trainer_in(tf.distribute.get_strategy(), jobs.batches(), 4, **options)

@@ -36,7 +36,7 @@ def large_batches(make, optimizer, loss, data, size=16, epochs=1):
     return model
 
 
-@pytest.mark.parametrize("replicas", [1, 2, 3])
+@pytest.mark.parametrize("replicas", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_fit_with_masks_clipping_and_leftovers(replicas):
     data = sentences(22)
     with mirrored(replicas).scope():
@@ -208,6 +208,7 @@ class Weighing(keras.Sequential):
         return {"loss": loss}
 
 
+@pytest.mark.slow
 def test_a_train_step_keeps_the_convention_of_keras_when_it_gives_a_weight():
     data, loss = regression(16), keras.losses.MeanSquaredError()
     with mirrored().scope():
@@ -217,7 +218,7 @@ def test_a_train_step_keeps_the_convention_of_keras_when_it_gives_a_weight():
     assert_same_weights(model, large_batches(mlp, optimizers.SGD, loss, data))
 
 
-@pytest.mark.parametrize("mask_zero", [False, True])
+@pytest.mark.parametrize("mask_zero", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_loss_that_takes_its_own_mean(mask_zero):
     def loss(labels, probabilities):
         return tf.reduce_mean(keras.losses.sparse_categorical_crossentropy(labels, probabilities))
