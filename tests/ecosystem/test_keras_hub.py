@@ -1,5 +1,10 @@
 """KerasHub's tasks, against the same task under plain Keras."""
 
+import json
+import shutil
+import subprocess
+import sys
+
 import keras
 import keras_hub
 import numpy as np
@@ -204,23 +209,90 @@ class TestAHalfFilledWindow:
             model.train_on_batch(*self.data)
         model.save_weights(folder / "all.weights.h5")
         model.save_task_weights(folder / "task.weights.h5")
-        for save, name in ((model.save, "task.keras"), (model.save_to_preset, "preset")):
-            with pytest.warns(tf_accum.InexactWarning, match="then call load_weights"):
-                save(folder / name)
+        model.save(folder / "task.keras")
+        model.save(folder / "unzipped", zipped=False)
+        with pytest.warns(tf_accum.InexactWarning, match="then call load_weights"):
+            keras.saving.save_model(model, folder / "bare.keras")
+        with pytest.warns(tf_accum.InexactWarning, match="then call load_weights"):
+            model.save_to_preset(folder / "preset")
         model.train_on_batch(*self.data)
-        model.save(folder / "empty.keras")  # With nothing to lose, it does not warn.
+        model.save(folder / "empty.keras")
         return folder, model.get_weights()
 
+    @pytest.mark.filterwarnings("error:`compile..` was not called", "error:Skipping variable")
+    @pytest.mark.parametrize("name", ["task.keras", "unzipped"])
+    def test_comes_back_with_load_model(self, name, saved):
+        folder, expected = saved
+        model = tf_accum.accumulate(keras.models.load_model(folder / name), steps=2)
+        assert type(model) is type(text_classifier())
+        model.train_on_batch(*self.data)
+        assert_same_weights(model, expected, tolerance=0)
+
+    def test_comes_back_from_a_callback_with_frozen_parts(self, tmp_path):
+        model, texts = language_model(), tasks.texts(seed=0)
+        model.backbone.transformer_layers[0].trainable = False
+        model.backbone.layer_norm.beta.trainable = False
+        each_batch = keras.callbacks.ModelCheckpoint(f"{tmp_path}/{{batch}}.keras", save_freq=1)
+        self.prepared(model).fit(dataset((texts,), 1).take(4), callbacks=[each_batch], verbose=0)
+        resumed = tf_accum.accumulate(keras.models.load_model(tmp_path / "3.keras"), steps=2)
+        resumed.fit(dataset((texts,), 1).skip(3).take(1), verbose=0)
+        assert_same_weights(resumed, model, tolerance=0)
+
+    @pytest.mark.filterwarnings("ignore:Skipping variable")
+    def test_may_be_left_out(self, saved, tmp_path):
+        model = keras.models.load_model(saved[0] / "task.keras", compile=False)
+        assert not isinstance(model.optimizer, tf_accum.AccumulatingOptimizer)
+        expected = text_classifier()
+        expected.load_weights(saved[0] / "all.weights.h5")
+        assert_same_weights(model, expected, tolerance=0)
+        self.prepared(model).train_on_batch(*self.data)
+        model.save(tmp_path / "again.keras")
+        assert keras.models.load_model(tmp_path / "again.keras").optimizer.num_accumulated() == 1
+
+    def test_alone_makes_the_file_need_this_package(self, saved):
+        program = (
+            "import sys, keras, keras_hub\n"
+            "keras.models.load_model(sys.argv[1])\n"
+            "assert 'tf_accum' not in sys.modules\n"
+            "import tf_accum\n"
+            "assert keras.models.load_model(sys.argv[2]).optimizer.num_accumulated() == 1"
+        )
+        files = [saved[0] / "empty.keras", saved[0] / "task.keras"]
+        subprocess.run([sys.executable, "-c", program, *files], check=True, timeout=300)
+
+    @pytest.mark.parametrize(
+        ("change", "message"),
+        [({"format_version": 2}, "Upgrade tf-accum"), ({"trainable": [True]}, "compile=False")],
+    )
+    def test_that_cannot_be_read_is_refused(self, change, message, saved, tmp_path):
+        file = shutil.copytree(saved[0] / "unzipped", tmp_path / "task") / "config.json"
+        stored = json.loads(file.read_text())
+        file.write_text(json.dumps({**stored, "config": stored["config"] | change}))
+        with pytest.raises(ValueError, match=message):
+            keras.models.load_model(file.parent)
+
+    def test_of_a_task_with_its_own_compile_is_warned_of(self, tmp_path):
+        class Tempered(type(text_classifier())):
+            def compile(self, *args, temperature=1.0, **kwargs):
+                self.temperature = temperature
+                super().compile(*args, **kwargs)
+
+        stock = text_classifier()
+        model = self.prepared(Tempered(stock.backbone, stock.num_classes, stock.preprocessor))
+        model.train_on_batch(*self.data)
+        with pytest.warns(tf_accum.InexactWarning, match="then call load_weights"):
+            model.save(tmp_path / "task.keras")
+
     @pytest.mark.filterwarnings("ignore:`compile..` was not called", "ignore:Skipping variable")
-    @pytest.mark.parametrize("way", ["weights", "keras", "preset"])
-    def test_comes_back(self, way, saved):
+    @pytest.mark.parametrize("way", ["weights", "task.keras", "bare.keras", "preset"])
+    def test_comes_back_with_the_weights(self, way, saved):
         folder, expected = saved
         if way == "weights":
             model = self.prepared(text_classifier())
             model.load_weights(folder / "all.weights.h5")
-        elif way == "keras":
-            model = self.prepared(keras.models.load_model(folder / "task.keras"))
-            model.load_weights(folder / "task.keras")
+        elif way.endswith(".keras"):
+            model = self.prepared(keras.models.load_model(folder / way))
+            model.load_weights(folder / way)
         else:
             model = self.prepared(keras_hub.models.TextClassifier.from_preset(f"{folder}/preset"))
             model.load_task_weights(folder / "task.weights.h5")

@@ -191,8 +191,9 @@ def prepare(model: keras.Model, options: Options, *, flushes: bool = True) -> Tr
     # Both of these may refuse, and so come before any change.
     settings = options.settings(None if compiled is None else accumulating(compiled))
     if _ATTRIBUTE not in vars(model):
-        vars(model)[_ATTRIBUTE] = KerasLoop(TrainStep(model, settings))
-        lossy_files.watch(vars(model)[_ATTRIBUTE].step)
+        step = TrainStep(model, settings)
+        lossy_files.watch(step)  # First, so that a cluster's way of saving goes around it.
+        vars(model)[_ATTRIBUTE] = KerasLoop(step)
     loop = vars(model)[_ATTRIBUTE]
     loop.restart(settings, flushes=flushes)
     return loop.step

@@ -1,9 +1,9 @@
-"""Warns when a half-filled window is saved in a way that will not bring it back."""
+"""Keeps a half-filled window in a file that would lose it, or else warns that it is lost."""
 
 import warnings
 from typing import Any
 
-from tf_accum.frameworks.keras3 import tasks
+from tf_accum.frameworks.keras3 import task_files, tasks
 from tf_accum.overrides import override
 from tf_accum.sources.exactness import InexactWarning
 from tf_accum.training.step import TrainStep
@@ -23,14 +23,24 @@ def watch(step: TrainStep) -> None:
     """It is at saving that they can be told, because such a load runs nothing of this package."""
     model = step.model
 
+    def is_half_filled() -> bool:
+        return bool(step.accumulation and int(model.optimizer.num_accumulated()))
+
     def warn(why: str) -> None:
-        if step.accumulation and int(model.optimizer.num_accumulated()):
+        if is_half_filled():
             warnings.warn(
                 f"The batches in the window will not count after loading: {why}. Or call "
                 "model.optimizer.flush() before you save.",
                 InexactWarning,
                 stacklevel=4,
             )
+
+    def save(original: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        """With nothing to keep, the file stays one that opens without this package."""
+        can_keep = task_files.can_hold(model, filepath) and not tasks.has_adapters(model)
+        if can_keep and tasks.is_loaded_without_optimizer(model) and is_half_filled():
+            return task_files.save(model, filepath, *args, **kwargs)
+        return original(filepath, *args, **kwargs)
 
     def save_weights(original: Any, *args: Any, **kwargs: Any) -> Any:
         if tasks.has_adapters(model):
@@ -45,5 +55,6 @@ def watch(step: TrainStep) -> None:
             warn(_OWN_COMPILE)
         return original()
 
+    override(model, "save", save)
     override(model, "save_weights", save_weights)
     override(model, "get_compile_config", get_compile_config)
