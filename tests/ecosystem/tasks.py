@@ -51,11 +51,16 @@ def text_classifier(dropout=0.0):
     return models.BertTextClassifier(backbone, 3, preprocessor, dropout=dropout)
 
 
-def vit(dropout=0.0):
+def vit(dropout=0.0, side=8, patch=4):
     keras.utils.set_random_seed(0)
-    backbone = models.ViTBackbone((8, 8, 3), 4, 1, 2, 8, 16, dropout_rate=dropout)
-    converter = layers.ViTImageConverter(image_size=(8, 8), scale=1 / 255)
+    backbone = models.ViTBackbone((side, side, 3), patch, 1, 2, 8, 16, dropout_rate=dropout)
+    converter = layers.ViTImageConverter(image_size=(side, side), scale=1 / 255)
     return models.ViTImageClassifier(backbone, 3, models.ViTImageClassifierPreprocessor(converter))
+
+
+def large_vit(dropout=0.0):
+    """A batch takes far more than the 16 MiB that a convolution's gradient needs without oneDNN."""
+    return vit(dropout, side=48, patch=2)
 
 
 def resnet(dropout=0.0):

@@ -15,6 +15,7 @@ import tf_accum
 from tests.ecosystem import tasks
 from tests.ecosystem.tasks import (
     language_model,
+    large_vit,
     masked_language_model,
     resnet,
     text_classifier,
@@ -73,7 +74,7 @@ def assert_same_results(model, plain, **data):
     [
         (text_classifier, {"micro_batch_size": 5}, "OnePass"),
         (resnet, {"micro_batch_size": 5}, "stages"),
-        (vit, {"memory_limit": "64KiB"}, "OnePass"),
+        (large_vit, {"memory_limit": "64MiB"}, "OnePass"),
     ],
 )
 def test_a_classifier_is_split_after_its_preprocessor(make, options, plan):
