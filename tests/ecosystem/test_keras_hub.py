@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import keras
 import keras_hub
@@ -21,7 +19,7 @@ from tests.ecosystem.tasks import (
     text_classifier,
     vit,
 )
-from tests.support import assert_same_weights, fit, mirrored
+from tests.support import assert_same_weights, fit, mirrored, run_python
 
 pytestmark = pytest.mark.filterwarnings(
     "error::tf_accum.InexactWarning", "error:Padding is not trimmed"
@@ -258,8 +256,7 @@ class TestAHalfFilledWindow:
             "import tf_accum\n"
             "assert keras.models.load_model(sys.argv[2]).optimizer.num_accumulated() == 1"
         )
-        files = [saved[0] / "empty.keras", saved[0] / "task.keras"]
-        subprocess.run([sys.executable, "-c", program, *files], check=True, timeout=300)
+        run_python("-c", program, saved[0] / "empty.keras", saved[0] / "task.keras")
 
     @pytest.mark.parametrize(
         ("change", "message"),

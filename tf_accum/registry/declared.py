@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_accum.formats import check_version
 from tf_accum.internals import checkpoints
 from tf_accum.registry.workspace import Workspace
 
@@ -81,8 +82,4 @@ def _assign(name: str, variable: Any, value: Any) -> None:
 
 
 def _check(version: Any) -> None:
-    if int(version) > FORMAT_VERSION:
-        raise ValueError(
-            f"The components' state has format version {int(version)}, but this release reads up "
-            f"to {FORMAT_VERSION}. Upgrade tf-accum."
-        )
+    check_version("The components' state has", int(version), FORMAT_VERSION)

@@ -14,6 +14,7 @@ import keras
 import tensorflow as tf
 
 from tf_accum.checkpoint import Checkpoint
+from tf_accum.formats import check_version
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import checkpoints, graphs
 from tf_accum.registry import VariableStore
@@ -98,11 +99,7 @@ class RunFolder:
         if "layout" not in store.names():
             raise ValueError(f"{latest} was not written by a Trainer. Use another checkpoint_dir.")
         version, shapes, pipelines = store.lookup("layout").numpy().tolist()[:3]
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"{latest} has format version {version}, but this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade tf-accum."
-            )
+        check_version(f"{latest} has", version, FORMAT_VERSION)
         if shapes != self._layout[1]:
             raise ValueError(
                 f"{latest} is of a model or optimizer with other shapes or dtypes. Use another "

@@ -37,8 +37,7 @@ def watch(step: TrainStep) -> None:
 
     def save(original: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """With nothing to keep, the file stays one that opens without this package."""
-        can_keep = task_files.can_hold(model, filepath) and not tasks.has_adapters(model)
-        if can_keep and tasks.is_loaded_without_optimizer(model) and is_half_filled():
+        if task_files.helps(model, filepath) and is_half_filled():
             return task_files.save(model, filepath, *args, **kwargs)
         return original(filepath, *args, **kwargs)
 

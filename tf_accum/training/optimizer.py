@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_accum.accumulators import arguments
 from tf_accum.accumulators.base import unconverted
+from tf_accum.formats import check_version
 from tf_accum.frameworks.keras3.optimizers import loss_scaler, parts_of, strategy_of, unwrapped
 from tf_accum.hooks.gradient_hooks import HasHooks, Hooks
 from tf_accum.internals import checkpoints
@@ -288,11 +289,8 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         cls, config: Mapping[str, Any], custom_objects: Any = None
     ) -> "AccumulatingOptimizer":
         config = dict(config)
-        if (version := config.pop("format_version", 1)) > stored.FORMAT_VERSION:
-            raise ValueError(
-                f"This optimizer was stored in format version {version}, but this release reads "
-                f"up to {stored.FORMAT_VERSION}. Upgrade tf-accum."
-            )
+        version = config.pop("format_version", 1)
+        check_version("This optimizer was stored in", version, stored.FORMAT_VERSION)
         lacks = config.pop("lacks", None)
         wrapped = keras.optimizers.deserialize(config.pop("optimizer"), custom_objects)
         optimizer = cls(wrapped, **config)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tf_accum.formats import check_version
 from tf_accum.gradients import sum_dtype
 from tf_accum.windows.window import Kind, Stored, invalid, label
 
@@ -71,11 +72,8 @@ def check_fields(stored: Stored) -> dict[str, np.ndarray]:
     """Returns the fields as arrays, if they are those of a format that this release reads."""
     arrays = {name: np.asarray(stored[name]) for name in FIELDS if name in stored}
     version = arrays.get("format_version", np.zeros([], np.int64))
-    if version.shape == () and version.dtype == np.int64 and version > FORMAT_VERSION:
-        raise _refusal(
-            f"The stored window has format version {version}, but this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade tf-accum."
-        )
+    if version.shape == () and version.dtype == np.int64:
+        check_version("The stored window has", int(version), FORMAT_VERSION, _refusal)
     for name, dtype in FIELDS.items():
         if name not in arrays:
             raise _damaged(f"it has no {name}")

@@ -8,16 +8,23 @@ from typing import Any
 
 import keras
 
+from tf_accum.formats import check_version
 from tf_accum.frameworks.keras3 import models, tasks
 from tf_accum.overrides import override, overriding
 
 FORMAT_VERSION = 1
 
 
-def can_hold(model: keras.Model, filepath: Any) -> bool:
-    """A user's own `compile` may set more than Keras's compile config holds."""
+def helps(model: keras.Model, filepath: Any) -> bool:
+    """Whether such a file brings back an optimizer that a plain one would lose."""
+    # A user's own `compile` may set more than Keras's compile config holds.
     is_stock = tasks.is_task(model) and type(model).compile.__module__.startswith("keras_hub.")
-    return is_stock and not str(filepath).endswith((".h5", ".hdf5"))
+    return (
+        is_stock
+        and not str(filepath).endswith((".h5", ".hdf5"))
+        and not tasks.has_adapters(model)
+        and tasks.is_loaded_without_optimizer(model)
+    )
 
 
 def save(task: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
@@ -47,11 +54,7 @@ class CompiledTask:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> keras.Model:
-        if config["format_version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"The stored task has format version {config['format_version']}, but this release "
-                f"reads up to {FORMAT_VERSION}. Upgrade tf-accum."
-            )
+        check_version("The stored task has", config["format_version"], FORMAT_VERSION)
         task = keras.saving.deserialize_keras_object(config["task"])
 
         def compile_from_config(_: Any, compiled: dict[str, Any]) -> None:
