@@ -47,6 +47,8 @@ def private_names(source, *, optional=True):
             root, _, rest = ast.unparse(node).partition(".")
             if root in bound and re.fullmatch(r"[\w.]+", rest):
                 names.add(f"{bound[root]}.{rest}")
+        elif isinstance(node, ast.Call) and "import" in ast.unparse(node.func):
+            names.update(str(each.value) for each in node.args if isinstance(each, ast.Constant))
     return sorted(filter(PRIVATE.match, names))
 
 
@@ -78,6 +80,7 @@ def exists(name):
         ("def f():\n from keras.src import backend as b\n b.x", "keras.src.backend.x"),
         ("import keras\nkeras.src.tree", "keras.src.tree"),
         ("import tensorflow as tf\ntf.__internal__.f().g", "tensorflow.__internal__.f"),
+        ("importlib.import_module('keras.src.tree')", "keras.src.tree"),
     ],
 )
 def test_the_search_finds_private_names(source, expected):
@@ -95,10 +98,11 @@ def sources():
 
 
 def test_private_names_stay_in_their_folders():
+    uses = [(path, name) for path in sources() for name in private_names(path.read_text())]
+    assert {INTERNALS, ADAPTERS} <= {folder for path, _ in uses for folder in path.parents}
     found = [
         f"{path.relative_to(PACKAGE.parent)}: {name}"
-        for path in sources()
-        for name in private_names(path.read_text())
+        for path, name in uses
         if (ADAPTERS if "keras.src" in name else INTERNALS) not in path.parents
     ]
     assert not found, f"Keras's belong in frameworks/, and TensorFlow's in internals/: {found}"
@@ -120,6 +124,23 @@ def test_only_the_adapter_touches_what_keras_objects_keep_private():
     ]
     assert "_compile_loss" in private
     assert not found
+
+
+def test_elsewhere_every_private_attribute_is_the_packages_own():
+    """No import shows the use of a tensor's or a graph's."""
+    used, own = set(), {"_replace", "_asdict", "_fields", "_exit"}  # Public, for all their looks.
+    for path in sources():
+        if ADAPTERS in path.parents or INTERNALS in path.parents:
+            continue
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.FunctionDef):
+                own.add(node.name)
+            elif isinstance(node, ast.Name):
+                own.add(node.id)
+            elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+                (own if ast.unparse(node.value) == "self" else used).add(node.attr)
+    assert "_replace" in used
+    assert not used - own
 
 
 def test_no_stack_thread_or_collection_is_consulted():

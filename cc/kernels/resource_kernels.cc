@@ -41,6 +41,8 @@ class CreateKernel : public tf::OpKernel {
     std::vector<tf::PartialTensorShape> shapes;
     std::vector<std::string> labels;
     std::string reduction, shared_name, owner;
+    bool prefixes;
+    TF_RETURN_IF_ERROR(ctx->GetAttr("shapes_are_prefixes", &prefixes));
     TF_RETURN_IF_ERROR(ctx->GetAttr("dtypes", &dtypes));
     TF_RETURN_IF_ERROR(ctx->GetAttr("shapes", &shapes));
     TF_RETURN_IF_ERROR(ctx->GetAttr("labels", &labels));
@@ -65,6 +67,7 @@ class CreateKernel : public tf::OpKernel {
         const auto sizes = shapes[i].dim_sizes();
         spec.shape.emplace(sizes.begin(), sizes.end());
       }
+      spec.is_prefix = prefixes;
       spec.label = labels.empty() ? Text(i) : Text(i, " (", labels[i], ")");
     }
     return absl::OkStatus();

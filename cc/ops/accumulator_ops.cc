@@ -53,6 +53,7 @@ REGISTER_OP("TfAccum>ConditionalAccumulator")
     .Attr("container: string = ''")
     .Attr("shared_name: string = ''")
     .Attr("owner: {'handle', 'node'} = 'handle'")
+    .Attr("shapes_are_prefixes: bool = false")
     .SetIsStateful()
     .SetShapeFn(Shapes({}));
 

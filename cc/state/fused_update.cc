@@ -56,8 +56,8 @@ Status CheckRequest(const UpdateRequest& request, const Window& window) {
   // A dynamic loss scale reaches 0 after a long run of skipped updates.
   const bool spent = request.loss_scale == 0 && request.skip_non_finite;
   if (!spent &&
-      !(request.loss_scale > 0 && std::isfinite(request.loss_scale))) {
-    return Invalid("loss_scale must be finite and positive, but is ",
+      (request.loss_scale == 0 || !std::isfinite(request.loss_scale))) {
+    return Invalid("loss_scale must be finite and not 0, but is ",
                    request.loss_scale, ".");
   }
   TF_ACCUM_TRY(CheckRule(request.rule));
@@ -180,7 +180,7 @@ void Measure(Backend& backend, const UpdateRequest& request,
   for (const UpdateJob& job : jobs) totals.push_back(job.total);
   const std::vector<double> squares = backend.SquaredNorms(totals, rule.scale);
   const double all = Sum(squares);
-  const double unit = 1 / (rule.divisor * request.loss_scale);
+  const double unit = 1 / std::abs(rule.divisor * request.loss_scale);
   result->squared_norm = all * unit * unit;
   if (request.skip_non_finite && !std::isfinite(result->squared_norm)) {
     result->outcome = Outcome::kSkipped;

@@ -25,6 +25,11 @@ Status Slot::Check(const Gradient& gradient) const {
   const Shape* expected = kind_ != Kind::kNone ? &shape_
                           : spec_.shape        ? &*spec_.shape
                                                : nullptr;
+  PartialShape longer;
+  if (spec_.is_prefix && kind_ == Kind::kNone && expected) {
+    longer = spec_.ForRank(spec_.shape, gradient.shape.size());
+    expected = &*longer;
+  }
   if (gradient.kind == Kind::kSparse) return CheckSparse(gradient, expected);
   if (per_row_) {
     return Invalid("Gradient ", spec_.label,
@@ -61,12 +66,13 @@ Status Slot::CheckSparse(const Gradient& gradient,
   }
   int64_t limit = expected && (*expected)[0] >= 0 ? (*expected)[0] : kMaxInt64;
   if (gradient.dense_shape) {
-    const Shape& given = *gradient.dense_shape;
+    const Shape given = *spec_.ForRank(gradient.dense_shape, shape.size());
     if (!Compatible(given, shape, 1) || given[0] < -1 ||
         (expected && !Compatible(given, *expected))) {
       return Invalid("Gradient ", spec_.label, " has dense_shape ",
-                     Describe(given), ", but its values have shape ",
-                     Describe(shape), " and the accumulator expects ",
+                     Describe(gradient.dense_shape),
+                     ", but its values have shape ", Describe(shape),
+                     " and the accumulator expects ",
                      expected ? Describe(*expected) : "any shape", ".");
     }
     if (given[0] >= 0) limit = given[0];

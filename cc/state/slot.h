@@ -26,6 +26,14 @@ struct TensorSpec {
   DType dtype;
   PartialShape shape;
   std::string label;  // How errors name it, such as "3 (dense/kernel)".
+  // Whether `shape`, and a gradient's dense_shape, give only the first sizes.
+  bool is_prefix = false;
+
+  // What such a shape asks of a tensor of `rank`.
+  PartialShape ForRank(PartialShape given, size_t rank) const {
+    if (is_prefix && given && given->size() < rank) given->resize(rank, -1);
+    return given;
+  }
 };
 
 // One tensor of a micro-batch. It borrows `values`, which is device memory.

@@ -122,7 +122,8 @@ Status ReadShape(const SnapshotHeader& header, size_t i, const TensorSpec& spec,
   const int64_t* sizes = nullptr;
   TF_ACCUM_TRY(dims.Read(rank, &sizes));
   Shape& stored = shape->emplace(sizes, sizes + rank);
-  if (spec.shape && !Compatible(stored, *spec.shape)) {
+  const PartialShape expected = spec.ForRank(spec.shape, stored.size());
+  if (expected && !Compatible(stored, *expected)) {
     return Invalid("Tensor ", spec.label, " was stored with shape ",
                    Describe(stored), ", but the accumulator expects ",
                    Describe(*spec.shape), ".");
@@ -132,7 +133,7 @@ Status ReadShape(const SnapshotHeader& header, size_t i, const TensorSpec& spec,
       return Damaged("dims must be -1 or more, but tensor ", spec.label,
                      " has shape ", Describe(stored));
     }
-    if (stored[axis] == -1 && spec.shape) stored[axis] = (*spec.shape)[axis];
+    if (stored[axis] == -1 && expected) stored[axis] = (*expected)[axis];
   }
   return {};
 }

@@ -1,6 +1,7 @@
 #include "cc/state/window.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace tf_accum {
@@ -31,9 +32,10 @@ Status Window::Check(const MicroBatch& batch) const {
         "but is ",
         batch.weight, ".");
   }
-  if (batch.weight != 0 && !InRange(batch.weight * batch.scale)) {
-    return Invalid("weight * scale must be from 1e-30 to 1e30, but weight is ",
-                   batch.weight, " and scale is ", batch.scale, ".");
+  if (batch.weight != 0 && !InRange(std::abs(batch.weight * batch.scale))) {
+    return Invalid(
+        "weight * scale must be from 1e-30 to 1e30 in size, but weight is ",
+        batch.weight, " and scale is ", batch.scale, ".");
   }
   if (batch.gradients.size() != slots_.size()) {
     return Invalid("Got ", batch.gradients.size(),

@@ -122,6 +122,53 @@ def test_sparse(library, session, shape, reduction, expected):
     assert taken.shape.tolist() == [5 if shape == [5, 2] else -1, 2]
 
 
+@pytest.mark.parametrize("shape", [[], [3], [3, None], [3, 2, None], [None, 2, 4]])
+@pytest.mark.parametrize("reduction", ["MEAN", "SUM"])
+def test_a_sparse_shape_is_a_prefix(library, session, shape, reduction):
+    accumulator = library.SparseConditionalAccumulator(tf.float32, shape, reduction_type=reduction)
+    given = [3, 2, 4, 5][: len(shape)]
+    values, fed = np.arange(40, dtype="float32").reshape([1, 2, 4, 5]), v1.placeholder(tf.float32)
+    apply = accumulator.apply_grad([1], fed, tf.constant(given, tf.int64), local_step=9)
+    take = accumulator.take_grad(1)
+    for own in values, values[..., 0]:  # Each window has a rank of its own.
+        session.run(apply, {fed: own})
+        with pytest.raises(Invalid):
+            session.run(apply, {fed: own[..., None]})
+        taken = session.run(take)
+        assert taken.values.tolist() == own.tolist()
+        assert taken.shape.tolist()[1:] == list(own.shape[1:])
+
+
+@pytest.mark.parametrize(
+    ("row", "values", "given"),
+    [(1, [1], None), (1, [1, 3, 4], None), (3, [1, 2, 4], None), (1, [1, 2, 4], [4, 2, 4])],
+)
+def test_a_gradient_must_begin_as_the_sparse_shape_does(library, session, row, values, given):
+    accumulator = library.SparseConditionalAccumulator(tf.float32, [3, 2])
+    with pytest.raises(Invalid):
+        accumulator.apply_grad([row], tf.ones(values), given).run()
+
+
+def test_a_window_of_a_higher_rank_is_restored(tmp_path):
+    saved, restored = (
+        tf_accum.SparseConditionalAccumulator(tf.float32, [3], reduction_type="SUM") for _ in "ab"
+    )
+    saved.apply_grad([1], [[2.0, 3.0]])
+    tf.train.Checkpoint(a=restored).read(tf.train.Checkpoint(a=saved).write(str(tmp_path / "c")))
+    assert restored.take_grad(1).values.numpy().tolist() == [[2, 3]]
+
+
+def test_a_graph_knows_the_shape_of_a_take_and_then_holds_gradients_to_it(session):
+    accumulator = tf_accum.SparseConditionalAccumulator(tf.float32, [3, 2])
+    assert accumulator.take_grad(1).values.shape.as_list() == [None, 2]
+    with pytest.raises(ValueError, match="already takes gradients of rank 2"):
+        accumulator.apply_grad([1], tf.ones([1, 2, 4]))
+    fed = v1.placeholder(tf.float32)
+    with pytest.raises(Invalid):
+        session.run(accumulator.apply_grad([1], fed), {fed: np.ones([1, 2, 4])})
+    assert session.run(accumulator.num_accumulated()) == 0
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "function"])
 def test_both_work_outside_a_session_and_an_omitted_step_is_fresh(wrap):
     dense = tf_accum.ConditionalAccumulator(tf.float32)

@@ -81,11 +81,19 @@ def fresh_gpu_check(monkeypatch):
     gpu_check.objection.cache_clear()
 
 
-def test_the_self_check_passes_on_a_sound_device(fresh_gpu_check):
-    assert (
-        gpu_check.objection("/GPU:0" if tf.config.list_physical_devices("GPU") else "/CPU:1")
-        is None
-    )
+def test_the_self_check_passes_on_a_sound_device(fresh_gpu_check, monkeypatch):
+    device = "GPU:0" if tf.config.list_physical_devices("GPU") else "CPU:1"
+    take, seen = NativeWindow.take, set()
+
+    def watched(window, *arguments):
+        taken = take(window, *arguments)
+        seen.add((window.handle.device.split("device:")[1], taken.grads[0].dtype.name))
+        return taken
+
+    monkeypatch.setattr(NativeWindow, "take", watched)
+    assert gpu_check.objection(f"/{device}") is None
+    dtypes = ("float16", "bfloat16", "float32", "float64")
+    assert seen == {(place, dtype) for place in (device, "CPU:0") for dtype in dtypes}
 
 
 def test_a_gpu_that_disagrees_is_not_used(fresh_gpu_check, monkeypatch):

@@ -65,7 +65,7 @@ def test_a_bad_last_gradient(accumulator, feed, last, message):
         ],
         *[
             (dict(scale=scale), r"weight \* scale must be from")
-            for scale in (0.0, -1.0, np.nan, np.inf)
+            for scale in (0.0, -1e-40, np.nan, np.inf, -np.inf)
         ],
         (dict(weight=[1.0]), r"weight must be a scalar, but has shape \[1\]"),
         (dict(scale=[]), r"scale must be a scalar, but has shape \[0\]"),

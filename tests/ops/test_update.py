@@ -173,6 +173,14 @@ def test_a_non_finite_window_can_be_skipped(bad, position):
     assert window([[2.0**100], None]) == (UPDATED, -1, -(2.0**99))
 
 
+@pytest.mark.parametrize(("scale", "loss_scale"), [(-1.0, 2.0), (1.0, -2.0)])
+def test_a_negative_scale_turns_the_gradient_round_before_it_is_clipped(scale, loss_scale):
+    variable = tf.Variable(0.0)
+    options = dict(learning_rate=1.0, clip="norm", hyperparameters=hyperparameters(0.0, limit=3.0))
+    Accumulator([[]]).update([8.0], [variable], scale=scale, loss_scale=loss_scale, **options)
+    assert variable.numpy() == pytest.approx(3)
+
+
 def test_a_loss_scale_that_has_run_down_to_zero_skips():
     variable = tf.Variable(1.0)
     result = Accumulator([[]]).update([0.0], [variable], loss_scale=0.0, skip_non_finite=True)
@@ -190,8 +198,8 @@ def uninitialized():
         (dict(weight_per_update=0.0), "weight_per_update must be positive, but is 0"),
         (dict(weight_per_update=np.nan), "weight_per_update must be positive, but is nan"),
         *[
-            (dict(loss_scale=scale), "loss_scale must be finite and positive")
-            for scale in (-1.0, 0.0, np.nan, np.inf)
+            (dict(loss_scale=scale), "loss_scale must be finite and not 0")
+            for scale in (0.0, np.nan, np.inf, -np.inf)
         ],
         (dict(iteration=-1), "iteration must be 0 or more, but is -1"),
         (dict(learning_rate=np.nan), "learning_rate must be finite, but is nan"),

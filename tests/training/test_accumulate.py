@@ -19,7 +19,6 @@ from tests.support import (
     tagger,
     weights_of,
 )
-from tf_accum.frameworks.keras3.models import activity_is_averaged
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 layers, losses, optimizers = keras.layers, keras.losses, keras.optimizers
@@ -43,12 +42,19 @@ def compare(
     reference, model = make(), (ours or make)()
     reference.compile(optimizer(), loss, **(compiling or {}))
     model.compile(optimizer(), loss, **MODES[mode], **(compiling or {}))
-    assert tf_accum.accumulate(model, steps) is model
+    assert tf_accum.accumulate(model, steps, merge_rows=True) is model  # As the references do.
     fit(reference, data, micro * steps, epochs=2, **options)
     fit(model, data, micro, epochs=2, **options)
     assert_same_weights(model, reference)
     assert int(model.optimizer.iterations.numpy()) == int(reference.optimizer.iterations.numpy())
     return model
+
+
+def activity_reduction():
+    """As plain Keras logs it, which depends on its version."""
+    model = keras.Sequential([layers.ActivityRegularization(l1=1.0)])
+    model.compile("sgd", "mse", run_eagerly=True)
+    return {1: "mean", 2: "sum"}[float(model.test_on_batch(np.ones([2, 1]), np.ones([2, 1])))]
 
 
 def compare_taggers(data, loss="sparse_categorical_crossentropy", mask_zero=True, **options):
@@ -90,14 +96,15 @@ def test_ema_regularisers_and_constraints(mode):
     def make():
         return mlp(
             kernel_regularizer="l2",
-            activity_regularizer=keras.regularizers.L2(0.1) if activity_is_averaged() else None,
+            activity_regularizer=keras.regularizers.L2(0.1),
             bias_constraint=keras.constraints.MaxNorm(0.05),
         )
 
     def optimizer():
         return optimizers.Adam(0.05, use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=3)
 
-    compare(make, regression(45), optimizer, mode=mode)
+    loss = losses.MeanSquaredError(activity_reduction())
+    compare(make, regression(45), optimizer, loss, mode=mode)
 
 
 @pytest.mark.parametrize("reduction", ["sum", "mean", "mean_with_sample_weight", None])
@@ -329,14 +336,16 @@ def test_a_custom_train_step_that_uses_compute_loss(mode):
 
 
 def test_saved_tensor_hooks():
-    pair = tf_accum.saved_tensors_hooks(tf.negative, tf.negative)
-
-    def hooked():
+    def hooked(unpack):
         model = mlp()
-        pair.apply_to(model)
+        tf_accum.saved_tensors_hooks(tf.negative, unpack).apply_to(model)
         return model
 
-    compare(mlp, regression(21), ours=hooked)
+    exact = compare(mlp, regression(21), ours=lambda: hooked(tf.negative))
+    # Hooks that do not undo each other show that the backward pass gets what they give.
+    spoilt = accumulating(hooked(lambda packed: -packed / 2))
+    fit(spoilt, regression(21), 4, epochs=2)
+    assert np.abs(weights_of(spoilt)[0] - weights_of(exact)[0]).max() > 1e-3
 
 
 def test_compiling_again():

@@ -10,8 +10,7 @@ import tensorflow as tf
 import tf_accum
 from tests.split import coupled
 from tests.support import assert_same_weights, fit, mirrored, mlp, regression, sentences
-from tests.training.test_accumulate import two_heads
-from tf_accum.frameworks.keras3.models import activity_is_averaged
+from tests.training.test_accumulate import activity_reduction, two_heads
 
 layers, losses = keras.layers, keras.losses
 X, Y = regression(13)
@@ -70,16 +69,20 @@ class OtherOptimizer(keras.Sequential):
         (lambda: HiddenWeight([mlp()]), "mse", ["train_step", "weight="]),
         (lambda: OtherOptimizer([mlp()]), "mse", ["model.optimizer 0 times"]),
         (mlp, losses.Dice(), ["'dice'", "sums over rows", "micro_batch_size"]),
-        (
-            lambda: mlp(activity_regularizer="l2"),
-            losses.Huber(reduction="sum" if activity_is_averaged() else "mean"),
-            ["is a sum and", "activity"],
-        ),
     ],
 )
 def test_a_limit_is_named_once(make, loss, parts):
     (message,) = told(make(), loss)
     assert all(part in message for part in parts), message
+
+
+def test_an_activity_regulariser_is_named_only_beside_a_loss_of_the_other_reduction():
+    same = activity_reduction()
+    other = {"mean": "sum", "sum": "mean"}[same]
+    assert not told(mlp(activity_regularizer="l2"), losses.Huber(reduction=same))
+    (message,) = told(mlp(activity_regularizer="l2"), losses.Huber(reduction=other))
+    summed, averaged = message.split(" is a sum and ")
+    assert "activity" in (summed if same == "sum" else averaged)
 
 
 def test_outputs_whose_divisors_are_not_proportional():

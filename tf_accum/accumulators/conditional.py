@@ -8,7 +8,7 @@ from tf_accum.accumulators import arguments
 from tf_accum.accumulators.base import Accumulator, operation, unconverted
 from tf_accum.registry import ComponentSpec, default_registry
 from tf_accum.windows.lazy import LazyWindow
-from tf_accum.windows.native import NativeWindow
+from tf_accum.windows.native import NativeWindow, slices_of_shape
 from tf_accum.windows.window import Kind, MicroBatch
 
 
@@ -27,6 +27,7 @@ class _OneTensor(Accumulator):
         name: str | None,
         reduction: str,
         component: str | type | None,
+        **options: Any,
     ) -> None:
         self._dtype, self._shape = tf.as_dtype(dtype), shape
         self._name = name or "conditional_accumulator"
@@ -36,7 +37,12 @@ class _OneTensor(Accumulator):
             "Accumulate",
             tensors=(tf.TensorSpec(shape, self._dtype),),
             device="" if in_session else arguments.current_device(),
-            options={"reduction": reduction, "shared_name": shared_name, "op_name": name},
+            options={
+                "reduction": reduction,
+                "shared_name": shared_name,
+                "op_name": name,
+                **options,
+            },
         )
         super().__init__(LazyWindow(spec, default_registry, arguments.component_name(component)))
         if in_session:
@@ -141,7 +147,8 @@ class SparseConditionalAccumulator(_OneTensor):
     """Accumulates one sparse gradient. Its arguments are those of `ConditionalAccumulator`.
 
     As in the stock class, "MEAN" divides each row by the number, or weight, of the gradients that
-    touched that row. This is not the large batch's mean, which `GradientAccumulator` gives.
+    touched that row. This is not the large batch's mean, which `GradientAccumulator` gives. And
+    `shape` gives the first sizes of a gradient, which may have more axes.
 
     Example:
         >>> accumulator = tf_accum.SparseConditionalAccumulator(tf.float32, shape=[1000, 2])
@@ -164,7 +171,25 @@ class SparseConditionalAccumulator(_OneTensor):
         shape = tf.TensorShape(shape)
         # A scalar has no rows, so the stock class reads this as an unknown shape.
         known = tf.TensorShape(None) if shape.rank == 0 else shape
-        super().__init__(dtype, known, shared_name, name, reduction, component)
+        super().__init__(
+            dtype, known, shared_name, name, reduction, component, shapes_are_prefixes=True
+        )
+        # A graph's take has the declared rank, unless an earlier gradient may have had another.
+        self._may_hold_more_axes = self._rank_is_fixed = False
+
+    def _noting_rank(self, values: tf.Tensor) -> tf.Tensor:
+        rank, declared = values.shape.rank, self._shape.rank
+        if declared is None or (rank is not None and rank <= declared):
+            return values
+        if not self._rank_is_fixed:
+            self._may_hold_more_axes = True
+        elif rank is not None:
+            raise ValueError(
+                f"grad_values has shape {values.shape}, but a graph already takes gradients of "
+                f"rank {declared} from this accumulator. Declare a shape with all the axes, or "
+                "apply before you take. Nothing was accumulated."
+            )
+        return tf.ensure_shape(values, [None] * declared) if self._rank_is_fixed else values
 
     @unconverted
     def apply_grad(
@@ -179,7 +204,7 @@ class SparseConditionalAccumulator(_OneTensor):
     ) -> tf.Operation | None:
         """Adds rows, which may be unsorted and repeat, unless `local_step` is stale."""
         grad = tf.IndexedSlices(
-            tf.convert_to_tensor(grad_values, self._dtype),
+            self._noting_rank(tf.convert_to_tensor(grad_values, self._dtype)),
             tf.convert_to_tensor(arguments.integer("grad_indices", grad_indices), tf.int64),
             None
             if grad_shape is None
@@ -222,5 +247,9 @@ class SparseConditionalAccumulator(_OneTensor):
         if not isinstance(grad, tf.IndexedSlices):  # Under XLA every row is given.
             shape = tf.shape(grad, tf.int64)
             grad = tf.IndexedSlices(grad, tf.range(shape[0]), shape)
+        elif self._shape.rank and not (tf.executing_eagerly() or self._may_hold_more_axes):
+            self._rank_is_fixed = True
+            checked = tf.ensure_shape(grad.values, [None] * self._shape.rank)
+            grad = slices_of_shape(checked, grad.indices, self._shape)
         values = grad.values if name is None else tf.identity(grad.values, name=name)
         return tf.IndexedSlices(values, grad.indices, grad.dense_shape)

@@ -23,12 +23,14 @@ class Contribution:
         trace: A dict for the components to fill.
         noise: The sum of the `measurement`s of the micro-batches that it was gathered from.
         is_clipped: Whether the optimizer's clipping has been done, on each replica by itself.
+        sign: -1 if the loss was divided by minus the batch's weight, and else 1 or None.
     """
 
     batch: MicroBatch
     trace: dict[str, Any] | None = None
     noise: tf.Tensor | None = None
     is_clipped: bool = False
+    sign: tf.Tensor | None = None
 
     def measurement(self, squared_norm: tf.Tensor, loss_scale: Any) -> tf.Tensor:
         """`squared_norm` is that of `batch`, if it asked for one."""

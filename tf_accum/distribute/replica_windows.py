@@ -51,6 +51,13 @@ class ReplicaWindows:
     def load(self, fields: Stored) -> tf.Operation | None:
         return stored.load_eagerly(self._load, fields)
 
+    def clear(self) -> None:
+        if tf.executing_eagerly() or not self.all:
+            self.load(stored.encode(stored.Contents([]), []))
+            return
+        for window in self.all:
+            window.reset()
+
     def _load(self, fields: Stored) -> None:
         arrays = stored.check_fields(fields)
         self.loads += 1

@@ -13,7 +13,7 @@ from tf_accum.hooks import noise_scale
 from tf_accum.internals import copies
 from tf_accum.plans import buckets
 from tf_accum.plans.pieces import Pieces
-from tf_accum.plans.plan import Batch, Gathered, Plan, check_slices, regulariser_share
+from tf_accum.plans.plan import Batch, Gathered, Plan, regulariser_share
 from tf_accum.plans.slices import Slices
 from tf_accum.registry import ComponentSpec, register
 from tf_accum.rowwise.effects import UNKEPT
@@ -166,7 +166,6 @@ class _Pass:
         elif source.summing:
             own_scale *= tf.maximum(rows, 1) / tf.maximum(self._share.batch_rows, 1)
         grads = windows.hooked(applied.grads, own_scale)
-        check_slices(self._batch, grads)
         batch = MicroBatch(grads, part.weight, scale, measure=windows.measures)
         norm = tf.constant(0, tf.float64)
         for i, grad in enumerate(list(grads)):
@@ -194,13 +193,14 @@ class _Pass:
         for (i, _), slices in parts.slices.items():
             own = slices.gradient(taken.total_weight, window.spec.tensors[i])
             grads[i] = own if grads[i] is None else tf.convert_to_tensor(grads[i]) + own
-        weight, scale = taken.total_weight, 1.0
+        weight, scale, sign = taken.total_weight, 1.0, None
         if not self._is_weighed_by_step:
-            terms = [
-                term._replace(divisor=tf.reduce_sum(term.divisor)) for term in parts.terms.values()
-            ]
+            terms = list(map(_joined, parts.terms.values()))
             if self._windows.spans_batches:
-                weighing.check_terms(terms, self._rows, source.exactness)
+                signed = list(map(self._signed, parts.terms, terms))
+                weighing.check_terms(signed, self._rows, source.exactness)
+                weighing.check_reduction(terms, source.summing, source.exactness)
+                sign = weighing.sign_of(signed, source.exactness)
             weight = tf.where(
                 self._rows > 0, weighing.weight_of(terms, self._rows, source.summing), 0
             )
@@ -214,8 +214,19 @@ class _Pass:
             units = tf.math.divide_no_nan(weight, taken.total_weight) * scale**2
             noise = tf.stack([samples, squares * units])
         return Contribution(
-            MicroBatch(grads, weight, scale, measure=bool(parts.noise)), noise=noise
+            MicroBatch(grads, weight, scale, measure=bool(parts.noise)), noise=noise, sign=sign
         )
+
+    def _signed(self, key: tuple[int, str], term: Term) -> Term:
+        """Within the batch, only the size of what it divides by has counted."""
+        divisor = self._share.divisors.get(key[0])
+        return term if divisor is None else term._replace(divisor=term.divisor * tf.sign(divisor))
+
+
+def _joined(term: Term) -> Term:
+    """The batch's term, given its micro-batches' numbers."""
+    magnitude = None if term.magnitude is None else tf.reduce_sum(term.magnitude)
+    return term._replace(divisor=tf.reduce_sum(term.divisor), magnitude=magnitude)
 
 
 def _varying(terms: list[Term]) -> dict[int, tf.Tensor]:

@@ -28,9 +28,6 @@ class Windows(Protocol):
     def spans_batches(self) -> bool: ...
 
     @property
-    def loses_slices(self) -> bool: ...
-
-    @property
     def measures(self) -> bool: ...
 
     def build(self, variables: Sequence[Any]) -> Any: ...
@@ -118,13 +115,3 @@ def regulariser_share(
         source.build(example)
     share = windows.regulariser_share()
     return lambda: share
-
-
-def check_slices(batch: Batch, grads: Sequence[Gradient]) -> None:
-    sparse = any(isinstance(grad, tf.IndexedSlices) for grad in grads)
-    if sparse and batch.splitter and batch.windows and batch.windows.loses_slices:
-        batch.source.exactness.warn(
-            "a window of several batches, or on parameter servers, adds up the repeated ids of a "
-            "sparse gradient first, where Keras's optimizer would square or clip each by itself. "
-            "Pass merge_rows=True to accept that, or one large batch on one machine."
-        )

@@ -12,7 +12,7 @@ from tf_accum.distribute.placement import Contribution
 from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.frameworks.optimizers import clips_on_each_replica
 from tf_accum.plans import whole_batch
-from tf_accum.plans.plan import Batch, Gathered, Plan, check_slices
+from tf_accum.plans.plan import Batch, Gathered, Plan
 from tf_accum.registry import ComponentSpec, register
 from tf_accum.sources.source import Applied
 from tf_accum.sources.weighing import weigh
@@ -43,7 +43,6 @@ def _update(batch: Batch, applied: Applied, rows: tf.Tensor) -> None:
     """Keras adds up the replicas' gradients, whatever their rows."""
     source, windows = batch.source, batch.windows
     assert windows is not None
-    check_slices(batch, applied.grads)
     grads: Any = applied.grads
     if applied.weight is not None:
         own = weigh(applied, rows, source.summing, source.exactness)

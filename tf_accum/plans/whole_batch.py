@@ -7,11 +7,11 @@ import tensorflow as tf
 
 from tf_accum import tracing
 from tf_accum.distribute.placement import Contribution
-from tf_accum.plans.plan import Batch, Gathered, Plan, check_slices, regulariser_share
+from tf_accum.plans.plan import Batch, Gathered, Plan, regulariser_share
 from tf_accum.registry import ComponentSpec, register
 from tf_accum.sources.divisors import Share
 from tf_accum.sources.source import Applied
-from tf_accum.sources.weighing import weigh
+from tf_accum.sources.weighing import sign_of, weigh
 
 
 @register
@@ -50,6 +50,8 @@ def run_through(batch: Batch, data: Any) -> Any:
 
 def _contribution(batch: Batch, applied: Applied, rows: tf.Tensor) -> Contribution:
     assert batch.windows is not None
-    check_slices(batch, applied.grads)
     weighed = weigh(applied, rows, batch.source.summing, batch.source.exactness)
-    return batch.windows.contribution(weighed, applied.trace.value)
+    own = batch.windows.contribution(weighed, applied.trace.value)
+    if applied.weight is None:
+        own.sign = sign_of(applied.terms, batch.source.exactness)
+    return own

@@ -2,12 +2,12 @@
 
 import functools
 import types
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_accum import replicas
+from tf_accum import replicas, rows
 from tf_accum.frameworks import kinds, models
 from tf_accum.internals import tapes
 from tf_accum.overrides import overriding
@@ -27,6 +27,7 @@ class Term(NamedTuple):
         doubt: Why `divisor` is a guess, if it is.
         counts_padding: Whether `divisor` counts tokens to which sample weights may give 0.
         varies: Whether it is a mean whose `divisor` differs from row to row, as with a mask.
+        magnitude: If `divisor` adds up sample weights, which may be negative: that of their sizes.
     """
 
     name: str
@@ -35,6 +36,12 @@ class Term(NamedTuple):
     doubt: str | None = None
     counts_padding: bool = False
     varies: bool = False
+    magnitude: tf.Tensor | None = None
+
+
+def first_nonzero(numbers: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Or 0, if all are."""
+    return functools.reduce(lambda found, later: tf.where(found != 0, found, later), numbers)
 
 
 def is_summed(loss: Any) -> bool:
@@ -128,7 +135,7 @@ class WatchedLoss:
             mask = own_mask if mask is None else mask & own_mask
         if len(seen) != 1 or not is_stock or len(seen[0].shape) == 0:
             reduced = is_stock and sample_weight is None and mask is None
-            result = self._guess(result, reduced)
+            result = self._guess(result, reduced, y_true)
         else:
             term = self._term(seen[0], sample_weight, mask)
             # Such as a loss that picks some values with tf.boolean_mask.
@@ -144,13 +151,20 @@ class WatchedLoss:
         loss = self._loss
         by_weight = loss.reduction == "mean_with_sample_weight"
         by_size = mask is None and not by_weight
-        varies = mask is not None or (by_weight and sample_weight is not None)
+        is_signed = by_weight and sample_weight is not None
+        varies, weights = mask is not None or is_signed, _weights(sample_weight, mask)
+        if by_weight and weights is not None:
+            # In the loss's own precision, since weights that nearly cancel leave only rounding.
+            divisor = tf.cast(tf.reduce_sum(tf.cast(weights, loss.dtype)), tf.float64)
+        else:
+            divisor = _elements(values, weights, mask)
         return Term(
             self._name,
-            _divisor(values, sample_weight, mask, loss.reduction),
+            divisor,
             summed=is_summed(loss),
             counts_padding=by_size and len(getattr(sample_weight, "shape", ())) > 1,
             varies=(varies or not isinstance(values, tf.Tensor)) and not is_summed(loss),
+            magnitude=tf.reduce_sum(tf.abs(weights)) if is_signed else None,
         )
 
     def _stretch(self, result: tf.Tensor, stretch: tf.Tensor) -> tf.Tensor:
@@ -166,7 +180,7 @@ class WatchedLoss:
         divisor = batch_divisor * part * models.replicas_within(self._loss)
         return tf.math.divide_no_nan(total, tf.cast(divisor, total.dtype))
 
-    def _guess(self, result: Any, reduced: bool) -> Any:
+    def _guess(self, result: Any, reduced: bool, y_true: Any) -> Any:
         doubt = (
             "reduces the batch by itself, and is taken to be a mean over its rows. Return one "
             "value for each row or token, and let Keras reduce them"
@@ -176,9 +190,12 @@ class WatchedLoss:
                 ". If it calls a Keras loss object, which divides by the number of replicas, its "
                 "gradients are now too small by that factor"
             )
-        summed = is_summed(self._loss)
+        summed, own = is_summed(self._loss), self._rows
+        targets = list(filter(rows.has_rows, tf.nest.flatten(y_true)))
+        if targets and self._share.batch_rows is None:  # Other parts may have other rows.
+            own = tf.cast(rows.count(targets[0]), tf.float64)
         self._terms.append(
-            Term(self._name, self._rows, summed, None if summed or self._is_judged else doubt)
+            Term(self._name, own, summed, None if summed or self._is_judged else doubt)
         )
         if reduced and not summed and replicas.count() > 1:
             # Keras shares out a mean among the replicas only if it has taken that mean itself.
@@ -187,23 +204,27 @@ class WatchedLoss:
         return result
 
 
-def _divisor(values: Any, sample_weight: Any, mask: Any, reduction: str | None) -> tf.Tensor:
-    """What Keras divides sum(values * sample_weight * mask) by, for a mean."""
+def _weights(sample_weight: Any, mask: Any) -> Any:
+    """Their product as a float64, or None if there is neither."""
     if mask is not None:
         mask = tf.cast(mask, tf.float64)
     if sample_weight is not None:
         sample_weight = tf.cast(tf.convert_to_tensor(sample_weight), tf.float64)
-    weights = models.apply_mask(sample_weight, mask, "float64", "sum")
+    return models.apply_mask(sample_weight, mask, "float64", "sum")
+
+
+def _elements(values: Any, weights: Any, mask: Any) -> tf.Tensor:
+    """What Keras divides sum(values * weights) by, for a mean over elements."""
     if weights is None:
         return _size(values)
-    if reduction == "mean_with_sample_weight":
-        return tf.reduce_sum(weights)
     values, weights = models.to_same_rank(values, weights)
     size = tf.reduce_prod(
         tf.broadcast_dynamic_shape(tf.shape(values, tf.int64), tf.shape(weights, tf.int64))
     )
     size = tf.cast(size, tf.float64)
-    return size if mask is None else tf.math.divide_no_nan(size * tf.reduce_sum(mask), _size(mask))
+    if mask is None:
+        return size
+    return tf.math.divide_no_nan(size * tf.reduce_sum(tf.cast(mask, tf.float64)), _size(mask))
 
 
 def _size(tensor: Any) -> tf.Tensor:

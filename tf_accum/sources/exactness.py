@@ -33,7 +33,7 @@ class Exactness:
         self.splits = splits
         self._told: set[str] = set()
         # For each warning that may be due, the least and the greatest share of each number.
-        self._shares: dict[str, tf.Variable] = {}
+        self._shares: dict[tuple[str, int], tf.Variable] = {}
 
     def warn(self, message: str) -> None:
         if self.splits and message not in self._told:
@@ -70,18 +70,28 @@ class Exactness:
         """Has `check_proportions` warn unless every micro-batch's numbers are in one proportion."""
         if not self.splits:
             return
-        if message not in self._shares:
-            self._shares[message] = models.new_tally(self._model, _no_extremes(len(numbers)))
-        extremes, total = self._shares[message], tf.add_n(list(numbers))
-        shares = tf.stack(numbers) / total
+        extremes, stacked = self._extremes(message, len(numbers)), tf.stack(numbers)
+        total = tf.reduce_sum(tf.abs(stacked))
+        shares = stacked / tf.where(numbers[0] < 0, -total, total)
         widened = [tf.minimum(extremes[0], shares), tf.maximum(extremes[1], shares)]
         extremes.assign(tf.where(total > 0, tf.stack(widened), extremes))
 
+    def watch_for(self, message: str, happens: tf.Tensor) -> None:
+        """Has `check_proportions` warn if that is ever true."""
+        if self.splits:
+            extremes = self._extremes(message, 1)
+            extremes.assign(tf.where(happens, np.array([[0.0], [1.0]]), extremes))
+
+    def _extremes(self, message: str, count: int) -> tf.Variable:
+        if (message, count) not in self._shares:
+            self._shares[message, count] = models.new_tally(self._model, _no_extremes(count))
+        return self._shares[message, count]
+
     def check_proportions(self, *, window_is_empty: bool) -> None:
         """Only the micro-batches of one window need agree, so an empty one starts afresh."""
-        for message, extremes in self._shares.items():
+        for (message, _), extremes in self._shares.items():
             least, most = extremes.numpy()
-            if np.any(most > least * (1 + _TOLERANCE)):
+            if np.any(most - least > np.abs(least) * _TOLERANCE):
                 self.warn_of_rows(message)
             if window_is_empty:
                 extremes.assign(_no_extremes(len(least)))

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -14,7 +14,7 @@ from tf_accum.frameworks import models
 from tf_accum.frameworks.keras3.models import EXTRA_LOSS_METHOD, activity_is_averaged
 from tf_accum.internals import graphs
 from tf_accum.overrides import override
-from tf_accum.sources.divisors import Share, Term, WatchedLoss, is_summed
+from tf_accum.sources.divisors import Share, Term, WatchedLoss, first_nonzero, is_summed
 from tf_accum.sources.scope import Scope
 
 
@@ -23,16 +23,18 @@ class LossRecord:
     """The loss of one micro-batch.
 
     Attributes:
-        rows: The micro-batch's, as a float64 scalar.
+        counts: The rows of the micro-batch's parts, as float64 scalars. A graph's edges and nodes,
+            for one, differ in number.
         summing: Whether the window adds up summed losses.
         share: Where the micro-batch stands.
         scope: The graph that the step runs in.
         judged: The losses about which a survey has said all that there is to say.
         terms: Those computed so far.
         computed: Whether `compute_loss` has been called.
+        rows: The first of the `counts` that is not 0.
     """
 
-    rows: tf.Tensor
+    counts: Sequence[tf.Tensor]
     summing: bool
     share: Share
     scope: Scope = dataclasses.field(default_factory=Scope)
@@ -40,6 +42,9 @@ class LossRecord:
     terms: list[Term] = dataclasses.field(default_factory=list)
     computed: bool = False
     compiled_loss: Any = None
+
+    def __post_init__(self) -> None:
+        self.rows = first_nonzero(self.counts)
 
     def check_scope(self) -> None:
         if self.share.batch_rows is not None:
@@ -121,6 +126,10 @@ class LossWatcher:
                 term = _added_term(layer, record.rows, record.summing)
                 record.terms.append(term)
                 if not term.summed:
+                    # The layer's rows may be those of any part.
+                    record.terms += [
+                        term._replace(divisor=n, doubt=None) for n in record.counts[1:]
+                    ]
                     return total
                 # Keras shares out even a sum among the replicas.
                 return record.share.as_mean(total * replicas.count(), record.rows)

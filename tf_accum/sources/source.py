@@ -165,7 +165,7 @@ class GradientSource:
 
     def run_unwatched(self, data: Any, at_once: AtOnce | None = None) -> Any:
         """Likewise, with the loss just as Keras computes it, and with no XLA."""
-        record = LossRecord(_rows_of(data), self.summing, Share())
+        record = LossRecord(_counts_of(data, agree=False), self.summing, Share())
         with self.diverting(Receiver(record, at_once, self.wants_keys)):
             return graphs.inlined(self.step)(data)
 
@@ -189,8 +189,8 @@ class GradientSource:
         """The terms of the loss of Keras's own step. A graph prunes what they do not need."""
 
         def run(inner: Any) -> list[Term]:
-            rows = _rows_of(inner)
-            record = LossRecord(rows, self.summing, Share(batch_rows=rows))
+            (rows,) = _counts_of(inner, agree=True)
+            record = LossRecord([rows], self.summing, Share(batch_rows=rows))
             with (
                 record.scope.unwrapping(),
                 logs.muted(self.model, record.scope),
@@ -206,7 +206,8 @@ class GradientSource:
 
     def _run(self, data: Any, share: Share, follows: bool, at_once: AtOnce | None = None) -> Report:
         is_cut = share.batch_rows is not None
-        record = LossRecord(_rows_of(data), self.summing, share, judged=self._judged(is_cut))
+        counts = _counts_of(data, agree=is_cut)
+        record = LossRecord(counts, self.summing, share, judged=self._judged(is_cut))
         flow = Flow(data) if follows else None
         with contextlib.ExitStack() as stack:
             stack.enter_context(record.scope.unwrapping())
@@ -241,8 +242,10 @@ class GradientSource:
             )
 
 
-def _rows_of(data: Any) -> tf.Tensor:
-    for part in tf.nest.flatten(data):
-        if part is not None and len(getattr(part, "shape", ())) > 0:
-            return tf.cast(rows.count(part), tf.float64)
-    return tf.constant(1, tf.float64)
+def _counts_of(data: Any, *, agree: bool) -> list[tf.Tensor]:
+    """The rows of each part, the targets' first; or just one count, if all are known to `agree`."""
+    if isinstance(data, tuple | list) and len(data) in (2, 3) and not agree:
+        data = [data[1], data[0]]
+    parts = [part for part in tf.nest.flatten(data) if len(getattr(part, "shape", ())) > 0]
+    counts = [tf.cast(rows.count(part), tf.float64) for part in parts[: 1 if agree else None]]
+    return counts or [tf.constant(1, tf.float64)]

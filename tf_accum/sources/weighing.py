@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum import replicas
-from tf_accum.sources.divisors import Term
+from tf_accum.sources.divisors import Term, first_nonzero
 from tf_accum.sources.exactness import Exactness
 from tf_accum.sources.source import Applied
 from tf_accum.windows.window import NEGLIGIBLE_WEIGHT, MicroBatch
@@ -19,6 +19,7 @@ def weigh(applied: Applied, rows: tf.Tensor, summing: bool, exactness: Exactness
         return MicroBatch(applied.grads, applied.weight, float(1 if summing else replicas.count()))
     check_doubts(applied.terms, exactness, hidden=not applied.computed_loss)
     check_terms(applied.terms, rows, exactness)
+    check_reduction(applied.terms, summing, exactness)
     weight = weight_of(applied.terms, rows, summing)
     if summing:
         return MicroBatch(applied.grads, weight, 1 / weight)
@@ -27,9 +28,26 @@ def weigh(applied: Applied, rows: tf.Tensor, summing: bool, exactness: Exactness
 
 
 def weight_of(terms: Sequence[Term], rows: tf.Tensor, summing: bool) -> Any:
-    """The first divisor of the window's own kind."""
+    """The size of the first divisor that is of the window's own kind, and not 0."""
+    return tf.maximum(tf.abs(_divisor_of(terms, summing) if terms else rows), NEGLIGIBLE_WEIGHT)
+
+
+def sign_of(terms: Sequence[Term], exactness: Exactness) -> tf.Tensor | None:
+    """That divisor's sign in a window of means, as 1 or -1; or None if it cannot be negative."""
+    signed = [term for term in terms if term.magnitude is not None]
+    for term in signed:
+        exactness.watch_for(
+            f"the sample weights of {term.name} add up to 0 in a micro-batch, so Keras gives it no "
+            "gradient.",
+            (term.divisor == 0) & (tf.convert_to_tensor(term.magnitude) > 0),
+        )
+    one = tf.constant(1, tf.float64)
+    return tf.where(_divisor_of(terms, False) < 0, -one, one) if signed else None
+
+
+def _divisor_of(terms: Sequence[Term], summing: bool) -> tf.Tensor:
     alike = [term for term in terms if term.summed == summing] or terms
-    return tf.maximum(alike[0].divisor if alike else rows, NEGLIGIBLE_WEIGHT)
+    return first_nonzero([term.divisor for term in alike])
 
 
 def check_doubts(terms: Sequence[Term], exactness: Exactness, *, hidden: bool) -> None:
@@ -44,6 +62,14 @@ def check_doubts(terms: Sequence[Term], exactness: Exactness, *, hidden: bool) -
             exactness.warn_of_rows(f"{term.name} {term.doubt}.")
 
 
+def check_reduction(terms: Sequence[Term], summing: bool, exactness: Exactness) -> None:
+    if summing and terms and not any(term.summed for term in terms):
+        exactness.warn(
+            f'the optimizer has reduction="sum", but {terms[0].name} is a mean, so an update is '
+            "the sum of its batches' means. Leave that out, or give it to the loss."
+        )
+
+
 def check_terms(terms: Sequence[Term], rows: tf.Tensor, exactness: Exactness) -> None:
     """Warns, now or once a graph has run, unless one weight serves all the terms."""
     means = [term for term in terms if not term.summed]
@@ -54,8 +80,9 @@ def check_terms(terms: Sequence[Term], rows: tf.Tensor, exactness: Exactness) ->
             "one weight. Give them the same reduction."
         )
     elif len(means) > 1:
+        names = dict.fromkeys(term.name for term in means)
         exactness.watch_proportions(
-            f"{' and '.join(term.name for term in means)} divide by numbers that are not "
+            f"{' and '.join(names)} divide by numbers that are not "
             "proportional from one micro-batch to the next, and a micro-batch has only one "
             'weight: that of the first. Use reduction="sum" for every output with fixed '
             "loss_weights, or give all terms the same mask.",

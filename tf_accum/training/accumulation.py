@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,10 +20,15 @@ from tf_accum.hooks.noise_scale import NoiseScale
 from tf_accum.internals import graphs
 from tf_accum.registry import ComponentSpec, Registry
 from tf_accum.registry.declared import DeclaredState
+from tf_accum.sources.exactness import InexactWarning
 from tf_accum.sources.source import Receiver
+from tf_accum.training.balance import Balance
 from tf_accum.training.stage import Stage, forced_stage
 from tf_accum.training.tokens import Tokens
+from tf_accum.training.unloaded import Unloaded
 from tf_accum.training.window_size import WindowSize
+from tf_accum.updates.generic import Update
+from tf_accum.updates.rules import LazyAdam
 from tf_accum.updates.step import Outcome, Result, Step
 from tf_accum.windows.accumulate import builtin_registry
 from tf_accum.windows.lazy import LazyWindow
@@ -67,6 +73,9 @@ class Accumulation:
         optimizer: The Keras optimizer.
         declared: The state that its components have declared.
         tokens: Those in the window, if they fill it in place of its weight.
+        must_sum: Whether the user asked for a sum, whatever a model's losses are.
+        balance: For a model whose losses divide by sample weights.
+        unloaded: What a file holds for the Keras optimizer, until that is built.
     """
 
     def __init__(
@@ -77,10 +86,13 @@ class Accumulation:
         self.hooks = Hooks()
         self.declared = DeclaredState()
         self.tokens = Tokens(self.placement, self.declared)
+        self.must_sum = settings.reduction == "SUM"
+        self.balance: Balance | None = None
+        self.unloaded: Unloaded | None = None
         self.noise = NoiseScale() if settings.noise_scale else None
         self._update = Stage(self.declared)
         self._variables: arguments.Variables | None = None
-        self._unmerged = False
+        self._unmerged = self._has_warned_of_slices = False
         # The number of loads after which the window was last found empty.
         self._flushed_after: int | None = None
         self._receivers: dict[int, Receiver] = {}
@@ -128,11 +140,6 @@ class Accumulation:
         return self._needs_slices and not self.spans_batches
 
     @property
-    def loses_slices(self) -> bool:
-        """Whether it should, but cannot."""
-        return self._needs_slices and self.spans_batches
-
-    @property
     def _needs_slices(self) -> bool:
         return not (self.settings.merge_rows or optimizers.is_linear(self.optimizer))
 
@@ -163,6 +170,9 @@ class Accumulation:
         self.placement.start(variables, functools.partial(self._window, variables, False))
         self._overwritten = [i for i, v in enumerate(variables.all) if optimizers.is_overwritten(v)]
         self._variables = variables
+        if self.unloaded:
+            self.unloaded.load()
+            self.unloaded = None
 
     def batch_window(self) -> LazyWindow:
         """This replica's window for the micro-batches of one batch."""
@@ -211,9 +221,26 @@ class Accumulation:
                 variable = variables.all[i]
                 variable.assign(tf.where(gradients.all_finite([grads[i]]), grads[i], variable))
                 grads[i] = None
-        return self.hooks.transform(
+        grads = self.hooks.transform(
             grads, variables.index, lambda: scale / optimizers.loss_scale(self.optimizer)
         )
+        if self.spans_batches and not self._has_warned_of_slices:
+            self._check_slices(grads)
+        return grads
+
+    def _check_slices(self, grads: Sequence[Gradient]) -> None:
+        sparse = [i for i, grad in enumerate(grads) if isinstance(grad, tf.IndexedSlices)]
+        if sparse and self._needs_slices and self.settings.component != LazyAdam.__name__:
+            self._has_warned_of_slices = True
+            warnings.warn(
+                "Not exactly the large batch: a window of several batches, or on parameter "
+                f"servers, adds up the repeated ids of {self.variables.specs[sparse[0]].name!r} "
+                "first, where Keras's optimizer would square or clip each by itself. Pass "
+                "merge_rows=True to accept that (in a loop of your own, filter this warning), or "
+                "one large batch on one machine.",
+                InexactWarning,
+                stacklevel=2,
+            )
 
     def contribution(self, batch: MicroBatch, trace: Any) -> Contribution:
         """That of a micro-batch which the user has cut."""
@@ -231,11 +258,16 @@ class Accumulation:
             with gate(given):
                 self._step(given)
 
+        if self.balance and not self.placement.runs_here:
+            self.balance.warn_if_negative([own], "on parameter servers")
         self.placement.submit(own, step)
 
     def flush(self) -> None:
         if self.optimizer.built:
             self.placement.flush(lambda: self._step([]))
+
+    def discard(self) -> None:
+        self.placement.stored.clear()
 
     def flush_leftovers(self, variables: Callable[[], Sequence[Any]]) -> None:
         """Eagerly: as `flush`, but also for a window that was restored before the first build."""
@@ -277,7 +309,12 @@ class Accumulation:
             steps = tf.where(tokens >= math.ceil(weight), one, steps * one)
             weight = math.inf
         step = Step(self.placement.windows, batches, steps, weight, self.noise is not None)
-        return self._update.evaluate(step, given[0].trace if given else None)
+        run = functools.partial(self._update.evaluate, trace=given[0].trace if given else None)
+        if self.balance and self.spans_batches and self.placement.runs_here and not self.summing:
+            if isinstance(self._update.component, Update):
+                return self.balance.update(run, step, given)
+            self.balance.warn_if_negative(given, f"in {self._update.name}")
+        return run(step)
 
     def report(self, result: Result, added: int, measured: tf.Tensor | None) -> None:
         """Tells the noise scale and the update hooks. `measured` sums the `added` contributions."""

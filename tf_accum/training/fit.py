@@ -11,7 +11,7 @@ from tf_accum.accumulators import arguments
 from tf_accum.frameworks import kinds
 from tf_accum.registry import Registry, default_registry
 from tf_accum.rows import AUTO, checked_size
-from tf_accum.training import explanation, lossy_files
+from tf_accum.training import explanation, lossy_files, state_tree
 from tf_accum.training.accumulation import Settings
 from tf_accum.training.keras_loop import KerasLoop
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, check_backend
@@ -60,7 +60,7 @@ def accumulate(
             the model does not ignore its padding, a warning names the cause, and nothing is cut.
         merge_rows: Add up the repeated ids of a sparse gradient before the optimizer sees it, as
             for a dense gradient. That takes less time and memory, but is not what Keras does.
-            `steps` and `weight_per_update` always do so.
+            `steps` and `weight_per_update` always do so, and warn of it without this.
         leftover: What becomes of a window that is not full when an epoch ends. "flush" applies
             it; "carry" goes on filling it in the next epoch, and applies it when `fit` ends.
         weight_per_update: Update once the window has this much weight, or `steps` batches if
@@ -193,6 +193,7 @@ def prepare(model: keras.Model, options: Options, *, flushes: bool = True) -> Tr
     if _ATTRIBUTE not in vars(model):
         step = TrainStep(model, settings)
         lossy_files.watch(step)  # First, so that a cluster's way of saving goes around it.
+        state_tree.serve(step)
         vars(model)[_ATTRIBUTE] = KerasLoop(step)
     loop = vars(model)[_ATTRIBUTE]
     loop.restart(settings, flushes=flushes)

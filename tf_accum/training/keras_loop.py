@@ -9,8 +9,9 @@ import keras
 from tf_accum.frameworks.keras3 import models
 from tf_accum.frameworks.models import has_own
 from tf_accum.overrides import override, overriding
-from tf_accum.training import keras_functions, workers
+from tf_accum.training import keras_functions, swapping, workers
 from tf_accum.training.accumulation import Settings
+from tf_accum.training.fit_callbacks import FitCall
 from tf_accum.training.step import TrainStep
 
 _COMPILED_AGAIN = (
@@ -25,7 +26,7 @@ _STATISTICS = ("gradient_norm", "noise_scale", "suggested_steps")
 class KerasLoop:
     """Overrides the helpers of `fit` on one model instance.
 
-    It adds no callback, because a subclass's own `fit` may not pass one on.
+    It adds callbacks only beside the user's, because a subclass's own `fit` may not pass any on.
     """
 
     def __init__(self, step: TrainStep) -> None:
@@ -63,7 +64,8 @@ class KerasLoop:
                     getattr(model, f"make_{kind}_function")(force=True)
 
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
+        with self.step.pending.compiling():
+            result = original(*args, **kwargs)
         self.step.start_over()
         if self.step.splits:
             self.step.attach()
@@ -76,8 +78,10 @@ class KerasLoop:
                 "BackupAndRestore begins an interrupted epoch again, so a window saved within "
                 'it has micro-batches twice. Use save_freq="epoch", or tf_accum.Trainer.'
             )
-        with overriding(self, _running="fit"):
-            return original(*args, **kwargs)
+        call = FitCall(original, args, kwargs)
+        carries = at_risk and not self._flushes
+        with overriding(self, _running="fit"), self.step.pending.fitting():
+            return call.run(swapping.around(call.callbacks, self._model) if carries else None)
 
     def _evaluate(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         with overriding(self, _running="evaluate"):
@@ -112,6 +116,7 @@ class KerasLoop:
         def train_function(iterator: Any) -> Any:
             if hooks.version != version:
                 return model.make_train_function(force=True)(iterator)
+            step.pending.check_after_failure()
             step.settle()
             with hooks.retraceable(), step.guarding():
                 logs = traced(iterator)

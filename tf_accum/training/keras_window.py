@@ -15,12 +15,12 @@ class KerasWindow(optimizers.Saveable):
     """The window's fields.
 
     Attributes:
-        before_next_load: Is told whether the file's window holds anything.
+        before_next_load: Is told for how many variables the file's window is, or 0 if it is empty.
     """
 
     def __init__(self, windows: ReplicaWindows) -> None:
         self._windows = windows
-        self.before_next_load: Callable[[bool], None] | None = None
+        self.before_next_load: Callable[[int], None] | None = None
 
     def save_own_variables(self, store: Any) -> None:
         for name, value in self._windows.export().items():
@@ -32,7 +32,7 @@ class KerasWindow(optimizers.Saveable):
         fields = {name: np.asarray(store[name]) for name in list(store.keys())}
         holds = bool(fields) and bool(stored.check_fields(fields)["count"])
         if prepare:
-            prepare(holds)
+            prepare(len(fields["dtypes"]) if holds else 0)
         # An empty window fits any variables, as it must when layers have been frozen since.
         self._windows.load(fields if holds else stored.encode(stored.Contents([]), []))
 

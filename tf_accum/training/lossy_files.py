@@ -24,7 +24,7 @@ def watch(step: TrainStep) -> None:
     model = step.model
 
     def is_half_filled() -> bool:
-        return bool(step.accumulation and int(model.optimizer.num_accumulated()))
+        return bool(step.accumulation and step.pending.count())
 
     def warn(why: str) -> None:
         if is_half_filled():

@@ -18,6 +18,7 @@ from tf_accum.training import turns
 from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.caller import Caller
 from tf_accum.training.keras_window import KerasComponentState, KerasWindow
+from tf_accum.training.unloaded import Unloaded
 from tf_accum.training.window_size import Steps, WindowSize
 from tf_accum.updates.rules import LazyAdam
 from tf_accum.windows import saving, stored
@@ -132,6 +133,11 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
     def flush(self) -> None:
         """Updates with what is in the window, divided by its own weight. Empty, it does nothing."""
         self._accumulation.flush()
+
+    @unconverted
+    def discard(self) -> None:
+        """Empties the window, and moves no weight: as after a `fit` that failed half way."""
+        self._accumulation.discard()
 
     @unconverted
     def num_accumulated(self) -> tf.Tensor:
@@ -250,21 +256,27 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         self._accumulation.optimizer.set_weights(weights)
 
     def save_own_variables(self, store: Any) -> None:
-        self._accumulation.optimizer.save_own_variables(store)
+        accumulation = self._accumulation
+        (accumulation.unloaded or accumulation.optimizer).save_own_variables(store)
 
     def load_own_variables(self, store: Any) -> None:
-        model = self._caller.model
-        if self.built or model is None:
-            self._accumulation.optimizer.load_own_variables(store)
+        accumulation, model = self._accumulation, self._caller.model
+        accumulation.unloaded = None
+        if self.built:
+            accumulation.optimizer.load_own_variables(store)
             return
         # Keras passes over an optimizer that is not built, which suits pretrained weights. But a
         # half-filled window, which is read next, means that a run is to be resumed.
         values = {key: store[key][...] for key in list(store.keys())}
 
-        def load(resumes: bool) -> None:
-            if resumes:
+        def load(tensors: int) -> None:
+            if not tensors:
+                accumulation.optimizer.load_own_variables(values)
+                return
+            accumulation.unloaded = Unloaded(accumulation.optimizer, values)
+            # Otherwise it has only some of a model's weights, and its first call will say which.
+            if model is not None and len(model.trainable_weights) == tensors:
                 self.build(model.trainable_weights)
-            self._accumulation.optimizer.load_own_variables(values)
 
         self.window.before_next_load = load
 

@@ -54,6 +54,10 @@ class Stage:
             self._started[name] = component, workspace
         self.name, self._asked = name, (registry, spec, force)
 
+    @property
+    def component(self) -> Component:
+        return self._started[self.name][0]
+
     def evaluate(self, inputs: Any, trace: dict[str, Any] | None = None) -> Any:
         component, workspace = self._started[self.name]
         return component.evaluate(workspace, inputs, trace)

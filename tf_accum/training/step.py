@@ -33,9 +33,11 @@ from tf_accum.sources.survey import Survey
 from tf_accum.training import gates
 from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.automatic import PREDICT, TEST, TRAIN, Automatic
+from tf_accum.training.balance import Balance
 from tf_accum.training.explanation import Choice
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, caller_of
 from tf_accum.training.padding import Padding
+from tf_accum.training.pending import Pending
 from tf_accum.training.stage import Stage
 
 Method = Callable[[Any], Any]
@@ -48,6 +50,7 @@ class TrainStep:
         choices: How the first two have last run, by their names.
         automatic: Chooses the sizes, unless one was given.
         padding: Trims the batches, if that is wanted.
+        pending: Watches over the batches that wait in the window.
     """
 
     def __init__(self, model: keras.Model, settings: Settings) -> None:
@@ -56,6 +59,7 @@ class TrainStep:
         self.choices: dict[str, Choice] = {}
         self.automatic: Automatic | None = None
         self.padding = Padding(model, settings)
+        self.pending = Pending(model)
         self._losses = LossWatcher(model)
         self._plan = Stage(DeclaredState())
         self._eager_survey: Survey | None = None
@@ -69,6 +73,8 @@ class TrainStep:
         accumulation = self.accumulation
         if accumulation is None and not self.splits:
             return train_step(data)
+        if self.spans_calls:
+            self.pending.check_trainable()
         with self._journaling(TRAIN), self._counting_tokens(data):
             windows = accumulation and self._windows(accumulation)
             # Split and gradient: the plan cuts the batch, has the source find each micro-batch's
@@ -80,6 +86,8 @@ class TrainStep:
                 windows.add(contribution)
             if isinstance(windows, gates.Waiting):
                 windows.wait_for_the_rest()
+        if self.spans_calls:
+            self.pending.watch_layers()  # The step may have built some.
         return gathered.logs
 
     def _test(self, test_step: Method, data: Any) -> Any:
@@ -292,14 +300,24 @@ class TrainStep:
             return
         optimizer = accumulating(model.optimizer)
         accumulation = accumulation_of(optimizer)
-        accumulation.configure(dataclasses.replace(self.settings, reduction=reduction_of(model)))
+        reduction = reduction_of(model)
+        if reduction == "SUM" and caller_of(optimizer).lost == "driver":
+            accumulation.must_sum = False  # Its file had that from the losses.
+        reduction = "SUM" if accumulation.must_sum else reduction
+        accumulation.configure(dataclasses.replace(self.settings, reduction=reduction))
         caller_of(optimizer).serve(model)
+        if models.needs_batch_divisors(model) and accumulation.balance is None:
+            accumulation.balance = Balance(accumulation.placement, accumulation.declared)
+        if accumulation.balance:
+            accumulation.balance.exactness = self.exactness
         # With nothing pending, a file needs nothing of ours.
         saved = optimizer if accumulation.spans_batches else accumulation.optimizer
         store_optimizer(model, optimizer, saved)
         self._plan = Stage(accumulation.declared)
         if self._splits_calls:
             self.exactness.check_layers()
+        if self.spans_calls:
+            self.pending.watch_layers()
 
     def settle(self) -> None:
         """If nothing may be pending, applies what other settings or a file have left."""
@@ -310,7 +328,7 @@ class TrainStep:
     def check(self) -> None:
         """Reports what a graph could only record."""
         # Reading the count raises what XLA could not.
-        held = int(self.model.optimizer.num_accumulated()) if self.accumulation else 0
+        held = self.pending.count() if self.accumulation else 0
         self.exactness.check_proportions(window_is_empty=held == 0)
 
 

@@ -117,11 +117,13 @@ class Fused(AcrossReplicas):
             rate = tf.cond(full, self._learning_rate, lambda: tf.constant(0, tf.float64))
         else:
             rate = self._learning_rate()
-        arguments = batch_arguments(batch)
+        arguments, settings = batch_arguments(batch), self._settings(step, 0)
+        if step.factor is not None:
+            settings["loss_scale"] /= step.factor
         done = state.lookup("window").call(
             raw_ops.AccumulatorUpdate,
             **arguments,
-            **self._settings(step, 0),
+            **settings,
             steps=step.steps,
             weight_per_update=step.weight_per_update,
             learning_rate=rate,

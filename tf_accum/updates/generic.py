@@ -77,7 +77,10 @@ class Update(Builtin):
 
     def take(self, step: Step, replica: int, forms: list[Kind]) -> Taken:
         if not self.passes_window(step):
-            return step.windows[replica].take(forms, None, 0.0)
+            taken = step.windows[replica].take(forms, None, 0.0)
+            if step.factor is None:
+                return taken
+            return taken._replace(grads=gradients.each_times(taken.grads, step.factor))
         batch = step.batches[replica]
         weight = tf.convert_to_tensor(batch.weight, tf.float64)
         factor = batch.scale if self.mean else weight * batch.scale

@@ -124,6 +124,8 @@ class LazyWindow(Window):
         held, spec, registry = self._held, self.spec, self._registry
         if self.started or not tf.executing_eagerly() or PortableAccumulator().objection(spec):
             return None
+        if spec.options.get("shapes_are_prefixes"):  # The contents may be of a higher rank.
+            return None
         others = set(registry.names()) - {NativeAccumulator.__name__, PortableAccumulator.__name__}
         if any(registry.create(n).supports(spec, spec.normalized_builder_name) for n in others):
             return None

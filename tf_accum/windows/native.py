@@ -73,6 +73,7 @@ class _Resource(tf.saved_model.experimental.TrackableResource):
             reduction=spec.options.get("reduction", "MEAN"),
             shared_name=spec.options.get("shared_name") or "",
             owner="handle" if runs_once else "node",
+            shapes_are_prefixes=spec.options.get("shapes_are_prefixes", False),
             name=spec.options.get("op_name"),
         )
 
@@ -87,6 +88,7 @@ class NativeWindow(Window):
     def __init__(self, spec: ComponentSpec) -> None:
         self._specs = spec.tensors
         self._dtypes = [tensor.dtype for tensor in spec.tensors]
+        self._may_be_longer = spec.options.get("shapes_are_prefixes", False)
         self.resource = _Resource(spec)
         self.handle = self.resource.resource_handle
         self._host = None if spec.device_type == "CPU" else host_of(spec.device)
@@ -134,7 +136,8 @@ class NativeWindow(Window):
         else:
             rows = [taken.rows] * len(sparse)
         for i, indices in zip(sparse, rows, strict=True):
-            grads[i] = _slices(taken.values[i], indices, self._specs[i].shape)
+            slices = _open_slices if self._may_be_longer else slices_of_shape
+            grads[i] = slices(taken.values[i], indices, self._specs[i].shape)
         return grads
 
     def counters(self) -> Counters:
@@ -155,11 +158,18 @@ class NativeWindow(Window):
         return self.resource._restore_from_tensors(fields)
 
 
-def _slices(values: tf.Tensor, indices: tf.Tensor, shape: tf.TensorShape) -> tf.IndexedSlices:
-    """The dense shape begins with -1 where the number of rows was never declared."""
+def slices_of_shape(
+    values: tf.Tensor, indices: tf.Tensor, shape: tf.TensorShape
+) -> tf.IndexedSlices:
+    """Tells the graph all that `shape` does."""
     if shape.rank:
         values.set_shape([None, *shape[1:]])
     if shape.is_fully_defined():
         return tf.IndexedSlices(values, indices, tf.constant(shape.as_list(), tf.int64))
+    return _open_slices(values, indices, shape)
+
+
+def _open_slices(values: tf.Tensor, indices: tf.Tensor, shape: tf.TensorShape) -> tf.IndexedSlices:
+    """The dense shape begins with -1 where the number of rows was never declared."""
     rows = tf.constant([shape[0] if shape.rank and shape[0] is not None else -1], tf.int64)
     return tf.IndexedSlices(values, indices, tf.concat([rows, tf.shape(values, tf.int64)[1:]], 0))

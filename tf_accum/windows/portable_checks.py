@@ -59,7 +59,7 @@ def check_batch(batch: MicroBatch, specs: Sequence[tf.TensorSpec]) -> tuple[Micr
     known = tf.get_static_value(weight)
     for name, factor in (
         ("weight", weight if known is None else known),
-        ("weight * scale", weight * scale),
+        ("the size of weight * scale", tf.abs(weight * scale)),
     ):
         checks.require(
             ((factor >= _LEAST) & (factor <= _MOST))

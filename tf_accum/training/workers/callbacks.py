@@ -1,7 +1,6 @@
 """Has the workers' callbacks stop together, and only the chief's write files."""
 
 import contextlib
-import copy
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -13,19 +12,12 @@ from tf_accum.sizing.peers import Peers
 
 
 @contextlib.contextmanager
-def for_cluster(given: Any, model: keras.Model, peers: Peers) -> Iterator[Any]:
-    """Gives what to pass to `fit` in place of the callbacks that it was `given`."""
-    is_container = isinstance(given, keras.callbacks.CallbackList)
-    own = given.callbacks if is_container else keras.tree.flatten(given or [])
+def for_cluster(own: list[Any], model: keras.Model, peers: Peers) -> Iterator[list[Any]]:
+    """Gives the callbacks to pass to `fit` in place of its own."""
     with tempfile.TemporaryDirectory() as folder:
         if peers.index:
             own = [_seen_with(each, workers.writing_elsewhere(each, folder)) for each in own]
-        own = [*own, _Agreement(model, peers)]
-        if is_container:
-            given = copy.copy(given)
-            given.callbacks = own
-            workers.call_in_this_thread(given)
-        yield given if is_container else own
+        yield [*own, _Agreement(model, peers)]
 
 
 def _seen_with(callback: Any, attributes: dict[str, Any]) -> Any:

@@ -1,17 +1,15 @@
 """Keeps the workers in step between one batch and the next."""
 
-import inspect
-import sys
 import threading
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from tf_accum.frameworks.keras3 import models, workers
 from tf_accum.overrides import override
 from tf_accum.replicas import spans_processes
 from tf_accum.sizing.peers import Peers
+from tf_accum.training.fit_callbacks import FitCall
 from tf_accum.training.step import TrainStep
 from tf_accum.training.workers import batches, callbacks, files
 from tf_accum.training.workers.functions import StepFunction
@@ -54,15 +52,11 @@ class Workers:
             return original(*args, **kwargs)
 
     def _fit(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        place = _place_of_callbacks(original)
-        given = args[place] if place < len(args) else kwargs.get("callbacks")
-        # A subclass's own `fit` may take none.
-        if not self._peers.meet("starting to fit", given is not None)[1]:
-            return original(*args, **kwargs)
-        with callbacks.for_cluster(given, self._model, self._peers) as own:
-            if place < len(args):
-                return original(*args[:place], own, *args[place + 1 :], **kwargs)
-            return original(*args, **{**kwargs, "callbacks": own})
+        call = FitCall(original, args, kwargs)
+        if not self._peers.meet("starting to fit", call.given is not None)[1]:
+            return call.run()
+        with callbacks.for_cluster(call.callbacks, self._model, self._peers) as own:
+            return call.run(own)
 
     def _predict(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(x, tf.distribute.DistributedDataset) for x in (*args, *kwargs.values())):
@@ -111,11 +105,3 @@ class Workers:
         overwrites = args[0] if args else kwargs.get("overwrite", True)
         with files.renamed_when_whole(filepath, overwrites=overwrites) as path:
             return original(path, *args, **kwargs)
-
-
-def _place_of_callbacks(fit: Any) -> int:
-    """Their place among the positional arguments of `fit`. If they have none, one past all."""
-    named = inspect.getfullargspec(inspect.unwrap(fit))
-    if named.varargs and "callbacks" not in (*named.args, *named.kwonlyargs):
-        return _place_of_callbacks(keras.Model.fit)
-    return named.args.index("callbacks") - 1 if "callbacks" in named.args else sys.maxsize

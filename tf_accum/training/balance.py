@@ -1,0 +1,82 @@
+"""Makes a window's mean right where a loss divides by sample weights, and some are negative.
+
+A window's own weights cannot be negative. So a micro-batch whose loss divided by -w goes in with
+weight w and its gradient negated. If such weights make up N of the window's W, the large batch
+would have divided by W - 2N, and the update takes the window's mean times W / (W - 2N).
+"""
+
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from tf_accum.distribute.placement import Contribution, Placement
+from tf_accum.internals import graphs
+from tf_accum.registry import Workspace
+from tf_accum.registry.declared import DeclaredState
+from tf_accum.sources.exactness import Exactness
+from tf_accum.updates.step import Outcome, Result, Step
+
+# Below this part of W, what is left of W - 2N is rounding.
+_CANCELLED = 1e-12
+# Stands for a factor of 0, by which a fused update could not divide.
+_VANISHING = 2.0**-100
+
+
+class Balance:
+    """N is stored beside the window.
+
+    Attributes:
+        exactness: That of the model which the optimizer now serves.
+    """
+
+    exactness: Exactness
+
+    def __init__(self, placement: Placement, declared: DeclaredState) -> None:
+        self._placement, self._declared = placement, declared
+        self._negative: tf.Variable | None = None
+
+    def warn_if_negative(self, given: Sequence[Contribution], where: str) -> None:
+        """For an update that cannot take a factor."""
+        for each in given:
+            if each.sign is not None:
+                self.exactness.watch_for(
+                    f"a batch's sample weights add up to less than 0, and {where} that counts as "
+                    "if it were positive.",
+                    each.sign < 0,
+                )
+
+    def update(
+        self, run: Callable[[Step], Result], step: Step, given: Sequence[Contribution]
+    ) -> Result:
+        """Runs `step`, whose batches are those of `given`, with their signs and the factor."""
+        negative, counters = self._variable(), [window.counters() for window in step.windows]
+        parts = [tf.stack([each.total_weight, 0]) for each in counters]
+        batches = list(step.batches)
+        for i, each in enumerate(given):
+            sign = 1.0 if each.sign is None else each.sign
+            weight = tf.convert_to_tensor(each.batch.weight, tf.float64)
+            parts[i] += tf.stack([weight, weight * (1 - sign) / 2])
+            batches[i] = each.batch._replace(scale=each.batch.scale * sign)
+        total, new = tf.unstack(self._placement.total(parts))
+        # So whatever empties the window need not know of this sum.
+        held = new + tf.where(counters[0].count > 0, negative, 0)
+        cancels = tf.abs(total - 2 * held) < _CANCELLED * total
+        factor = tf.where(held > 0, total / (total - 2 * held), 1)
+        factor = tf.where(cancels, tf.constant(_VANISHING, tf.float64), factor)
+        result = run(step._replace(batches=batches, factor=factor))
+        with tf.control_dependencies([result.outcome]):
+            negative.assign(held)
+        self.exactness.watch_for(
+            "the sample weights of a window add up to 0. Like Keras, it takes no gradient from "
+            "that loss; but it takes none from regularisers or other losses either.",
+            cancels & (result.outcome != int(Outcome.ADDED)),
+        )
+        return result
+
+    def _variable(self) -> tf.Variable:
+        if self._negative is None:
+            with tf.init_scope(), tf.device(self._placement.windows[0].spec.device):
+                workspace = Workspace()
+                self._negative = workspace.declare("negative", graphs.local_variable(0, tf.float64))
+                self._declared.adopt("Balance", workspace)
+        return self._negative
