@@ -94,6 +94,7 @@ def signed(rows, optimizer=None, compiling=None, weights=SIGNED, **options):
         ("graph", {"component": "GenericUpdate"}),
         ("graph", {"component": "PortableAccumulator"}),
         ("graph", {"micro_batch_size": 3}),
+        ("graph", {"micro_batch_size": "auto"}),
         ("graph", {"micro_batch_size": 3, "component": "TwoPasses"}),
     ],
 )
@@ -111,6 +112,27 @@ def test_negative_sample_weights_on_replicas():
     with mirrored().scope():
         ours = signed(4, steps=2)
     assert_same_weights(ours, signed(8))
+
+
+def test_an_update_that_cannot_take_negative_weights_is_named():
+    class Wrapping(tf_accum.Component):
+        def supports(self, spec, stage):
+            return stage == "Update"
+
+        def preferred_to(self, other):
+            return True
+
+        def initialize(self, *arguments):
+            self.inner = tf_accum.components.GenericUpdate()
+            self.inner.initialize(*arguments)
+
+        def evaluate(self, *arguments):
+            return self.inner.evaluate(*arguments)
+
+    registry = tf_accum.Registry()
+    registry.register(Wrapping), registry.register(tf_accum.components.NativeAccumulator)
+    with inexact("less than 0, and in Wrapping"):
+        signed(4, steps=2, registry=registry)
 
 
 def test_a_window_with_negative_weights_resumes(tmp_path):

@@ -27,7 +27,6 @@ from tf_accum.training.stage import Stage, forced_stage
 from tf_accum.training.tokens import Tokens
 from tf_accum.training.unloaded import Unloaded
 from tf_accum.training.window_size import WindowSize
-from tf_accum.updates.generic import Update
 from tf_accum.updates.rules import LazyAdam
 from tf_accum.updates.step import Outcome, Result, Step
 from tf_accum.windows.accumulate import builtin_registry
@@ -309,12 +308,10 @@ class Accumulation:
             steps = tf.where(tokens >= math.ceil(weight), one, steps * one)
             weight = math.inf
         step = Step(self.placement.windows, batches, steps, weight, self.noise is not None)
-        run = functools.partial(self._update.evaluate, trace=given[0].trace if given else None)
+        trace = given[0].trace if given else None
         if self.balance and self.spans_batches and self.placement.runs_here and not self.summing:
-            if isinstance(self._update.component, Update):
-                return self.balance.update(run, step, given)
-            self.balance.warn_if_negative(given, f"in {self._update.name}")
-        return run(step)
+            return self.balance.update(self._update, step, given, trace)
+        return self._update.evaluate(step, trace)
 
     def report(self, result: Result, added: int, measured: tf.Tensor | None) -> None:
         """Tells the noise scale and the update hooks. `measured` sums the `added` contributions."""

@@ -5,15 +5,19 @@ weight w and its gradient negated. If such weights make up N of the window's W, 
 would have divided by W - 2N, and the update takes the window's mean times W / (W - 2N).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from tf_accum.distribute.placement import Contribution, Placement
 from tf_accum.internals import graphs
+from tf_accum.overrides import overriding
 from tf_accum.registry import Workspace
 from tf_accum.registry.declared import DeclaredState
 from tf_accum.sources.exactness import Exactness
+from tf_accum.training.stage import Stage
+from tf_accum.updates.generic import Update
 from tf_accum.updates.step import Outcome, Result, Step
 
 # Below this part of W, what is left of W - 2N is rounding.
@@ -45,10 +49,11 @@ class Balance:
                     each.sign < 0,
                 )
 
-    def update(
-        self, run: Callable[[Step], Result], step: Step, given: Sequence[Contribution]
-    ) -> Result:
+    def update(self, stage: Stage, step: Step, given: Sequence[Contribution], trace: Any) -> Result:
         """Runs `step`, whose batches are those of `given`, with their signs and the factor."""
+        if not isinstance(stage.component, Update):
+            self.warn_if_negative(given, f"in {stage.name}")
+            return stage.evaluate(step, trace)
         negative, counters = self._variable(), [window.counters() for window in step.windows]
         parts = [tf.stack([each.total_weight, 0]) for each in counters]
         batches = list(step.batches)
@@ -63,7 +68,8 @@ class Balance:
         cancels = tf.abs(total - 2 * held) < _CANCELLED * total
         factor = tf.where(held > 0, total / (total - 2 * held), 1)
         factor = tf.where(cancels, tf.constant(_VANISHING, tf.float64), factor)
-        result = run(step._replace(batches=batches, factor=factor))
+        with overriding(stage.component, window_factor=factor):
+            result = stage.evaluate(step._replace(batches=batches), trace)
         with tf.control_dependencies([result.outcome]):
             negative.assign(held)
         self.exactness.watch_for(

@@ -118,8 +118,8 @@ class Fused(AcrossReplicas):
         else:
             rate = self._learning_rate()
         arguments, settings = batch_arguments(batch), self._settings(step, 0)
-        if step.factor is not None:
-            settings["loss_scale"] /= step.factor
+        if self.window_factor is not None:
+            settings["loss_scale"] /= self.window_factor
         done = state.lookup("window").call(
             raw_ops.AccumulatorUpdate,
             **arguments,

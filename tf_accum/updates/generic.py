@@ -15,9 +15,15 @@ from tf_accum.windows.window import Kind, Taken, kinds_of
 
 
 class Update(Builtin):
-    """Keeps the optimizer and its variables, and fills the trace."""
+    """Keeps the optimizer and its variables, and fills the trace.
+
+    Attributes:
+        window_factor: While a step runs, what to multiply the window's gradient by, if anything. It
+            is no field of `Step`, which components may unpack.
+    """
 
     stage = "Update"
+    window_factor: tf.Tensor | None = None
 
     def initialize(
         self, spec: ComponentSpec, variables: VariableStore, workspace: Workspace
@@ -78,9 +84,9 @@ class Update(Builtin):
     def take(self, step: Step, replica: int, forms: list[Kind]) -> Taken:
         if not self.passes_window(step):
             taken = step.windows[replica].take(forms, None, 0.0)
-            if step.factor is None:
+            if self.window_factor is None:
                 return taken
-            return taken._replace(grads=gradients.each_times(taken.grads, step.factor))
+            return taken._replace(grads=gradients.each_times(taken.grads, self.window_factor))
         batch = step.batches[replica]
         weight = tf.convert_to_tensor(batch.weight, tf.float64)
         factor = batch.scale if self.mean else weight * batch.scale

@@ -26,8 +26,6 @@ class Step(NamedTuple):
         steps: The micro-batches that fill a window: a Python int or an int64 scalar.
         weight_per_update: The weight that fills one.
         measure: Whether norms are wanted.
-        factor: What to multiply the window's gradient by: a float64 scalar, or None for 1. It is
-            other than 1 only where some of the sample weights that a loss divides by are negative.
     """
 
     windows: Sequence[LazyWindow]
@@ -35,7 +33,6 @@ class Step(NamedTuple):
     steps: Any
     weight_per_update: float = math.inf
     measure: bool = False
-    factor: tf.Tensor | None = None
 
     def is_full(self, count: Any, total_weight: Any) -> Any:
         """Whether a window is due, given what it holds once the batches are in."""
