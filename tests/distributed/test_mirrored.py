@@ -22,7 +22,8 @@ from tests.support import (
 
 optimizers = keras.optimizers
 LOSS = "sparse_categorical_crossentropy"
-pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
+# The references add up repeated ids too.
+pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning", "ignore:.*repeated ids")
 
 
 def clipping():
