@@ -56,9 +56,9 @@ def main(folder, moment, number):
     if moment == "micro-batch":
         trainer.optimizer.register_micro_batch_hook(die)
     elif moment == "between files":
-        dying_before(trainer._folder._manager, "save")
-    elif moment == "before the index":
-        dying_before(trainer._folder._manager, "_record_state")
+        dying_before(trainer._folder._checkpoint, "write")
+    elif moment == "before the pointer":
+        dying_before(trainer._folder._files, "point_at")
     trainer.train()
     np.savez(os.path.join(folder, "final.npz"), *model.get_weights())
 

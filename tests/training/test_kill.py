@@ -14,7 +14,7 @@ def test_sigkill_at_any_moment_gives_the_same_bits(tmp_path):
     whole.mkdir()
     killed.mkdir()
     run_python(*SCRIPT, whole, "never", 0)
-    for moment, number in [("micro-batch", 8), ("between files", 2), ("before the index", 5)]:
+    for moment, number in [("micro-batch", 8), ("between files", 2), ("before the pointer", 3)]:
         command = [sys.executable, *SCRIPT, str(killed), moment, str(number)]
         done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=280)
         assert done.returncode == -signal.SIGKILL, done.stderr[-3000:]

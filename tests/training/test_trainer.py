@@ -213,13 +213,10 @@ def test_a_folder_that_does_not_fit(tmp_path):
     make(tmp_path / "run").train(updates=0)
     with pytest.raises(ValueError, match="other shapes"):
         make(tmp_path / "run", noisy())
-    (tmp_path / "run" / "checkpoint").write_text("garbage")
-    with pytest.raises(ValueError, match="damaged"):
-        make(tmp_path / "run")
     tf.train.Checkpoint(v=tf.Variable(0)).save(str(tmp_path / "other" / "c"))
     with pytest.raises(ValueError, match="not written by a Trainer"):
         make(tmp_path / "other")
-    for path in (tmp_path / "run[1]", tmp_path / "run" / "checkpoint"):
+    for path in ("", "ram://run[1]", tmp_path / "run" / "checkpoint"):
         with pytest.raises(ValueError, match="checkpoint_dir"):
             make(path)
 

@@ -1,4 +1,4 @@
-"""The private TensorFlow names that `SaveableHook` and `Checkpoint` rely on.
+"""The private TensorFlow names that `SaveableHook`, `Checkpoint` and a Trainer's folder rely on.
 
 Subclasses elsewhere also override `Checkpoint._write`, `Trackable._trackable_children`,
 `Trackable._serialize_to_tensors` and `Trackable._copy_trackable_to_cpu`.
@@ -7,6 +7,7 @@ Subclasses elsewhere also override `Checkpoint._write`, `Trackable._trackable_ch
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python.checkpoint import checkpoint_context
 from tensorflow.python.saved_model import registration
 from tensorflow.python.trackable import data_structures
@@ -17,6 +18,15 @@ AutoTrackable = tf.__internal__.tracking.AutoTrackable
 NoDependency = data_structures.NoDependency
 register_checkpoint_saver = registration.register_checkpoint_saver
 in_async_save_thread = checkpoint_context.in_async_metrics_context
+ObjectGraph = trackable_object_graph_pb2.TrackableObjectGraph
+OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+
+
+def write_pointer(folder: str, prefixes: list[str]) -> None:
+    """Replaces the file that `tf.train.latest_checkpoint` reads. The last prefix is the latest."""
+    tf.__internal__.train.update_checkpoint_state(
+        folder, prefixes[-1], prefixes, save_relative_paths=True
+    )
 
 
 def checkpointed_objects(checkpoint: tf.train.Checkpoint) -> list[Any]:

@@ -1,29 +1,33 @@
 """The checkpoints of one Trainer. docs/checkpoints.md describes the files."""
 
 import contextlib
+import json
 import os
-import re
 import reprlib
 import tempfile
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 
 from tf_accum.checkpoint import Checkpoint
-from tf_accum.formats import check_version
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import checkpoints, graphs
-from tf_accum.registry import VariableStore
-from tf_accum.replicas import process_of
+from tf_accum.sizing.peers import Peers
+from tf_accum.trainer import choice
+from tf_accum.trainer.bundle import Bundle, Damaged
 from tf_accum.trainer.feed import Feed
-from tf_accum.training.automatic import TRAIN, Automatic
+from tf_accum.trainer.files import Files
+from tf_accum.trainer.lock import locked
+from tf_accum.trainer.optimizer_kind import guess_kind, kind_of
+from tf_accum.training.automatic import Automatic
 from tf_accum.training.optimizer import accumulation_of
 
-FORMAT_VERSION = 1
+T = TypeVar("T")
+_READINGS = 10
 _NEW_DATA = (
     "To go on with other data, make a Trainer with the old dataset, and give its model and "
     "optimizer to another, with a new checkpoint_dir."
@@ -31,9 +35,10 @@ _NEW_DATA = (
 
 
 class RunFolder:
-    """Each pipeline's place is written first, and the folder's index last, in one rename.
+    """Each pipeline's place is written first, then the rest, and only then is anything deleted.
 
-    So a kill at any moment leaves the previous checkpoint whole, and still the latest.
+    So a kill at any moment leaves a whole checkpoint. The chief makes each decision for all
+    processes, which must therefore make the same calls.
     """
 
     def __init__(
@@ -44,26 +49,24 @@ class RunFolder:
         extra: Mapping[str, Any],
         keep: int,
         automatic: Automatic | None,
-        barrier: Callable[[], Any],
     ) -> None:
-        self._path = os.fspath(path)
-        if not self._path or re.search(r"[*?\[\\]", self._path):
-            raise ValueError(
-                f"checkpoint_dir is {self._path!r}, but TensorFlow cannot find checkpoints in "
-                "a folder whose name is empty or has any of * ? [ \\. Choose another."
-            )
-        if tf.io.gfile.exists(self._path) and not tf.io.gfile.isdir(self._path):
-            raise ValueError(f"checkpoint_dir is {self._path!r}, which is a file.")
+        self._files = Files(path)
+        self._path = self._files.path
         _check_trackable(extra)
         self._resumed = False
-        self._model, self._feed, self._barrier = model, feed, barrier
-        self._process, _ = process_of(model.distribute_strategy)
+        self._model, self._feed, self._keep = model, feed, keep
+        self._peers = Peers(model.distribute_strategy)
+        # The checkpoint that this run has last written or read; and the stamps of all that it
+        # has seen, which only the chief knows.
+        self._number = 0
+        self._stamps: dict[int, int | None] = {}
         shapes = [(tuple(v.shape), v.dtype) for v in (*model.variables, *model.optimizer.variables)]
-        self._layout = [FORMAT_VERSION, zlib.crc32(repr(shapes).encode()), feed.pipelines]
+        self._layout = [choice.FORMAT_VERSION, zlib.crc32(repr(shapes).encode()), feed.pipelines]
         self._progress = graphs.local_variable([0, 0], tf.int64)
-        self._automatic, self._sizes_saved = automatic, 0
+        self._automatic = automatic
         with tf.device("/device:CPU:0"):
             self._sizes = graphs.local_variable("", tf.string)
+            self._about = graphs.local_variable("", tf.string)
         self._checkpoint = Checkpoint(
             model=model,
             optimizer=model.optimizer,
@@ -71,88 +74,110 @@ class RunFolder:
             variables=list(model.variables),
             layout=graphs.local_variable(self._layout, tf.int64),
             progress=self._progress,
+            about=self._about,
             extra=dict(extra),
             **({"sizes": self._sizes} if automatic else {}),
         )
-        self._input = self._input_checkpoint()
-        self._manager = tf.train.CheckpointManager(self._checkpoint, self._path, keep)
+        self._generators = {
+            "tensorflow_random": tf.random.get_global_generator(),
+            "keras_random": models.global_seed_generator().state,
+        }
 
     @property
-    def lacks_sizes(self) -> bool:
-        """Whether training has chosen a size that a resumed run would have to measure again."""
-        return self._sizes_saved != self._sizes_version
-
-    @property
-    def _sizes_version(self) -> int:
-        return self._automatic.sizers[TRAIN].version if self._automatic else 0
+    def latest(self) -> str | None:
+        return self._files.prefix(self._number) if self._number else None
 
     def restore(self) -> tuple[int, int] | None:
         """Returns the micro-batches used and dropped so far, or None if there is no checkpoint."""
-        latest = self._manager.latest_checkpoint
-        if latest is None:
-            if tf.io.gfile.exists(os.path.join(self._path, "checkpoint")):
-                raise ValueError(
-                    f"The file 'checkpoint' in {self._path} is damaged. Mend or delete it."
-                )
+        # Reading takes no lock, so a run that is training may delete what is being read.
+        for _ in range(_READINGS):
+            self._stamps = self._read_stamps()
+            try:
+                return self._restore()
+            except (ValueError, Damaged, tf.errors.OpError):
+                if self._peers.count > 1 or self._read_stamps() == self._stamps:
+                    raise
+        raise RuntimeError(
+            f"{self._path} is in use: another run replaces its checkpoints faster than they can "
+            "be read. Give that run a larger keep or checkpoint_every."
+        )
+
+    def _read_stamps(self) -> dict[int, int | None]:
+        numbers = [] if self._peers.index else self._files.numbers()
+        return {number: self._files.stamp(number) for number in numbers}
+
+    def _restore(self) -> tuple[int, int] | None:
+        stored, warning = self._on_chief(lambda: choice.choose(self._files, self._feed.pipelines))
+        if stored is None:
             return None
-        store = VariableStore.from_checkpoint(latest)
-        if "layout" not in store.names():
-            raise ValueError(f"{latest} was not written by a Trainer. Use another checkpoint_dir.")
-        version, shapes, pipelines = store.lookup("layout").numpy().tolist()[:3]
-        check_version(f"{latest} has", version, FORMAT_VERSION)
-        if shapes != self._layout[1]:
-            raise ValueError(
-                f"{latest} is of a model or optimizer with other shapes or dtypes. Use another "
-                "checkpoint_dir. Nothing was restored."
+        name, source = self._files.prefix(stored.number), self._files.readable(stored.number)
+        # All that may be refused comes before the first change to the user's objects.
+        self._check_fit(name, source, stored)
+        if warning:
+            warnings.warn(warning, stacklevel=4)
+        if stored.pipelines == self._feed.pipelines:
+            suffix = f".input-{self._feed.pipeline}"
+            self._read_place(name + suffix, source + suffix)
+            self._read(tf.train.Checkpoint(**self._generators), source + suffix)
+        else:
+            warnings.warn(
+                f"{name} holds the places of {stored.pipelines} input pipelines, and there are now "
+                f"{self._feed.pipelines}. All else is restored, but the data starts again. Pass a "
+                "Dataset, and not a function, to keep the place on any number of workers.",
+                stacklevel=4,
             )
-        self._checkpoint.restore(latest).expect_partial()
+        self._read(self._checkpoint, source)
         self._checkpoint.layout.assign(self._layout)
         if self._automatic and (sizes := self._sizes.numpy()):
             self._automatic.load(sizes.decode())
-        if pipelines == self._feed.pipelines:
-            self._read_input(f"{latest}.input-{self._feed.pipeline}")
-        else:
-            warnings.warn(
-                f"{latest} holds the places of {pipelines} input pipelines, and there are now "
-                f"{self._feed.pipelines}. All else is restored, but the data starts again. Pass a "
-                "Dataset, and not a function, to keep the place on any number of workers.",
-                stacklevel=3,
-            )
+        self._number = stored.number
         used, dropped = self._progress.numpy().tolist()
         return used, dropped
 
-    def _read_input(self, prefix: str) -> None:
+    def _check_fit(self, name: str, source: str, stored: choice.Stored) -> None:
+        optimizer = accumulation_of(self._model.optimizer).optimizer
+        kind = stored.about.get("optimizer") or guess_kind(stored.optimizer_variables, optimizer)
+        if kind != kind_of(optimizer):
+            fault = f"is of another optimizer, {kind}, and this Trainer has {kind_of(optimizer)}"
+        elif stored.shapes != self._layout[1]:
+            fault = "is of a model or optimizer with other shapes or dtypes"
+        else:
+            extra = tf.train.Checkpoint(extra=self._checkpoint.extra)
+            if not (misfit := next(Bundle(source).misfits(extra), None)):
+                return
+            fault = f"holds {misfit}"
+        raise ValueError(f"{name} {fault}. Use another checkpoint_dir. Nothing was restored.")
+
+    def _read(self, checkpoint: tf.train.Checkpoint, source: str) -> None:
+        # A link to the folder is on this machine alone, and not on the parameter servers.
+        device = self._about.device if self._files.is_pattern else None
+        options = tf.train.CheckpointOptions(experimental_io_device=device)
+        checkpoint.read(source, options).expect_partial()
+
+    def _read_place(self, name: str, source: str) -> None:
         # A place that was stored fused needs its batch size unchanged, and does not say what that
         # was. It is of a run that did not split, and to split is to pass larger batches.
         splits = accumulation_of(self._model.optimizer).settings.micro_batch_size is not None
-        failure = self._try_reading(prefix)
+        failure = self._try_reading(source)
         if failure is not None and not splits:
             self._feed.restart(unfused=False)
-            self._input = self._input_checkpoint()
-            failure = self._try_reading(prefix)
+            failure = self._try_reading(source)
         if failure is not None:
+            self._feed.restart(unfused=True)
             older = ", or the run is of a release that had no micro_batch_size and must end without"
             raise ValueError(
-                f"The dataset's place cannot be restored from {prefix}: that is damaged, or the "
-                f"dataset is built differently now{older if splits else ''}. {_NEW_DATA} "
-                f"TensorFlow says: {failure}"
+                f"The dataset's place cannot be restored from {name}: the dataset is built "
+                f"differently now{older if splits else ''}. {_NEW_DATA} TensorFlow says: {failure}"
             )
         self._resumed = True
 
-    def _try_reading(self, prefix: str) -> str | None:
+    def _try_reading(self, source: str) -> str | None:
         """Returns why it failed."""
         try:
-            self._input.read(prefix).expect_partial()
+            self._read(tf.train.Checkpoint(iterator=self._feed.iterator), source)
         except tf.errors.OpError as error:
             return error.message
         return None
-
-    def _input_checkpoint(self) -> tf.train.Checkpoint:
-        return tf.train.Checkpoint(
-            iterator=self._feed.iterator,
-            tensorflow_random=tf.random.get_global_generator(),
-            keras_random=models.global_seed_generator().state,
-        )
 
     def warn_of_no_data(self) -> None:
         warnings.warn(
@@ -173,32 +198,75 @@ class RunFolder:
                 f"TensorFlow says: {error.message}"
             ) from error
 
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Around the saves: keeps other runs out, and puts right what a dead one has left."""
+        with contextlib.ExitStack() as stack:
+            self._on_chief(lambda: self._take_over(stack.enter_context(locked(self._path))))
+            yield
+
+    def _take_over(self, is_locked: bool) -> None:
+        self._check_not_advanced()
+        files, pointer = self._files, self._files.pointer()
+        for number in files.numbers():
+            if number <= self._number:
+                break
+            if not files.is_cut_short(number, pointer):
+                files.set_aside(number)
+            elif is_locked:
+                files.delete(number)
+        if is_locked:
+            files.clear_unfinished()
+        files.point_at(self._number)
+
+    def _check_not_advanced(self) -> None:
+        for number in self._files.numbers():
+            stamp = self._files.stamp(number)
+            if stamp is not None and stamp == self._stamps.get(number):
+                return
+            with contextlib.suppress(Damaged):
+                choice.examine(self._files, number, self._feed.pipelines)
+                raise RuntimeError(
+                    f"Another run has written {self._files.prefix(number)} since this Trainer read "
+                    "the folder. Make a new Trainer to go on from there, or use another "
+                    "checkpoint_dir. Nothing was overwritten."
+                )
+
     def save(self, used: int, dropped: int) -> None:
-        """Every process must call this at the same point."""
+        # Where there are no locks, this is all that stands between two runs.
+        self._on_chief(self._check_not_advanced)
         self._progress.assign([used, dropped])
         if self._automatic:
             self._sizes.assign(self._automatic.export())
-            self._sizes_saved = self._sizes_version
-        windows = accumulation_of(self._model.optimizer).placement.stored
+        accumulation = accumulation_of(self._model.optimizer)
         if self._model.distribute_strategy.num_replicas_in_sync > 1:
             # A restore puts all sums on one replica. Doing so now has both runs round alike.
+            windows = accumulation.placement.stored
             windows.load(windows.export())
-        number = int(self._checkpoint.save_counter) + 1
-        if self._process == self._feed.pipeline:
-            self._write_input(os.path.join(self._path, f"ckpt-{number}.input-{self._process}"))
-        self._barrier()
-        if self._process == 0:
-            self._manager.save()
-            self._delete_old_inputs(number)
+        number, process = self._number + 1, self._peers.index
+        prefix = self._files.prefix(number)
+        self._checkpoint.save_counter.assign(number)
+        if process == self._feed.pipeline:
+            self._write_input(f"{prefix}.input-{process}")
+        self._peers.most(0)  # All places are written.
+        if process == 0:
+            inputs = self._files.input_checksums(number)
+            about = {"optimizer": kind_of(accumulation.optimizer), "inputs": inputs}
+            self._about.assign(json.dumps(about, sort_keys=True))
+            try:
+                self._checkpoint.write(prefix)
+            finally:
+                self._stamps[number] = self._files.stamp(number)
         else:
             # The others take part in the save's collectives, but their files are of no use.
             with tempfile.TemporaryDirectory() as folder:
-                self._checkpoint.save(os.path.join(folder, "ckpt"))
-        self._barrier()
+                self._checkpoint.write(os.path.join(folder, "ckpt"))
+        self._number = number
+        self._on_chief(lambda: self._files.point_at(number, self._keep))
 
     def _write_input(self, prefix: str) -> None:
         try:
-            self._input.write(prefix)
+            tf.train.Checkpoint(iterator=self._feed.iterator, **self._generators).write(prefix)
         except (tf.errors.UnimplementedError, tf.errors.FailedPreconditionError) as error:
             if self._path in error.message:
                 raise
@@ -208,12 +276,20 @@ class RunFolder:
                 f"{error.message}"
             ) from error
 
-    def _delete_old_inputs(self, newest: int) -> None:
-        kept = {os.path.basename(path) for path in self._manager.checkpoints}
-        for name in tf.io.gfile.listdir(self._path):
-            found = re.fullmatch(r"(ckpt-(\d+))\.input-\d+\.(index|data-\d+-of-\d+)", name)
-            if found and found[1] not in kept and int(found[2]) < newest:
-                tf.io.gfile.remove(os.path.join(self._path, name))
+    def _on_chief(self, work: Callable[[], T]) -> T:
+        """Every process returns what `work` returns on the chief, or raises what it raises."""
+        if self._peers.count == 1:
+            return work()
+        result = failure = None
+        if self._peers.index == 0:
+            try:
+                result = work()
+            except Exception as error:
+                failure = error
+        result, echo = self._peers.from_chief((result, failure))
+        if echo is not None:
+            raise failure or echo
+        return result
 
 
 def _check_trackable(extra: Mapping[str, Any]) -> None:

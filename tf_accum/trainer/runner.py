@@ -36,6 +36,7 @@ class Runner:
         stopping: Set it to ask for a stop. `step` tells the other processes.
         stop_agreed: Whether any process had asked, as of the last step.
         dropped: The number of gradients that came too late.
+        again: A batch whose step failed before it counted, which the next step takes.
         logs: What a model's own `train_step` or `test_step` last returned, on the first replica.
     """
 
@@ -44,7 +45,10 @@ class Runner:
         self.stopping = False
         self.stop_agreed = False
         self.dropped = 0
+        self.again: list[Any] | None = None
         self.logs: dict[str, Any] = {}
+        # The batch whose step is running, and the `_position` before it.
+        self._begun: tuple[list[Any], Any] | None = None
         self._model, self._feed = model, feed
         self._strategy = model.distribute_strategy
         self._accumulation = accumulation_of(model.optimizer)
@@ -57,11 +61,36 @@ class Runner:
 
     def step(self) -> int:
         """Trains on the next micro-batch. Returns the number used, which is 0 at the data's end."""
-        batches = self._next(self._feed)
+        position = self._position()
+        batches = self.again or self._next(self._feed)
         if batches is None:
             return 0
+        self._begun = batches, position
         self.logs = self._sized(TRAIN, batches, lambda way: self._train_function(way)(batches))
+        self.again = self._begun = None
         return 1
+
+    def recover(self, error: BaseException) -> int:
+        """After `step` has raised `error`: returns the number of batches that had counted.
+
+        One that had not is tried again, but only once, so that a bad batch cannot end the run.
+        """
+        (batches, position), self._begun = self._begun or (None, []), None
+        counted = batches is not None and any(map(tf.not_equal, position, self._position()))
+        is_bad = batches is self.again and isinstance(error, Exception)
+        self.again = None if counted or is_bad else batches
+        return int(counted)
+
+    def _position(self) -> list[Any]:
+        """Changes whenever a batch counts."""
+        optimizer = self._model.optimizer
+        held = [optimizer.num_accumulated()] if self._accumulation.spans_batches else []
+        return [optimizer.iterations.numpy(), *held]
+
+    @property
+    def must_stop(self) -> bool:
+        """Whether all processes know that one has been asked to."""
+        return self.stop_agreed or (self.stopping and not spans_processes(self._strategy))
 
     def settle(self) -> None:
         """Waits for work that is still running elsewhere."""

@@ -3,10 +3,8 @@
 import contextlib
 import numbers
 import os
-import signal
-import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -22,10 +20,13 @@ from tf_accum.registry import Registry
 from tf_accum.replicas import process_of
 from tf_accum.sources import survey
 from tf_accum.trainer.coordinator import ParameterServerRunner, check_options
+from tf_accum.trainer.divergence import Divergence
 from tf_accum.trainer.feed import Feed, Source
 from tf_accum.trainer.run_folder import RunFolder
 from tf_accum.trainer.runner import Runner
+from tf_accum.trainer.stops import Stops
 from tf_accum.training import fit
+from tf_accum.training.automatic import TRAIN
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, check_backend
 from tf_accum.training.window_size import Steps
 
@@ -34,7 +35,7 @@ class Trainer:
     """Trains a model in micro-batches, under the distribution strategy that it was made in.
 
     It compiles the model and runs its `train_step`, weighed as by `accumulate`. Given a
-    `checkpoint_dir`, it resumes from the latest checkpoint there when it is made.
+    `checkpoint_dir`, it resumes from the newest whole checkpoint there when it is made.
 
     Args:
         model: A Keras model.
@@ -58,7 +59,8 @@ class Trainer:
         eval_dataset: What `evaluate` uses, in either form that `dataset` may have.
         evaluate_every: Evaluate after this many updates, as well as at the end.
         log_every: Record the metrics after this many updates, and reset them.
-        checkpoint_dir: Where to save. All workers must see the same folder.
+        checkpoint_dir: Where to save. All workers must see the same folder, and no other run
+            may train in it meanwhile.
         checkpoint_every: Save after this many batches, as well as at the start, at the end
             and on SIGTERM.
         keep: The number of checkpoints to keep.
@@ -161,20 +163,21 @@ class Trainer:
         else:
             self._runner = Runner(self._step, self._feed)
 
+        self._stops = Stops(self._runner, catches_sigterm=checkpoint_dir is not None)
+        self._divergence, self._has_reported = Divergence(model), False
+        # The number of updates before a step that failed, and is not known to have counted.
+        self._failed_after: int | None = None
         self._used = self._resumed_after = 0
         self._folder: RunFolder | None = None
         if checkpoint_dir is not None:
+            # The checkpoint may have none of the infinities with which a weight starts.
+            self._divergence.before_training()
             self._folder = RunFolder(
-                checkpoint_dir,
-                model,
-                self._feed,
-                extra_state or {},
-                keep,
-                self._step.automatic,
-                barrier=lambda: self._runner.any_process(False),
+                checkpoint_dir, model, self._feed, extra_state or {}, keep, self._step.automatic
             )
             self._used, self._runner.dropped = self._folder.restore() or (0, 0)
             self._resumed_after = self._used
+        self._saved_at = self._used, self._sizes_version
 
     @property
     def optimizer(self) -> AccumulatingOptimizer:
@@ -190,27 +193,27 @@ class Trainer:
         """Trains until the data ends, or until there have been `updates` updates in all.
 
         At the data's end it applies what is left in the window, and any moving average. On
-        SIGTERM it saves, then raises `SystemExit`.
+        SIGTERM it saves, then raises `SystemExit`. Ctrl-C takes effect between two batches, so
+        that another call goes on exactly. Weights that have become NaN or infinite give a
+        warning, and are not saved.
 
         Returns:
             The logs of this call, each with "update", the metrics, and any "val_" metrics.
         """
         if updates is not None:
             _check_counts(0, updates=updates)
-        runner, history = self._runner, []
-        bar = tqdm.tqdm(
-            total=self._feed.length() if updates is None else updates,
-            initial=self._used if updates is None else self.updates,
-            unit="batch" if updates is None else "update",
-            disable=not self._shows_progress,
-        )
-        resuming = self._folder.explaining_errors() if self._folder else contextlib.nullcontext()
-        with bar, resuming, runner.explaining_errors(), self._catching_sigterm():
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._stops.holding_back())
+            stack.enter_context(self._runner.explaining_errors())
+            if self._folder:
+                stack.enter_context(self._folder.explaining_errors())
+                stack.enter_context(self._folder.writing())
+            bar = stack.enter_context(self._progress_bar(updates))
+            runner, history = self._runner, []
             self._begin()
             done, unlogged, used_before = self.updates, False, self._used
-            while updates is None or done < updates:
-                with self._step.guarding():
-                    used, before = runner.step(), done
+            while (updates is None or done < updates) and not runner.must_stop:
+                used, before = self._take_step(done), done
                 if not used:
                     if self._folder and self._used == self._resumed_after > 0:
                         self._folder.warn_of_no_data()
@@ -225,18 +228,20 @@ class Trainer:
                     history.append(self._log(trained=True, evaluates=evaluates))
                     bar.set_postfix({k: v for k, v in history[-1].items() if k != "update"})
                     unlogged = False
-                if runner.stop_agreed:
-                    break
-                is_due = _crossed(self._used - used, self._used, self._checkpoint_every)
-                if is_due or (self._folder and self._folder.lacks_sizes):
+                if self._save_is_due and not runner.must_stop:
                     self._save()
             runner.settle()
-            self._save()
-            self._exit_if_asked()
+            stop = self._stops.agreed()
+            # On several devices a save changes the rounding, so Ctrl-C adds none.
+            if self._save_is_due or not isinstance(stop, KeyboardInterrupt):
+                self._save()
+            if stop := stop or self._stops.agreed():
+                raise stop
             last = history.pop() if history and history[-1]["update"] == self.updates else {}
             evaluates = self._eval_feed is not None
             history.append(last | self._log(trained=unlogged, evaluates=evaluates))
-            self._exit_if_asked()
+            if stop := self._stops.agreed():
+                raise stop
         return history
 
     def evaluate(self) -> dict[str, float]:
@@ -249,16 +254,47 @@ class Trainer:
         self._runner.test(self._eval_feed)
         return self._take_metrics()
 
+    def _progress_bar(self, updates: int | None) -> tqdm.tqdm:
+        return tqdm.tqdm(
+            total=self._feed.length() if updates is None else updates,
+            initial=self._used if updates is None else self.updates,
+            unit="batch" if updates is None else "update",
+            disable=not self._shows_progress,
+        )
+
     def _begin(self) -> None:
+        self._warn_of_failed_step()
         self.model.reset_metrics()
+        self._divergence.before_training()
+        self._has_reported = False
         self._step.settle()
         if self._folder is None:
             return
         if not self._step.automatic:
             self._check_random_ops()
-        if self._used == 0:
-            # A run that is killed before its first periodic save then keeps its initial weights.
+        # A run that is killed before its first periodic save then keeps its initial weights.
+        if self._used == 0 or self._save_is_due:
             self._save()
+
+    def _take_step(self, done: int) -> int:
+        self._divergence.note_step()
+        try:
+            with self._step.guarding():
+                return self._runner.step()
+        except BaseException as error:
+            counted = self._runner.recover(error)
+            self._used, self._failed_after = self._used + counted, None if counted else done
+            raise
+
+    def _warn_of_failed_step(self) -> None:
+        failed_after, self._failed_after = self._failed_after, None
+        if failed_after != self.updates:
+            return
+        fate = "Training goes on without the data that it had taken."
+        if self._runner.again:
+            fate = "Its batch runs again, so seeds and moving statistics may move twice."
+        way_out = " A new Trainer resumes exactly, from the checkpoint." if self._folder else ""
+        warnings.warn(f"The last call of train failed within a step. {fate}{way_out}", stacklevel=4)
 
     def _check_random_ops(self) -> None:
         if self._folder and (ops := self._runner.unsaved_random_ops()):
@@ -268,19 +304,46 @@ class Trainer:
                 stacklevel=3,
             )
 
-    def _exit_if_asked(self) -> None:
-        if self._runner.any_process(self._runner.stopping)[0]:
-            raise SystemExit(128 + signal.SIGTERM)
+    @property
+    def _sizes_version(self) -> int:
+        return self._step.automatic.sizers[TRAIN].version if self._step.automatic else 0
+
+    @property
+    def _save_is_due(self) -> bool:
+        """Also if training has chosen a size that a resumed run would have to measure again."""
+        used, sizes = self._saved_at
+        is_due = _crossed(used, self._used, self._checkpoint_every) or sizes != self._sizes_version
+        return is_due and self._folder is not None
 
     def _save(self) -> None:
-        if self._folder is not None:
+        if self._runner.again:
+            return  # The data's place is past a batch that has yet to count.
+        found = self._divergence.find()
+        if self._runner.any_process(found is not None)[0]:
+            self._report(found or "another worker holds NaN or infinity")
+        elif self._folder:
             self._folder.save(self._used, self._runner.dropped)
+        self._saved_at = self._used, self._sizes_version
+
+    def _report(self, found: str) -> None:
+        if self._has_reported:
+            return
+        self._has_reported = True
+        message = f"Training is no longer finite: after update {self.updates}, {found}."
+        if self._folder:
+            message += " No checkpoint is saved while that lasts"
+            message += f", and {self._folder.latest} stays." if self._folder.latest else "."
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
     def _log(self, *, trained: bool, evaluates: bool) -> dict[str, float]:
         self._step.check()
         logs: dict[str, float] = {"update": self.updates}
         if trained:
             logs |= self._take_metrics()
+            # The next save may be far off.
+            is_suspect = not (self._has_reported or np.isfinite(logs.get("loss", 0)).all())
+            if is_suspect and (found := self._divergence.find()):
+                self._report(found)
         if accumulation_of(self.optimizer).noise:
             logs |= self.optimizer.statistics()
         if isinstance(self._runner, ParameterServerRunner):
@@ -300,23 +363,6 @@ class Trainer:
                 results = own | results
             self.model.reset_metrics()
         return {name: np.asarray(value).tolist() for name, value in results.items()}
-
-    @contextlib.contextmanager
-    def _catching_sigterm(self) -> Iterator[None]:
-        runner = self._runner
-        runner.stopping = runner.stop_agreed = False
-        if self._folder is None or threading.current_thread() is not threading.main_thread():
-            yield
-            return
-
-        def ask_to_stop(*_: Any) -> None:
-            runner.stopping = True
-
-        previous = signal.signal(signal.SIGTERM, ask_to_stop)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
 
 
 def _build(model: keras.Model, spec: Any) -> None:
