@@ -4,7 +4,9 @@ import contextlib
 import functools
 import os
 import re
+import shutil
 import tempfile
+import weakref
 import zlib
 
 import tensorflow as tf
@@ -45,15 +47,16 @@ class Files:
 
     def readable(self, number: int) -> str:
         """`prefix`, for TensorFlow's readers. They use it both as a pattern and as a name."""
-        folder = os.path.join(self._link.name, "run") if self.is_pattern else self.path
+        folder = self._link if self.is_pattern else self.path
         return os.path.join(folder, f"ckpt-{number}")
 
     @functools.cached_property
-    def _link(self) -> tempfile.TemporaryDirectory[str]:
+    def _link(self) -> str:
         """It lasts, because some state is restored only at its first use."""
-        holder = tempfile.TemporaryDirectory()
-        os.symlink(os.path.abspath(self.path), os.path.join(holder.name, "run"))
-        return holder
+        holder = tempfile.mkdtemp()
+        weakref.finalize(self, shutil.rmtree, holder, ignore_errors=True)
+        os.symlink(os.path.abspath(self.path), link := os.path.join(holder, "run"))
+        return link
 
     def numbers(self) -> list[int]:
         """Those of the checkpoints of which there is any file, the newest first."""

@@ -75,8 +75,10 @@ class Runner:
 
         One that had not is tried again, but only once, so that a bad batch cannot end the run.
         """
-        (batches, position), self._begun = self._begun or (None, []), None
-        counted = batches is not None and any(map(tf.not_equal, position, self._position()))
+        if self._begun is None:
+            return 0
+        (batches, position), self._begun = self._begun, None
+        counted = any(map(tf.not_equal, position, self._position()))
         is_bad = batches is self.again and isinstance(error, Exception)
         self.again = None if counted or is_bad else batches
         return int(counted)
