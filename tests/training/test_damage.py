@@ -246,6 +246,18 @@ def test_the_first_releases_optimizer_is_known_by_its_variables(released):
             start_with(other)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(O, "MultiOptimizer"), reason="this Keras has none")
+def test_the_optimizers_within_a_multi_optimizer_are_stored_and_named(tmp_path):
+    def several(kind=O.Adam):
+        return O.MultiOptimizer(O.OptimizerMap(O.SGD(), {".*kernel": kind()}))
+
+    (first := start(tmp_path, several())).train(updates=2)
+    assert bits(start(tmp_path, several())) == bits(first)
+    with pytest.raises(ValueError, match=r"\(Adam, SGD\), and this Trainer has .*\(Lamb, SGD\)"):
+        start(tmp_path, several(O.Lamb))
+
+
 class Own(O.Adam):
     pass
 

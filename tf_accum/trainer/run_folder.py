@@ -67,6 +67,7 @@ class RunFolder:
         with tf.device("/device:CPU:0"):
             self._sizes = graphs.local_variable("", tf.string)
             self._about = graphs.local_variable("", tf.string)
+        self._hidden = _hidden_state(model.optimizer)
         self._checkpoint = Checkpoint(
             model=model,
             optimizer=model.optimizer,
@@ -76,6 +77,7 @@ class RunFolder:
             progress=self._progress,
             about=self._about,
             extra=dict(extra),
+            **self._hidden,
             **({"sizes": self._sizes} if automatic else {}),
         )
         self._generators = {
@@ -115,6 +117,12 @@ class RunFolder:
         self._check_fit(name, source, stored)
         if warning:
             warnings.warn(warning, stacklevel=4)
+        if self._hidden and not stored.about:
+            warnings.warn(
+                f"{name} is of a release that did not store the state of the optimizers within "
+                "another. All else is restored, but theirs starts again.",
+                stacklevel=4,
+            )
         if stored.pipelines == self._feed.pipelines:
             suffix = f".input-{self._feed.pipeline}"
             self._read_place(name + suffix, source + suffix)
@@ -290,6 +298,13 @@ class RunFolder:
         if echo is not None:
             raise failure or echo
         return result
+
+
+def _hidden_state(optimizer: Any) -> dict[str, Any]:
+    """Keras hides the optimizers within a MultiOptimizer from TensorFlow's search."""
+    found = set(map(id, tf.train.TrackableView(optimizer).descendants()))
+    is_whole = found.issuperset(map(id, optimizer.variables))
+    return {} if is_whole else {"optimizer_variables": list(optimizer.variables)}
 
 
 def _check_trackable(extra: Mapping[str, Any]) -> None:
