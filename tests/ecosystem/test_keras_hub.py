@@ -155,6 +155,9 @@ def test_a_trainer_resumes_exactly(make, data, size, tmp_path):
     whole = start()
     whole.train()
     # As if it had been killed after three batches.
+    for path in tmp_path.glob("ckpt-*"):
+        if not path.name.startswith("ckpt-4."):
+            path.unlink()
     (tmp_path / "checkpoint").write_text('model_checkpoint_path: "ckpt-4"')
     resumed = start()
     assert resumed.optimizer.num_accumulated() == 1
