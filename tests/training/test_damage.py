@@ -1,5 +1,6 @@
 """A Trainer's folder as disks, copies and kills leave it."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -134,7 +135,9 @@ POINTERS = {
 def test_the_pointer_file_is_not_needed_and_is_mended(run, how):
     pointer = run / "checkpoint"
     pointer.unlink() if POINTERS[how] is None else pointer.write_bytes(POINTERS[how])
-    trainer = start(run)
+    is_behind = pytest.warns(UserWarning, match="names ckpt-1, but .* newer ckpt-3")
+    with is_behind if how == "stale" else contextlib.nullcontext():
+        trainer = start(run)
     assert trainer.updates == 2
     with trainer._folder.writing():
         assert tf.train.latest_checkpoint(run) == str(run / "ckpt-3")
@@ -142,7 +145,7 @@ def test_the_pointer_file_is_not_needed_and_is_mended(run, how):
 
 
 def test_a_copy_does_not_follow_the_pointer_to_its_original(run, original):
-    (run / "checkpoint").write_text(f'model_checkpoint_path: "{original}/ckpt-1"')
+    (run / "checkpoint").write_text(f'model_checkpoint_path: "{original}/ckpt-3"')
     before = contents(original)
     start(run, keep=1).train(updates=2)
     assert (checkpoints_in(run), contents(original)) == ([4], before)

@@ -82,11 +82,18 @@ def choose(files: Files, pipelines: int) -> tuple[Stored | None, str | None]:
         for number, fault in faults.items()
         if chosen is None or number > chosen.number
     )
-    if chosen:
-        return chosen, newer and (
+    if chosen and newer:
+        return chosen, (
             f"In {files.path}, {newer}. The run resumes from ckpt-{chosen.number}, and training "
             f"moves the later files to {SET_ASIDE}/."
         )
+    if chosen and 0 < number_in(pointer) < chosen.number and pointer == files.pointer():
+        return chosen, (
+            f"The file 'checkpoint' in {files.path} names {pointer}, but the run resumes from the "
+            f"newer ckpt-{chosen.number}. To go back, move the later checkpoints away."
+        )
+    if chosen:
+        return chosen, None
     if newer or pointer == "":
         newer = newer or "the file 'checkpoint' is damaged, and there is no other"
         raise ValueError(

@@ -212,7 +212,7 @@ class Trainer:
             runner, history = self._runner, []
             self._begin()
             done, unlogged, used_before = self.updates, False, self._used
-            while (updates is None or done < updates) and not runner.must_stop:
+            while updates is None or done < updates:
                 used, before = self._take_step(done), done
                 if not used:
                     if self._folder and self._used == self._resumed_after > 0:
@@ -230,6 +230,8 @@ class Trainer:
                     unlogged = False
                 if self._save_is_due and not runner.must_stop:
                     self._save()
+                if runner.must_stop:
+                    break
             runner.settle()
             stop = self._stops.agreed()
             # On several devices a save changes the rounding, so Ctrl-C adds none.
