@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum.data import _checks
+from tf_accum.data import _checks, _images
 from tf_accum.data._inference import class_or_instance_method
 from tf_accum.data.parser import Parser
 
@@ -14,13 +14,15 @@ class ImageClassificationParser(Parser):
     """Gives `(image, label)`: float32 `[height, width, channels]`, and the label as it came.
 
     An image is a tensor, with or without a channel axis, or the bytes of a PNG, JPEG, GIF or BMP.
-    uint8 and uint16 pixels are scaled to [0, 1]; floats keep their values.
+    uint8 and uint16 pixels are scaled to [0, 1]; floats keep their values. EXIF orientation is not
+    applied.
 
     Args:
         image_key: The feature that holds the image.
         label_key: The feature that holds the label.
         size: `(height, width)` to resize to. Needed where images differ in size.
-        channels: How many channels to decode from image bytes: 1, 3 or 4.
+        channels: What to convert image bytes to: 1 for grey, 3 for RGB or 4 for RGBA. A tensor
+            keeps its own channels.
         max_shift: In training, move each image by up to this many pixels along each axis, and fill
             the gap with zeros.
         flip: In training, mirror half of the images from left to right.
@@ -76,7 +78,7 @@ class ImageClassificationParser(Parser):
     def _prepare(self, image: Any) -> tf.Tensor:
         image = tf.convert_to_tensor(image)
         if image.dtype == tf.string:
-            image = tf.io.decode_image(image, channels=self._channels, expand_animations=False)
+            image = _images.decode(image, self._channels)
         if image.dtype not in (tf.uint8, tf.uint16) and not image.dtype.is_floating:
             raise TypeError(
                 f"The image is {image.dtype.name}, whose range of pixel values is unknown. "
