@@ -1,4 +1,5 @@
 import gzip
+import pathlib
 import pickle
 import struct
 
@@ -158,3 +159,38 @@ def test_bad_idx_folder(tmp_path):
     test = {"test-images-idx3-ubyte": idx(IMAGES[:, :1]), "test-labels-idx1-ubyte": idx(LABELS)}
     with pytest.raises(ValueError, match="differ in shape"):
         IdxFolder(folder(tmp_path, test))
+
+
+def test_folders_may_start_at_home_and_hold_brackets(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(folder(tmp_path / "a[1]"))
+    folder(tmp_path / "a1", {"train-labels-idx1-ubyte": idx(LABELS + 1)})
+    for data_dir in ("~/t[1]", pathlib.Path("~/t[1]"), tmp_path / "t[1]"):
+        found = examples(IdxFolder("~/a[1]", data_dir=data_dir), "train")
+        assert sorted(label for _, label in found) == LABELS.tolist()
+    assert (tmp_path / "t[1]" / "idx_folder").is_dir() and not pathlib.Path("~").exists()
+
+
+def test_the_data_of_any_name_may_be_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tfds.core.DatasetInfo, "initialize_from_bucket", lambda self: None)
+
+    class AtHome(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            features = {"image": tfds.features.Image(shape=(2, 3, 1)), "label": np.int64}
+            return tfds.core.DatasetInfo(
+                builder=self, features=tfds.features.FeaturesDict(features)
+            )
+
+        def _split_generators(self, dl_manager):
+            return {"train": self._generate_examples()}
+
+        def _generate_examples(self):
+            yield 0, {"image": IMAGES[0, ..., None], "label": 7}
+
+    for data_dir in ("~/t[1]", pathlib.Path("~/t[1]")):
+        assert examples("at_home", "train", data_dir=data_dir) == [(IMAGES[0].tobytes(), 7)]
+    assert [path.name for path in tmp_path.iterdir()] == ["t[1]"]

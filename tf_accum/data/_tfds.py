@@ -16,6 +16,7 @@ def prepare(source: Any, split: str | None, data_dir: str | os.PathLike[str] | N
 
     import tf_accum.data.builders  # noqa: F401  (registers their names)
 
+    data_dir = data_dir and os.path.expanduser(data_dir)  # TFDS would make a folder named `~`.
     # A strategy may call `read_dataset` while tracing, and builders run ops to encode examples.
     with tf.init_scope():
         builder = tfds.builder(source, data_dir=data_dir) if isinstance(source, str) else source

@@ -1,5 +1,6 @@
 """The base of builders whose images are on this machine already."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,9 @@ class _LocalInfo(tfds.core.DatasetInfo):
 
 class LocalImageBuilder(tfds.core.GeneratorBasedBuilder):
     """Builds an image-classification set from arrays, and never asks TFDS's bucket for it."""
+
+    def __init__(self, *, data_dir: str | os.PathLike[str] | None = None, **kwargs: Any) -> None:
+        super().__init__(data_dir=data_dir and os.path.expanduser(data_dir), **kwargs)
 
     def download_and_prepare(self, *, download_config: Any = None, **kwargs: Any) -> None:
         """Writes the data set to `data_dir`, unless it is there. Nothing is downloaded."""
