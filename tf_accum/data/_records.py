@@ -1,7 +1,6 @@
-"""Finds TFRecord files and reads them, with errors that name the file."""
+"""Reads TFRecord files, opening each once, with errors that name the file."""
 
-import concurrent.futures
-import os
+import re
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,9 +13,14 @@ _CHUNK = 32
 # One chunk in this many is empty, and needs no file.
 _PULSE = 32
 
+_COMPRESSIONS = ("", "GZIP", "ZLIB")
+
 
 class RecordFile(NamedTuple):
-    """Some records of one file: all but the first `skip`, and at most `take` unless it is -1."""
+    """Some records of one file: all but the first `skip`, and at most `take` unless it is -1.
+
+    `compression` is the one to try first.
+    """
 
     path: str
     compression: str = ""
@@ -24,51 +28,40 @@ class RecordFile(NamedTuple):
     take: int = -1
 
 
-def match(patterns: Sequence[str | os.PathLike[str]]) -> list[RecordFile]:
-    """Returns each matching file once, in an order that is the same on every worker."""
-    paths: dict[str, None] = {}
-    for pattern in patterns:
-        paths.update(dict.fromkeys(_glob(os.fspath(pattern))))
-    # On a remote file system each look at a file is a round trip.
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        return list(map(RecordFile, paths, pool.map(_compression, paths)))
+def whole_files(paths: Sequence[str]) -> list[RecordFile]:
+    """Expects each file to be compressed like the first one that has its extension.
 
-
-def _glob(pattern: str) -> list[str]:
-    try:
-        # A file's own name may hold characters that mean something in a pattern.
-        paths = [pattern] if tf.io.gfile.exists(pattern) else tf.io.gfile.glob(pattern)
-    except tf.errors.NotFoundError:
-        paths = []
-    if not paths:
-        raise FileNotFoundError(
-            f"No file matches {pattern!r}. If that is a TFDS name, pass `split` as well."
-        )
-    return sorted(paths)
+    A look at every file would be dear: in cloud storage the smallest read fetches 64 MiB.
+    """
+    compressions: dict[str, str] = {}
+    files = []
+    for path in paths:
+        extension = "".join(re.findall(r"\.[A-Za-z]+$", path))
+        if extension not in compressions:
+            compressions[extension] = _compression(path)
+        files.append(RecordFile(path, compressions[extension]))
+    return files
 
 
 def _compression(path: str) -> str:
-    if tf.io.gfile.isdir(path):
-        raise IsADirectoryError(f"{path!r} is a folder. Give a pattern for the files in it.")
     with tf.io.gfile.GFile(path, "rb") as file:
         head = file.read(4096)
-    if not head.startswith(b"\x1f\x8b"):
-        return ""
-    # A plain file starts with its first record's length, which can look like gzip's magic number.
     try:
-        zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(head)
+        unpacked = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(head, 1)  # Either header.
     except zlib.error:
         return ""
-    return "GZIP"
+    if not unpacked:
+        return ""
+    return "GZIP" if head.startswith(b"\x1f\x8b") else "ZLIB"
 
 
 def table(files: Sequence[RecordFile]) -> tf.data.Dataset:
     """Returns a dataset with one element for each file, for `read`."""
-    paths, compressions, skips, takes = zip(*files, strict=True)
+    paths, likeliest, skips, takes = zip(*files, strict=True)
     return tf.data.Dataset.from_tensor_slices(
         (
             list(paths),
-            list(compressions),
+            [",".join(dict.fromkeys([first, *_COMPRESSIONS])) for first in likeliest],
             tf.constant(skips, tf.int64),
             tf.constant(takes, tf.int64),
         )
@@ -82,19 +75,25 @@ def read(files: tf.data.Dataset, *, at_once: int, examples: bool, whole: bool) -
     no file has a `skip` or a `take`, which cost time for each record.
     """
 
-    def one_file(path: tf.Tensor, compression: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> Any:
-        records = tf.data.TFRecordDataset(path, compression)
-        return _chunks(records if whole else records.skip(skip).take(take), path, skip, examples)
+    @tf.autograph.experimental.do_not_convert
+    def one_file(path: tf.Tensor, to_try: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> Any:
+        file = _Chunks(path, skip, None if whole else take, examples)
+        compressions = tf.strings.split([to_try], ",").values
+        # A stored iterator mirrors the steps that read each file, and holds that file's row of the
+        # table. So the row tells the format: in version 1 it has a single compression.
+        return tf.cond(
+            tf.size(compressions) > 1,
+            lambda: file.read(compressions),
+            lambda: file.read_as_version_1(to_try),
+        )
 
     return files.interleave(
         one_file, cycle_length=at_once, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True
     ).unbatch()
 
 
-def _chunks(
-    records: tf.data.Dataset, path: tf.Tensor, skip: tf.Tensor, examples: bool
-) -> tf.data.Dataset:
-    """Checks the records of one file.
+class _Chunks:
+    """The checked records of one file.
 
     TensorFlow's error for a damaged record does not say which file it is in, and a dataset cannot
     catch an error. But it can drop one, and a dropped error leaves a gap in a numbering. So number
@@ -102,30 +101,64 @@ def _chunks(
     chunk at the end makes sure that something follows the gap. So do empty chunks along the way:
     a file that cannot be opened fails for ever, and dropping errors cannot be cancelled.
     """
-    empty = tf.data.Dataset.from_tensors(tf.constant([], tf.string))
-    turns = tf.data.Dataset.from_tensor_slices(tf.one_hot(_PULSE - 1, _PULSE, dtype=tf.int64))
-    numbered = tf.data.Dataset.choose_from_datasets(
-        [records.batch(_CHUNK).concatenate(empty), empty.repeat()], turns.repeat()
-    ).enumerate()
-    if examples:
-        numbered = numbered.map(lambda number, chunk: (number, chunk, _try_parsing(chunk)))
-    problem = "Corrupt or truncated record, or one that cannot be read"
-    if examples:
-        problem += " or is not a tf.train.Example"
 
-    def check(expected: tf.Tensor, numbered_chunk: tuple[tf.Tensor, ...]) -> tf.Tensor:
-        number, chunk = numbered_chunk[:2]
-        record = skip + (expected - expected // _PULSE) * _CHUNK
-        message = [f"{problem}, in file", path, "at or soon after record", record]
+    def __init__(
+        self, path: tf.Tensor, skip: tf.Tensor, take: tf.Tensor | None, examples: bool
+    ) -> None:
+        self._path, self._skip, self._take, self._examples = path, skip, take, examples
+
+    def read(self, compressions: tf.Tensor) -> tf.data.Dataset:
+        """Uses the first of `compressions` under which the first chunk is sound."""
+
+        def attempt(compression: tf.Tensor) -> tf.data.Dataset:
+            numbered = self._numbered(compression)
+            return numbered.take_while(lambda expected, found: (expected > 0) | (found[0] == 0))
+
+        def is_before_the_end(expected: tf.Tensor, found: tuple[tf.Tensor, ...]) -> tf.Tensor:
+            number, chunk = found[:2]
+            return (tf.size(chunk) > 0) | (number % _PULSE == _PULSE - 1) | (number != expected)
+
+        attempts = tf.data.Dataset.from_tensor_slices(compressions).flat_map(attempt)
+        # If all fail, TensorFlow says that the file is missing or forbidden, or else this is a gap.
+        zero, one = tf.constant(0, tf.int64), tf.constant(1, tf.int64)
+        parsed = [tf.constant([], tf.int64)] if self._examples else []
+        gap = (zero, (one, tf.constant([], tf.string), *parsed))
+        failure = self._first_byte().map(lambda _: gap)
+        # Stopping at the file's last chunk keeps the later attempts from opening it.
+        return attempts.concatenate(failure).take_while(is_before_the_end).map(self._check)
+
+    def read_as_version_1(self, compression: tf.Tensor) -> tf.data.Dataset:
+        checked = self._numbered(compression).map(self._check)
+        return self._first_byte().flat_map(lambda _: checked)
+
+    def _first_byte(self) -> tf.data.Dataset:
+        return tf.data.FixedLengthRecordDataset(self._path, 1, buffer_size=1).take(1)
+
+    def _numbered(self, compression: tf.Tensor) -> tf.data.Dataset:
+        """Gives `(expected, (number, chunk, ...))` for each sound chunk."""
+        records = tf.data.TFRecordDataset(self._path, compression)
+        if self._take is not None:
+            records = records.skip(self._skip).take(self._take)
+        empty = tf.data.Dataset.from_tensors(tf.constant([], tf.string))
+        turns = tf.data.Dataset.from_tensor_slices(tf.one_hot(_PULSE - 1, _PULSE, dtype=tf.int64))
+        numbered = tf.data.Dataset.choose_from_datasets(
+            [records.batch(_CHUNK).concatenate(empty), empty.repeat()], turns.repeat()
+        ).enumerate()
+        if self._examples:
+            numbered = numbered.map(lambda number, chunk: (number, chunk, _try_parsing(chunk)))
+        return numbered.ignore_errors(log_warning=True).enumerate()
+
+    def _check(self, expected: tf.Tensor, found: tuple[tf.Tensor, ...]) -> tf.Tensor:
+        number, chunk = found[:2]
+        problem = "Corrupt or truncated record, or one that cannot be read"
+        if self._examples:
+            problem += " or is not a tf.train.Example"
+        record = self._skip + (expected - expected // _PULSE) * _CHUNK
+        message = [f"{problem}, in file", self._path, "at or soon after record", record]
         with tf.control_dependencies(
             [tf.raw_ops.Assert(condition=number == expected, data=message)]
         ):
             return tf.identity(chunk)
-
-    checked = numbered.ignore_errors(log_warning=True).enumerate().map(check)
-    # A file that is missing or forbidden gets TensorFlow's own error, which does name it.
-    opened = tf.data.FixedLengthRecordDataset(path, 1, buffer_size=1).take(1)
-    return opened.flat_map(lambda _: checked)
 
 
 def _try_parsing(chunk: tf.Tensor) -> tf.Tensor:

@@ -3,18 +3,22 @@
 import dataclasses
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_accum.data import _records, _seeds, _tfds
+from tf_accum.data import _patterns, _records, _seeds, _shard_sets, _tfds
 
 # Fixed, not taken from the machine's cores, because it decides the order of the records.
 _FILES_AT_ONCE = 8
 
 # With this many files each, one file more or less makes little difference to a worker.
 _PLENTY_OF_FILES = 8
+
+# Asking whether files have any record opens many of them, whereas an epoch of empty files is quick.
+_EPOCHS_PER_CHECK_OF_FILES = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Source:
         size: The records in an epoch, if known.
         decode: Decodes a record, where the source knows how.
         options: The tf.data options that the user set on the source.
+        epochs_per_check: How often an endless read makes sure that there is still a record.
     """
 
     description: str
@@ -48,6 +53,7 @@ class Source:
     size: int | None = None
     decode: Callable[[tf.Tensor], Any] | None = None
     options: tf.data.Options | None = None
+    epochs_per_check: int = 1
 
 
 def resolve(
@@ -79,7 +85,10 @@ def resolve(
             "`source` must be a TFDS name or builder, one or more TFRecord patterns or a "
             f"tf.data.Dataset, but is {source!r}."
         )
-    return _from_files(repr(source), _records.match(patterns), shard, shuffle_seed, examples)
+    paths = _patterns.match(patterns)
+    for gap in _shard_sets.gaps(paths):
+        warnings.warn(gap, stacklevel=3)
+    return _from_files(repr(source), _records.whole_files(paths), shard, shuffle_seed, examples)
 
 
 def _is_builder(source: Any) -> bool:
@@ -131,4 +140,4 @@ def _from_files(
             return records
         return records.apply(tf.data.experimental.assert_cardinality(size))
 
-    return Source(description, read, size)
+    return Source(description, read, size, epochs_per_check=_EPOCHS_PER_CHECK_OF_FILES)

@@ -35,7 +35,7 @@ def read_dataset(
 
     Args:
         source: A TFDS builder, a TFDS name (told from a pattern by `split`), one or more patterns
-            of TFRecord files, plain or gzipped, or a `tf.data.Dataset` of single examples.
+            of TFRecord files (plain, GZIP or ZLIB), or a `tf.data.Dataset` of single examples.
         batch_size: Examples in a batch, over all the replicas of `input_context`.
         is_training: Whether to shuffle, and which of the parser's two methods to use.
         parser: A `Parser`, or anything with its `parse_fn`.
@@ -150,7 +150,8 @@ def _repeat(
             dataset = _seeds.shuffle(dataset, shuffle_buffer, key, epoch)
         if epochs is None and records.size is None:
             # Otherwise the search for an epoch with a record in it would never end.
-            dataset = dataset.concatenate(_fail_if_empty(stored, nothing_to_repeat))
+            is_due = (epoch + 1) % records.epochs_per_check == 0
+            dataset = dataset.concatenate(_fail_if_empty(stored, is_due, nothing_to_repeat))
         return dataset
 
     dataset = tf.data.Dataset.range(tf.int64.max if epochs is None else epochs).flat_map(one_epoch)
@@ -161,15 +162,18 @@ def _repeat(
     return dataset.apply(tf.data.experimental.assert_cardinality(records.size * epochs))
 
 
-def _fail_if_empty(dataset: tf.data.Dataset, message: str) -> tf.data.Dataset:
-    """Returns a dataset like `dataset` with no elements, which raises if `dataset` has none."""
+def _fail_if_empty(dataset: tf.data.Dataset, is_due: tf.Tensor, message: str) -> tf.data.Dataset:
+    """Returns a dataset like `dataset` with no elements, which raises if `dataset` has none.
+
+    Unless the check `is_due`, it reads nothing and passes.
+    """
 
     def check(found: tf.Tensor) -> tf.data.Dataset:
         with tf.control_dependencies([tf.raw_ops.Assert(condition=found, data=[message])]):
             return dataset.take(tf.identity(tf.constant(0, tf.int64)))
 
-    found = dataset.take(1).map(lambda *_: True).concatenate(tf.data.Dataset.from_tensors(False))
-    return found.take(1).flat_map(check)
+    found = dataset.take(tf.cast(is_due, tf.int64)).map(lambda *_: True)
+    return found.concatenate(tf.data.Dataset.from_tensors(~is_due)).take(1).flat_map(check)
 
 
 def _transform(
