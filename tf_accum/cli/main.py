@@ -1,6 +1,7 @@
 """Parses the command line, and turns failures into messages."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -47,7 +48,9 @@ def _parser() -> argparse.ArgumentParser:
         help="a TFDS image-classification set (default: uci_digits, which needs no network)",
     )
     data.add_argument("--idx-folder", metavar="DIR", help="a folder of MNIST-style IDX files")
-    demo.add_argument("--data-dir", metavar="DIR", help="where TFDS keeps prepared data")
+    demo.add_argument(
+        "--data-dir", metavar="DIR", type=os.path.expanduser, help="where TFDS keeps prepared data"
+    )
     demo.add_argument("--epochs", type=_positive, help="default: enough to learn the digits")
     demo.add_argument("--checkpoint-dir", metavar="DIR", help="save here, and resume from here")
     demo.add_argument(
