@@ -132,9 +132,10 @@ class TestPatterns:
         with pytest.raises(FileNotFoundError, match=r"run\[1]"):
             dataset("run[1]/t-*")
 
-    def test_a_file_is_read_once_however_it_is_written(self, write, tmp_path):
+    def test_a_file_under_two_spellings_is_announced(self, write, tmp_path):
         write("a", "b")
-        assert self.names(["a", "*", "./b", tmp_path / "a"]) == ["a", "b"]
+        with pytest.warns(UserWarning, match="'./a' and '/.*/a' are one file"):
+            assert self.names(["./*", tmp_path / "a"]) == ["a", "b", "a"]
 
     def test_home(self, write, tmp_path, monkeypatch):
         write("me[1]/a", "me[1]/b", "me1/b", "~/c")

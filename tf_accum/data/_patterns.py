@@ -3,7 +3,7 @@
 import concurrent.futures
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import tensorflow as tf
@@ -13,17 +13,14 @@ _SPECIAL = re.compile(r"[*?[\]\\]")
 
 def match(patterns: Sequence[str | os.PathLike[str]]) -> list[str]:
     """Returns each matching file once, in an order that is the same on every worker."""
-    by_place: dict[str, str] = {}
-    for pattern in map(os.fspath, patterns):
+    paths: dict[str, None] = {}
+    for pattern in [os.fspath(pattern) for pattern in patterns]:
         found = _expand(os.path.expanduser(pattern)) or _expand(pattern)
         if not found:
             raise FileNotFoundError(
                 f"No file matches {pattern!r}. If that is a TFDS name, pass `split` as well."
             )
-        for path in sorted(found):
-            # Not `abspath`, which drops a `..` that may follow a link.
-            by_place.setdefault(path if "://" in path else str(Path(path).absolute()), path)
-    paths = list(by_place.values())
+        paths.update(dict.fromkeys(sorted(found)))
     # On a remote file system each question about a file is a round trip.
     with concurrent.futures.ThreadPoolExecutor() as pool:
         for path, is_folder in zip(paths, pool.map(tf.io.gfile.isdir, paths), strict=True):
@@ -31,7 +28,22 @@ def match(patterns: Sequence[str | os.PathLike[str]]) -> list[str]:
                 raise IsADirectoryError(
                     f"{path!r} is a folder. Give a pattern for the files in it."
                 )
-    return paths
+    return list(paths)
+
+
+def repeats(paths: Sequence[str]) -> Iterator[str]:
+    """Describes the first file that is among `paths` under two spellings.
+
+    Dropping one would change the number of files, which a stored iterator relies on.
+    """
+    spellings: dict[Path, str] = {}
+    for path in paths:
+        if (first := spellings.setdefault(Path(path).absolute(), path)) != path:
+            yield (
+                f"{first!r} and {path!r} are one file, which will be read twice in each epoch. "
+                "Start every pattern from the same folder, written the same way."
+            )
+            return
 
 
 def _expand(pattern: str) -> list[str]:

@@ -86,8 +86,8 @@ def resolve(
             f"tf.data.Dataset, but is {source!r}."
         )
     paths = _patterns.match(patterns)
-    for gap in _shard_sets.gaps(paths):
-        warnings.warn(gap, stacklevel=3)
+    for problem in (*_patterns.repeats(paths), *_shard_sets.gaps(paths)):
+        warnings.warn(problem, stacklevel=3)
     return _from_files(repr(source), _records.whole_files(paths), shard, shuffle_seed, examples)
 
 
