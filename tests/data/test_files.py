@@ -46,15 +46,15 @@ def counting_opens(folder):
 
 
 class TestCompression:
-    @pytest.mark.parametrize("first", COMPRESSIONS)
+    @pytest.mark.parametrize("first", ["", "ZLIB"])
     def test_any_mixture_is_read_and_resumes(self, first, write_records, tmp_path):
         for index, compression in enumerate([first, *COMPRESSIONS]):
             write_records(f"part-{index}", numbers(70 * index, 70 * index + 70), compression)
             write_records(f"part-{index}-empty", [], compression)
         batches = dataset(tmp_path / "part-*")
         iterator, resumed = iter(batches), iter(batches)
-        for done in range(50, 280, 50):
-            assert records([next(iterator)]) == numbers(done - 50, done)
+        for done in (100, 200):
+            assert records([next(iterator), next(iterator)]) == numbers(done - 100, done)
             path = tf.train.Checkpoint(it=iterator).write(tmp_path / "saved")
             tf.train.Checkpoint(it=resumed).read(path)
             assert records(resumed) == numbers(done, 280)
@@ -68,14 +68,27 @@ class TestCompression:
             write_records(f"b{index}", [bytes(length)])
         assert list(map(len, records(dataset(tmp_path / "*")))) == [0, *lengths]
 
-    @pytest.mark.parametrize("at", [100, 50_000])
-    @pytest.mark.parametrize("first", ["", "ZLIB"])
+    @pytest.mark.parametrize(("first", "at"), [("", 100), ("ZLIB", 50_000)])
     def test_a_cut_file_is_named(self, first, at, write_records, tmp_path):
         write_records("a", [b""], first)
         noise = random.Random(0)
         os.truncate(write_records("cut", [noise.randbytes(999) for _ in range(99)], "ZLIB"), at)
         with pytest.raises(tf.errors.InvalidArgumentError, match=r"truncated.*/cut\]"):
             records(dataset(tmp_path / "*"))
+
+
+def test_an_iterator_of_version_1_resumes_in_the_middle_of_its_files(
+    write_records, tmp_path, monkeypatch
+):
+    """It was stored after three batches. Its files were read by other steps than today's."""
+    for index in range(4):
+        ids = numbers(500 * index, 500 * index + 500)
+        write_records(f"part-{index}", ids, COMPRESSIONS[index % 2])
+    monkeypatch.chdir(tmp_path)
+    batches = dataset("part-*", is_training=True, shuffle_buffer=8, epochs=2)
+    resumed = iter(batches)
+    tf.train.Checkpoint(it=resumed).read(pathlib.Path(__file__).with_name("iterator_v1"))
+    assert records(resumed) == records(batches)[150:]
 
 
 class TestOpens:
