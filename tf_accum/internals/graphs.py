@@ -1,4 +1,4 @@
-"""The private TensorFlow names behind tracing, XLA, cancellation, variables and clusters."""
+"""The private TensorFlow names behind tracing, XLA, cancellation and variables."""
 
 import contextlib
 import functools
@@ -159,16 +159,6 @@ def is_default(strategy: tf.distribute.Strategy) -> bool:
 def replica_spec(spec: Any) -> Any:
     """What one replica gets of a distributed dataset's `element_spec`."""
     return tf.nest.map_structure(lambda each: getattr(each, "_value_specs", [each])[0], spec)
-
-
-def coordinator_of(strategy: tf.distribute.Strategy) -> Any:
-    """A ClusterCoordinator whose end does not wait for a dead worker to return.
-
-    Its threads are daemons, and it lasts as long as the strategy, so it need not stop them.
-    """
-    coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
-    coordinator._cluster.stop = lambda: None
-    return coordinator
 
 
 def gradients(outputs: Any, sources: Any, seeds: Any, stops: Any = ()) -> list[Any]:

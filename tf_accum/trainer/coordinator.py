@@ -1,14 +1,8 @@
 """Synchronous training on parameter servers, with backup workers."""
 
-import collections
 import contextlib
-import dataclasses
 import functools
 import itertools
-import math
-import queue
-import statistics
-import threading
 import time
 import warnings
 from collections.abc import Iterator
@@ -19,18 +13,17 @@ import tensorflow as tf
 from tf_accum.distribute.parameter_servers import ADMITTED, LATE, ParameterServers, Ticket
 from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.hooks.gradient_hooks import MICRO_BATCH
-from tf_accum.internals import graphs
+from tf_accum.internals.clusters import Workers
 from tf_accum.overrides import overriding
 from tf_accum.sizing.fits import Way
 from tf_accum.sizing.shapes import size_of
 from tf_accum.trainer.feed import Feed
+from tf_accum.trainer.jobs import Job, Jobs
 from tf_accum.trainer.runner import Runner
 from tf_accum.training.automatic import TRAIN
 from tf_accum.training.step import TrainStep
 from tf_accum.updates.step import Outcome, Result
 
-# A step is held up once it has taken this many times as long as most do.
-_STRAGGLING = 1.5
 _PATIENCE_SECONDS = 60.0
 
 
@@ -60,13 +53,6 @@ def check_options(
             )
 
 
-@dataclasses.dataclass(eq=False)
-class _Job:
-    batch: Any
-    step: int
-    started: float
-
-
 class ParameterServerRunner(Runner):
     """The coordinator. It reads the data, hands out micro-batches and makes the updates."""
 
@@ -75,17 +61,12 @@ class ParameterServerRunner(Runner):
         assert isinstance(self._accumulation.placement, ParameterServers)
         self._servers = self._accumulation.placement
         self._backups = backup_workers
-        devices = [tf.DeviceSpec.from_string(d.name) for d in tf.config.list_logical_devices()]
-        self._workers = len({device.task for device in devices if device.job == "worker"})
-        self._coordinator = graphs.coordinator_of(self._strategy)
+        self._workers = Workers(self._strategy)
+        self._jobs = Jobs(self._workers)
         with self.explaining_errors():
             self._servers.gate.set_global_step(0)
         self._update = tf.function(self._trace_update, autograph=False)
         self._step = 0
-        self._ids = itertools.count()
-        self._running: set[_Job] = set()
-        self._finished: queue.SimpleQueue[tuple[_Job, Any]] = queue.SimpleQueue()
-        self._seconds: collections.deque[float] = collections.deque(maxlen=32)
 
     def step(self) -> int:
         """Makes one whole update."""
@@ -112,28 +93,39 @@ class ParameterServerRunner(Runner):
             try:
                 delivered, measured = self._collect(batches, way)
             except tf.errors.ResourceExhaustedError:
-                # The coordinator has waited for the steps that had begun, and cancelled the rest.
-                self._running.clear()
                 self._servers.discard()
                 self._advance()
                 raise
             if self._servers.all_hold(carried + len(delivered)):
                 return measured
-            # A worker died between one server and the next. No shard may keep its gradient.
+            # A worker passed the gate, then died or paused. No shard may keep its gradient.
             self._servers.discard()
             self._advance()
             batches = delivered
 
     def settle(self) -> None:
-        """Waits for late workers, but not for ever: one may have hung."""
-        deadline = time.monotonic() + 5 + 10 * self._usual_seconds(0.0)
-        while self._running and (left := deadline - time.monotonic()) > 0:
-            self._receive(left)
+        """Waits for late workers, but not for ever: one may be paused."""
+        for _ in range(len(self._jobs.running)):
+            self._receive(self._jobs.seconds_to_wait())
+
+    def test(self, feed: Feed) -> None:
+        """A worker that wakes meanwhile adds its batch to the metrics, so they are taken anew."""
+        with self._workers.not_waited_for():
+            while True:
+                late = len(self._jobs.running)
+                super().test(feed)
+                if late:
+                    self._receive(self._jobs.usual_seconds(0.0))
+                if len(self._jobs.running) == late:
+                    return
+                self._model.reset_metrics()
+                feed.restart()
 
     @contextlib.contextmanager
     def explaining_errors(self) -> Iterator[None]:
         try:
-            yield
+            with self._workers.not_waited_for():
+                yield
         except tf.errors.OpError as error:
             if "TfAccum>" in error.message and "registered in" in error.message:
                 raise RuntimeError(
@@ -164,16 +156,24 @@ class ParameterServerRunner(Runner):
         measured: list[tf.Tensor] = []
         just_begun, last_news = True, time.monotonic()
         while len(delivered) < len(batches):
-            while len(self._running) < self._workers:
+            while self._jobs.has_idle_worker:
                 # A backup that starts late is as a rule wasted, and holds up the next window.
-                if not waiting and backups and (just_begun or self._is_held_up()):
+                if not waiting and backups and (just_begun or self._jobs.held_up(self._step)):
                     waiting = self._read(1)
                     backups = backups - 1 if waiting else 0
-                if not waiting:
+                if waiting:
+                    self._launch(self._jobs.new(waiting.pop(0), self._step), len(batches), way)
+                elif self._backups and (job := self._jobs.stand_in(self._step)):
+                    # No new batch can take the place of one that has passed the gate, and the data
+                    # may have ended. So the batch runs again, as if its worker had died.
+                    self._launch(job, len(batches), way)
+                else:
                     break
-                self._launch(waiting.pop(0), len(batches), way)
             just_begun = False
-            news = self._receive(self._usual_seconds(1.0) / 4 if backups else _PATIENCE_SECONDS)
+            may_launch = self._backups and self._jobs.has_idle_worker
+            news = self._receive(
+                self._jobs.usual_seconds(1.0) / 4 if may_launch else _PATIENCE_SECONDS
+            )
             if news is not None:
                 last_news = time.monotonic()
                 job, (verdict, measurement, self.logs) = news
@@ -186,41 +186,19 @@ class ParameterServerRunner(Runner):
                 warnings.warn("No worker has delivered for a minute. Still waiting.", stacklevel=2)
         return delivered, measured
 
-    def _usual_seconds(self, default: float) -> float:
-        return statistics.median(self._seconds) if self._seconds else default
+    def _launch(self, job: Job, capacity: int, way: Way) -> None:
+        ticket = tf.constant([job.step, job.identity, capacity, way.size or 0], tf.int64)
+        self._jobs.start(job, self._train_function(way), job.batch, ticket)
 
-    def _is_held_up(self) -> bool:
-        limit = time.monotonic() - _STRAGGLING * self._usual_seconds(math.inf)
-        return any(job.step == self._step and job.started < limit for job in self._running)
-
-    def _launch(self, batch: Any, capacity: int, way: Way) -> None:
-        ticket = tf.constant([self._step, next(self._ids), capacity, way.size or 0], tf.int64)
-        remote = self._coordinator.schedule(self._train_function(way), args=(batch, ticket))
-        job = _Job(batch, self._step, time.monotonic())
-        self._running.add(job)
-
-        def wait() -> None:
-            try:
-                self._finished.put((job, remote.fetch()))
-            except Exception as error:
-                self._finished.put((job, error))
-
-        threading.Thread(target=wait, daemon=True).start()
-
-    def _receive(self, timeout: float) -> tuple[_Job, Any] | None:
+    def _receive(self, timeout: float) -> tuple[Job, Any] | None:
         try:
-            job, outcome = self._finished.get(timeout=timeout)
-        except queue.Empty:
-            return None
-        if job not in self._running:
-            return None
-        self._running.remove(job)
-        if isinstance(outcome, Exception):
-            self._coordinator.join()  # It raises the first failure, of which this may be an echo.
-            raise outcome
-        self._seconds.append(time.monotonic() - job.started)
-        self.dropped += int(outcome[0] == LATE)
-        return job, outcome
+            news = self._jobs.receive(timeout)
+        except tf.errors.OpError:
+            self.settle()  # The other jobs write to variables that are about to be put back.
+            raise
+        if news is not None:
+            self.dropped += int(news[1][0] == LATE)
+        return news
 
     def _trace_update(self) -> Result:
         with self._strategy.scope():
