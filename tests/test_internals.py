@@ -186,6 +186,14 @@ def cluster_class(_):
     return inspect.getmodule(coordinator).Cluster
 
 
+def cluster_module(_):
+    """With what only a running cluster's objects have, which its source must show."""
+    module = inspect.getmodule(cluster_class(_))
+    for name in "closure_queue", "_cancellation_mgr", "workers", "executor":
+        assert f"self.{name} = " in inspect.getsource(module), moved(name, "clusters.py")
+    return module
+
+
 def seeded_context(_):
     tf.random.set_seed(0)
     return pkgutil.resolve_name("tensorflow.python.eager.context:context")()
@@ -246,7 +254,9 @@ ATTRIBUTES = [
     ("copies.py", lambda _: graph(_).outputs[0].op, "_add_control_input"),
     ("handles.py", lambda _: graph(_).outputs[0].op, "_id"),
     ("graphs.py", seeded_context, "_rng config"),
-    ("graphs.py", cluster_class, "stop"),
+    ("clusters.py", cluster_class, "stop schedule"),
+    ("clusters.py", cluster_module, "Worker._process_closure"),
+    ("clusters.py", seeded_context, "_handle add_c_function add_function_def remove_function"),
     ("graphs.py", distributed_spec, "_value_specs"),
     ("workers.py", epoch, "_distributed_dataset data_adapter._dataset"),
     ("workers.py", trained_model, "_distribute_strategy _initial_epoch _non_trainable_variables"),
