@@ -1,0 +1,1 @@
+from tests.distributed.pauses import lend  # noqa: F401
