@@ -38,8 +38,8 @@ class Ledger(keras.layers.Layer):
         self.pages = [self.add_weight([BATCHES], "zeros") for _ in range(2)]
 
     def call(self, number, training=False):
-        if self.trips:
-            number = after_tripping("computing" if training else "evaluating", [], number)
+        if self.trips and training:
+            number = after_tripping("computing", [], number)
         marks = tf.one_hot(number, BATCHES)
         entries = [page * (tf.stop_gradient(tf.reduce_max(page)) + 1) for page in self.pages]
         return tf.reduce_sum(marks * tf.add_n(entries), axis=1)
@@ -108,7 +108,6 @@ def tell(**event):
 
 def chief(folder):
     """Makes a run for each set of options that the test leaves, until those are null."""
-    tripping_graph(folder)
     # The cluster never hears of this function, and so cannot be told to forget it.
     early = [tf.function(lambda: tf.zeros([])).get_concrete_function()]
     strategy, orders = coordinator_strategy(), Path(folder, "options")
@@ -168,6 +167,8 @@ def run(strategy, folder, garbage, trips=False, calls_of=None, batches=BATCHES, 
 
     read = []
     override(runner._feed, "next", counting)
+    if feed := trainer._eval_feed:
+        override(feed, "next", lambda next_batch: trip(folder, "evaluating") and next_batch())
     trainer.optimizer.register_update_hook(tell_of_update)
     trip(folder, "made")
     while True:

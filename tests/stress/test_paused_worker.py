@@ -5,8 +5,6 @@ import time
 
 import pytest
 
-from tests.distributed import pauses
-
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 TRIES = 50
