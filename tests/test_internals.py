@@ -256,7 +256,7 @@ ATTRIBUTES = [
     ("graphs.py", seeded_context, "_rng config"),
     ("clusters.py", cluster_class, "stop schedule"),
     ("clusters.py", cluster_module, "Worker._process_closure"),
-    ("clusters.py", seeded_context, "_handle add_c_function add_function_def remove_function"),
+    ("clusters.py", seeded_context, "_handle executor"),
     ("graphs.py", distributed_spec, "_value_specs"),
     ("workers.py", epoch, "_distributed_dataset data_adapter._dataset"),
     ("workers.py", trained_model, "_distribute_strategy _initial_epoch _non_trainable_variables"),

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import keras
@@ -12,10 +13,12 @@ import numpy as np
 import tensorflow as tf
 
 import tf_accum
-from tests.support import sentences, tagger, weights_of
+from tests.support import mlp, regression, sentences, tagger, weights_of
 
 LOSS = "sparse_categorical_crossentropy"
 DATA = sentences(46)
+BY_WEIGHT = keras.losses.MeanSquaredError("mean_with_sample_weight")
+SIGNED = (*regression(12), np.float32([2, 2, -1, 2, 1, 1, -3, -1, -1, -1, -2, 1]))
 
 
 def optimizer():
@@ -149,6 +152,17 @@ def trimming(folder, kind):
     trainer = trainer_in(strategy, data, steps, **options)
     trainer.train()
     report(folder, trainer.model, explanation=tf_accum.explain(trainer.model))
+
+
+def negative_weights(folder, kind):
+    """One batch of each window has a negative sum of sample weights."""
+    with strategy_of(kind).scope():
+        model, inner = mlp(), keras.optimizers.SGD(0.1)
+    data = tf.data.Dataset.from_tensor_slices(SIGNED).batch(4)
+    with warnings.catch_warnings(record=True) as seen:
+        tf_accum.Trainer(model, inner, BY_WEIGHT, data, 2, progress=False).train()
+    told = [str(each.message) for each in seen if each.category is tf_accum.InexactWarning]
+    report(folder, model, told=told)
 
 
 def running_out(folder, kind):

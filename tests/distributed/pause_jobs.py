@@ -1,7 +1,6 @@
 """What the processes of a cluster with a paused worker run. `pauses.py` starts and watches them."""
 
 import functools
-import gc
 import json
 import os
 import signal
@@ -108,8 +107,6 @@ def tell(**event):
 
 def chief(folder):
     """Makes a run for each set of options that the test leaves, until those are null."""
-    # The cluster never hears of this function, and so cannot be told to forget it.
-    early = [tf.function(lambda: tf.zeros([])).get_concrete_function()]
     strategy, orders = coordinator_strategy(), Path(folder, "options")
     warnings.filterwarnings("always", "No worker")
     warnings.showwarning = lambda message, *_: tell(warning=str(message))
@@ -120,15 +117,15 @@ def chief(folder):
             return
         orders.unlink()
         try:
-            run(strategy, folder, early, **options)
+            run(strategy, folder, **options)
         except tf.errors.OpError as error:
             tell(error=error.message)
 
 
-def run(strategy, folder, garbage, trips=False, calls_of=None, batches=BATCHES, **options):
+def run(strategy, folder, trips=False, calls_of=None, batches=BATCHES, **options):
     """Trains until the data or the test ends it, `calls_of` updates to a call of `train`."""
     coordinator._PATIENCE_SECONDS = options.pop("patience", 60)
-    end = Path(folder, "end")
+    end, goes_on = Path(folder, "end"), options.pop("goes_on", False)
     data = tf.data.Dataset.range(batches).batch(1).map(lambda number: (number, tf.zeros([1])))
     with strategy.scope():
         ledger = Ledger(trips)
@@ -173,11 +170,14 @@ def run(strategy, folder, garbage, trips=False, calls_of=None, batches=BATCHES, 
     trip(folder, "made")
     while True:
         goal = calls_of and trainer.updates + calls_of
-        tell(logs=trainer.train(goal))
+        try:
+            tell(logs=trainer.train(goal))
+        except tf.errors.OpError:
+            if not goes_on:
+                raise
+            continue
         if goal is None or trainer.updates < goal:
             break
-        garbage.clear()
-        gc.collect()  # TensorFlow tells every process of each function that is freed.
     tell(read=sum(read), dropped=runner.dropped)
 
 

@@ -7,12 +7,13 @@ import shutil
 import signal
 import time
 
+import keras
 import pytest
 import tensorflow as tf
 
 import tf_accum
 from tests.distributed import jobs
-from tests.support import ROOT, assert_same_weights, fit
+from tests.support import ROOT, assert_same_weights, fit, mlp
 from tf_accum.cli.local_cluster import LocalCluster
 from tf_accum.trainer.coordinator import check_options
 
@@ -61,6 +62,18 @@ def paused(chief, folder, update):
         time.sleep(0.05)
     yield
     (folder / f"go-{update}").touch()
+
+
+@pytest.mark.slow
+def test_negative_sample_weights_are_exact_on_workers_and_named_on_servers(tmp_path):
+    reference = mlp()
+    reference.compile(keras.optimizers.SGD(0.1), jobs.BY_WEIGHT)
+    fit(reference, jobs.SIGNED[:2], 8, sample_weight=jobs.SIGNED[2])
+    for worker in run_on("workers", tmp_path, "negative_weights"):
+        assert_same_weights(worker["weights"], reference)
+        assert not worker["told"]
+    (chief,) = run_on("servers", tmp_path, "negative_weights", ps=1)
+    assert ["less than 0, and on parameter servers" in each for each in chief["told"]] == [True]
 
 
 @pytest.mark.slow

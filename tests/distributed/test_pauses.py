@@ -6,6 +6,7 @@ import time
 import pytest
 
 from tests.distributed import pauses
+from tests.distributed.pause_jobs import STEPS
 
 pytestmark = pytest.mark.slow
 
@@ -15,7 +16,7 @@ def cluster(lend):
     return lend()
 
 
-def test_reading_tracing_and_saving_go_on_beside_idle_paused_workers(cluster, tmp_path):
+def test_reading_and_saving_go_on_beside_idle_paused_workers(cluster, tmp_path):
     """At least one of the two has a tensor of the last window, which is about to be freed.
 
     This comes first, so that the chief also meets ops that it has never run.
@@ -75,6 +76,16 @@ def test_without_a_backup_training_waits_and_warns(cluster):
     cluster.end()
 
 
+def test_after_an_error_the_next_call_begins_a_clean_window(cluster):
+    cluster.begin(trips=True, goes_on=True)
+    cluster.advance(2)
+    cluster.leave("between servers", "A step has failed.")
+    cluster.until(lambda event: "failed within a step" in event.get("warning", ""))
+    cluster.advance(3)
+    cluster.leave("end")
+    assert cluster.until(lambda event: "read" in event)["read"] == len(cluster.counted) + STEPS
+
+
 def test_an_error_is_raised_while_a_worker_is_paused(cluster):
     cluster.begin(backup_workers=1, trips=True)
     cluster.advance(3)
@@ -86,7 +97,7 @@ def test_an_error_is_raised_while_a_worker_is_paused(cluster):
         assert "A step has failed." in cluster.until(lambda event: "error" in event)["error"]
 
 
-def test_the_last_batch_is_paused_and_the_program_ends(cluster):
+def test_the_last_batch_is_paused_and_training_ends(cluster):
     cluster.leave("made")
     cluster.begin(backup_workers=1, trips=True, batches=2)
     with cluster.pausing(cluster.stopped_at("made")):
@@ -94,5 +105,6 @@ def test_the_last_batch_is_paused_and_the_program_ends(cluster):
     with cluster.pausing(cluster.stopped_at("computing")):
         assert cluster.until(lambda event: "read" in event) == {"read": 2, "dropped": 0}
         assert cluster.counted == {"0": 1, "1": 1}
-        cluster.leave("options", "null")
-        assert cluster.chief.wait(pauses.STALL_SECONDS) == 0
+    # The program frees its functions as it ends, and that waits for all workers.
+    cluster.leave("options", "null")
+    assert cluster.chief.wait(pauses.STALL_SECONDS) == 0

@@ -6,14 +6,13 @@ TensorFlow's own waits for one, whoever has the work, in four ways:
   default executor. A thread waits for its executor whenever it swaps it, as `next(iterator)` and
   each scheduled function do. So here each thread has an executor of its own.
 - A function that is traced or freed is announced to each process in turn, while Python's lock is
-  held. Each save traces one. So here that news goes down a stream, which nobody waits for.
-- An eager op becomes such a function when it is first used. So here ops run as they are.
+  held. Only patching TensorFlow would avoid that, so a coordinator traces all that it can at first.
+- An eager op becomes such a function when it is first used. So in `train` ops run as they are.
 - An error is raised only when all scheduled functions have ended. So here it is returned.
 """
 
 import contextlib
 import functools
-import os
 import threading
 import time
 import weakref
@@ -25,71 +24,42 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.distribute.coordinator import cluster_coordinator
 from tensorflow.python.eager import context, executor
 
-from tf_accum.overrides import override, overriding
+from tf_accum.overrides import Shared, override
 
-# ParameterServerStrategy turns it off. TensorFlow reads it anew for each call to another process.
-_STREAMING = "TF_ENABLE_EAGER_CLIENT_STREAMING_ENQUEUE"
-_UNKNOWN_FUNCTION = "nor a name of a function registered"
 # The seconds between tries on a worker that is catching up: a minute in all.
 _DELAYS = [0.01] * 10 + [0.1] * 600
 
 
 class _Executor(executor.Executor):
-    def __init__(self, *, streams: bool) -> None:
-        super().__init__(pywrap_tfe.TFE_NewExecutor(False, streams, 0))
+    def __init__(self) -> None:
+        super().__init__(pywrap_tfe.TFE_NewExecutor(False, False, 0))
 
     def __del__(self) -> None:
         """It is never freed, since its thread may use it even while Python shuts down."""
 
 
-class _Process:
-    """What holds for this whole process, from its first coordinator on."""
-
-    def __init__(self) -> None:
-        self._executors = weakref.WeakKeyDictionary[threading.Thread, _Executor]()
-        self._streaming = _Executor(streams=True)
-        self._lock = threading.RLock()
-        self._older = set(context.context().list_function_names())
-        override(context.context(), "remove_function", self._remove)
-        pywrap_tfe.TFE_ContextSetRunEagerOpAsFunction(context.context()._handle, False)
-
-    def own_executor(self) -> _Executor:
-        """Gives this thread one for good, since swapping back would wait for the default."""
-        thread = threading.current_thread()
-        if thread not in self._executors:
-            self._executors[thread] = context.context().executor = _Executor(streams=False)
-        return self._executors[thread]
-
-    def add(self, add_function: Callable[[Any], None], function: Any) -> None:
-        # Under another job's device it is about to run there, where it must have arrived.
-        job = context.context().device_spec.job
-        runs_here = job in (None, context.get_server_def().job_name)
-        with self._streamed() if runs_here else contextlib.nullcontext():
-            add_function(function)
-
-    def _remove(self, remove_function: Callable[[Any], None], name: str | bytes) -> None:
-        # One from before the cluster is unknown to it, and that error would end the stream.
-        if tf.compat.as_str(name) not in self._older:
-            with self._streamed():
-                remove_function(name)
-
-    @contextlib.contextmanager
-    def _streamed(self) -> Iterator[None]:
-        """The other threads' own executors refuse to stream, and so their calls keep order."""
-        own = self._executors.get(threading.current_thread())
-        with self._lock:
-            before, os.environ[_STREAMING] = os.environ.get(_STREAMING, "True"), "True"
-            try:
-                if own:
-                    context.context().executor = self._streaming
-                yield
-            finally:
-                os.environ[_STREAMING] = before
-                if own:
-                    context.context().executor = own
+_executors = weakref.WeakKeyDictionary[threading.Thread, _Executor]()
 
 
-_process = functools.cache(_Process)
+def _own_executor() -> _Executor:
+    """Gives this thread one for good, since swapping back would wait for the default."""
+    thread = threading.current_thread()
+    if thread not in _executors:
+        _executors[thread] = context.context().executor = _Executor()
+    return _executors[thread]
+
+
+@contextlib.contextmanager
+def _ops_as_they_are() -> Iterator[None]:
+    handle = context.context()._handle
+    pywrap_tfe.TFE_ContextSetRunEagerOpAsFunction(handle, False)
+    try:
+        yield
+    finally:
+        pywrap_tfe.TFE_ContextSetRunEagerOpAsFunction(handle, True)
+
+
+_without_announcing_ops = Shared(_ops_as_they_are)
 
 
 class Workers:
@@ -104,21 +74,16 @@ class Workers:
         hosts = tf.config.list_logical_devices("CPU")
         self._servers = [each.name for each in hosts if each.name.startswith("/job:ps/")]
         self._reporting = threading.Lock()
-        _process().own_executor()
+        _own_executor()
         for worker in self._cluster.workers:
             if "_process_closure" not in vars(worker):
                 override(worker, "_process_closure", functools.partial(_apart, worker))
 
     @contextlib.contextmanager
     def not_waited_for(self) -> Iterator[None]:
-        """Meanwhile this thread may read data, trace and save while a worker is paused."""
-        process, own = _process(), context.context()
-        process.own_executor()
-        adds = {
-            name: functools.partial(process.add, getattr(own, name))
-            for name in ("add_c_function", "add_function_def")
-        }
-        with overriding(own, **adds):
+        """Meanwhile this thread may do anything but trace while a worker is paused."""
+        _own_executor()
+        with _without_announcing_ops():
             yield
 
     def start(self, function: Any, arguments: Any, report: Callable[[Any], None]) -> None:
@@ -142,7 +107,7 @@ class Workers:
                 errors.append(error)
                 return ()
             finally:
-                _process().own_executor().clear_error()  # Or the next swap would repeat it.
+                _own_executor().clear_error()  # Or the next swap would repeat it.
 
         def wait() -> None:
             try:
@@ -159,10 +124,6 @@ class Workers:
         for delay in _DELAYS:
             try:
                 return call()
-            except tf.errors.NotFoundError as error:
-                # The call has overtaken the stream that brings its function.
-                if _UNKNOWN_FUNCTION not in error.message:
-                    raise
             except tf.errors.UnavailableError as error:
                 # A worker that wakes after a minute finds that its connections have timed out.
                 # TensorFlow blames the servers, and gives them up the third time.
@@ -191,5 +152,5 @@ class Workers:
 
 
 def _apart(worker: Any, process_closure: Callable[[Any], None], closure: Any) -> None:
-    worker.executor = _process().own_executor()
+    worker.executor = _own_executor()
     process_closure(closure)

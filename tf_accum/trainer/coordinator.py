@@ -66,10 +66,14 @@ class ParameterServerRunner(Runner):
         with self.explaining_errors():
             self._servers.gate.set_global_step(0)
         self._update = tf.function(self._trace_update, autograph=False)
-        self._step = 0
+        self._step, self._has_failed = 0, False
 
     def step(self) -> int:
         """Makes one whole update."""
+        if self._has_failed:  # Its gradients are on the servers, and fill places at the gate.
+            self._servers.discard()
+            self._advance()
+            self._has_failed = False
         wanted = self._accumulation.settings.size.count_at(self._model.optimizer.iterations)
         carried = self._servers.adopt_restored()
         batches = self._read(wanted - carried)
@@ -86,6 +90,12 @@ class ParameterServerRunner(Runner):
         self._accumulation.report(result, len(measured), sum(measured, tf.zeros([2], tf.float64)))
         self.stop_agreed = self.stopping
         return max(len(batches), 1)
+
+    def recover(self, error: BaseException) -> int:
+        """The window's batches are lost. The servers may be too, so they are not asked yet."""
+        self._has_failed = True
+        self._jobs.forget()
+        return 0
 
     def _fill(self, batches: list[Any], carried: int, way: Way) -> list[tf.Tensor]:
         """Fills the window, and returns the measurements. Out of memory, it leaves none behind."""
@@ -107,6 +117,21 @@ class ParameterServerRunner(Runner):
         """Waits for late workers, but not for ever: one may be paused."""
         for _ in range(len(self._jobs.running)):
             self._receive(self._jobs.seconds_to_wait())
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """TensorFlow would trace a function for each save, and so wait for a paused worker."""
+        before = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)
+        try:
+            yield
+        finally:
+            tf.config.run_functions_eagerly(before)
+
+    def expect_test(self, feed: Feed) -> None:
+        """Tracing it later would wait for a paused worker. Automatic sizes need a batch first."""
+        if not self._automatic:
+            self._test_function(Way(), feed)
 
     def test(self, feed: Feed) -> None:
         """A worker that wakes meanwhile adds its batch to the metrics, so they are taken anew."""
@@ -188,7 +213,10 @@ class ParameterServerRunner(Runner):
 
     def _launch(self, job: Job, capacity: int, way: Way) -> None:
         ticket = tf.constant([job.step, job.identity, capacity, way.size or 0], tf.int64)
-        self._jobs.start(job, self._train_function(way), job.batch, ticket)
+        function = self._train_function(way)
+        if not job.identity:
+            self._update.get_concrete_function()  # Later, that would wait for a paused worker.
+        self._jobs.start(job, function, job.batch, ticket)
 
     def _receive(self, timeout: float) -> tuple[Job, Any] | None:
         try:

@@ -72,9 +72,13 @@ class Jobs:
         if not isinstance(outcome, Exception):
             self._seconds.append(seconds)
         elif is_answer:
-            self._open.clear()  # The others may fail alike, and one error is enough.
+            self.forget()  # The others may fail alike, and one error is enough.
             raise outcome
         return (job, outcome) if is_answer else None
+
+    def forget(self) -> None:
+        """No job that is running will be an answer."""
+        self._open.clear()
 
     def usual_seconds(self, default: float = _FIRST_SECONDS) -> float:
         return statistics.median(self._seconds) if self._seconds else default

@@ -94,15 +94,22 @@ class Runner:
         """Whether all processes know that one has been asked to."""
         return self.stop_agreed or (self.stopping and not spans_processes(self._strategy))
 
+    def saving(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which to write a checkpoint."""
+        return contextlib.nullcontext()
+
     def settle(self) -> None:
         """Waits for work that is still running elsewhere."""
 
     def explaining_errors(self) -> contextlib.AbstractContextManager[None]:
         return Peers(self._strategy).explaining_errors()
 
+    def expect_test(self, feed: Feed) -> None:
+        """Is told, before training begins, what will be evaluated."""
+
     def test(self, feed: Feed) -> None:
         def run(batches: list[Any], way: Way) -> Any:
-            return self._function(TEST, way, feed, lambda: self._trace(TEST, feed))(batches)
+            return self._test_function(way, feed)(batches)
 
         while (batches := self._next(feed)) is not None:
             self.logs = self._sized(TEST, batches, functools.partial(run, batches))
@@ -144,6 +151,9 @@ class Runner:
                 return self._trace_training()
 
         return self._function(TRAIN, way, (hooks.version, self._model.train_function), trace)
+
+    def _test_function(self, way: Way, feed: Feed) -> Any:
+        return self._function(TEST, way, feed, lambda: self._trace(TEST, feed))
 
     def _function(self, step: str, way: Way, version: Any, trace: Callable[[], Any]) -> Any:
         if self._automatic:

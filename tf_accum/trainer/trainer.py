@@ -270,6 +270,8 @@ class Trainer:
         self._divergence.before_training()
         self._has_reported = False
         self._step.settle()
+        if self._eval_feed:
+            self._runner.expect_test(self._eval_feed)
         if self._folder is None:
             return
         if not self._step.automatic:
@@ -324,7 +326,8 @@ class Trainer:
         if self._runner.any_process(found is not None)[0]:
             self._report(found or "another worker holds NaN or infinity")
         elif self._folder:
-            self._folder.save(self._used, self._runner.dropped)
+            with self._runner.saving():
+                self._folder.save(self._used, self._runner.dropped)
         self._saved_at = self._used, self._sizes_version
 
     def _report(self, found: str) -> None:
