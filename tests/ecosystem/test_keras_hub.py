@@ -19,7 +19,7 @@ from tests.ecosystem.tasks import (
     text_classifier,
     vit,
 )
-from tests.support import assert_same_weights, fit, mirrored, run_python
+from tests.support import ROOT, assert_same_weights, fit, mirrored, run_python
 
 pytestmark = pytest.mark.filterwarnings(
     "error::tf_accum.InexactWarning", "error:Padding is not trimmed"
@@ -194,6 +194,17 @@ def test_weight_per_update_counts_tokens_and_not_padding(how):
         model.fit(**preprocessed((texts,), model), batch_size=2, shuffle=False, verbose=0)
     assert model.optimizer.iterations.numpy() == 3
     assert_same_weights(model, plain)
+
+
+def test_a_stored_task_of_version_1_goes_on():
+    """It has a frozen layer, and one batch of two. Its release wrote `expected.npz` after both."""
+    stored = ROOT / "tests/stored/task-v1"
+    model = keras.models.load_model(stored / "task.keras")
+    tf_accum.accumulate(model, steps=2, merge_rows=True)
+    assert (model.optimizer.iterations.numpy(), model.optimizer.num_accumulated()) == (1, 1)
+    batch = np.load(stored / "batch.npz")
+    model.train_on_batch(batch["x"].tolist(), batch["y"])
+    assert_same_weights(model, list(np.load(stored / "expected.npz").values()))
 
 
 class TestAHalfFilledWindow:
