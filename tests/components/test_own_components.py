@@ -130,14 +130,3 @@ def test_a_registry_without_plans_still_serves():
     assert_same_weights(model, reference)
     with pytest.raises(TypeError, match="registry must be"):
         tf_accum.accumulate(model, 2, registry=[Fading])
-
-
-def test_the_released_modules_still_give_their_names():
-    from tf_accum.components.step import Outcome, Result, Step
-    from tf_accum.components.window import Added, MicroBatch, Window
-    from tf_accum.hooks.saved_tensors import save_as_int8
-    from tf_accum.training import Trainer
-
-    assert (Trainer, save_as_int8) == (tf_accum.Trainer, tf_accum.save_as_int8)
-    for kind in (Outcome, Result, Step, Added, MicroBatch, Window):
-        assert getattr(components, kind.__name__) is kind

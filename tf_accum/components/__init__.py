@@ -1,6 +1,5 @@
 """The built-in components, and the types that one of your own needs. Importing registers them."""
 
-from tf_accum.components import step, window
 from tf_accum.plans.one_pass import OnePass
 from tf_accum.plans.plan import Batch, Gathered
 from tf_accum.plans.two_passes import TwoPasses
@@ -44,6 +43,4 @@ __all__ = [
     "TwoPasses",
     "WholeBatch",
     "Window",
-    "step",
-    "window",
 ]
