@@ -209,3 +209,24 @@ def test_a_dense_gradient_is_not_taken_for_slices():
     accumulator = tf_accum.SparseConditionalAccumulator(tf.float32, [2])
     with pytest.raises(TypeError, match=r"must be a tf\.IndexedSlices"):
         accumulator.apply_indexed_slices_grad(tf.ones([2]))
+
+
+@pytest.mark.parametrize(
+    ("declared", "taken"), [([None, 2], [-1, 2, 5]), ([4, None], [4, 2, 5]), (None, [-1, 2, 5])]
+)
+def test_partly_known_shapes_where_sizes_are_v1_dimensions(declared, taken, request):
+    v1.disable_v2_tensorshape()
+    request.addfinalizer(v1.enable_v2_tensorshape)
+    values = np.ones([1, 2, 5], "float32")
+    with tf.Graph().as_default(), v1.Session() as session:
+        sparse = tf_accum.SparseConditionalAccumulator(tf.float32, declared)
+        longer = sparse.apply_grad([1], values)
+        exact = tf_accum.SparseConditionalAccumulator(tf.float32, declared and [*declared, None])
+        dense = tf_accum.ConditionalAccumulator(tf.float32, [None, 2, None])
+        session.run([longer, exact.apply_grad([1], values), dense.apply_grad(values)])
+        for each in (sparse, exact):
+            assert session.run(each.take_grad(1)).shape.tolist() == taken
+        assert session.run(dense.take_grad(1)).shape == values.shape
+    portable = tf_accum.GradientAccumulator([tf.Variable([0.0])], component="PortableAccumulator")
+    portable.apply_grads([tf.IndexedSlices(tf.ones([1]), tf.constant([0]))])
+    assert portable.take_grads()[0].values == 1

@@ -1,16 +1,18 @@
 """The private names behind reading a traced graph's ops, and running them somewhere else."""
 
 import contextlib
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context, execute, forwardprop_util
-from tensorflow.python.framework import random_seed
+from tensorflow.python.framework import function_def_to_graph, random_seed
 from tensorflow.python.ops import handle_data_util, resource_variable_ops
 
 # They tie an op to its own graph.
 _LOCAL_ATTRIBUTES = ("_class", "_gradient_op_type", "_output_shapes")
+_REBUILT: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def is_stateful(op: tf.Operation) -> bool:
@@ -39,7 +41,18 @@ def wait_for(op: tf.Operation, earlier: tf.Operation) -> None:
 
 def inner_graphs(op: tf.Operation) -> list[Any]:
     """Those of the functions that a call, a branch or a loop runs."""
-    return [function.graph for function in _functions(op)]
+    return list(map(_graph_of, _functions(op)))
+
+
+def _graph_of(function: Any) -> Any:
+    """A function of TensorFlow 1's kind, as in `tf.nn.ctc_loss`, keeps only its definition."""
+    if hasattr(function, "graph"):
+        return function.graph
+    if function not in _REBUILT:
+        with tf.Graph().as_default() as outer:
+            function.add_to_graph(outer)
+            _REBUILT[function] = function_def_to_graph.function_def_to_graph(function.definition)
+    return _REBUILT[function]
 
 
 def _functions(op: tf.Operation) -> list[Any]:
@@ -70,7 +83,10 @@ def record(op: tf.Operation, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.T
 def _copy(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     graph = tf.compat.v1.get_default_graph()
     for function in _functions(op):
-        graph._add_function_recursive(function)
+        if hasattr(function, "graph"):
+            graph._add_function_recursive(function)
+        else:
+            function.add_to_graph(graph)
     attributes = {k: v for k, v in op.node_def.attr.items() if k not in _LOCAL_ATTRIBUTES}
     dtypes = [output.dtype for output in op.outputs]
     copy = graph._create_op_internal(op.type, list(inputs), dtypes, None, op.name, attributes)

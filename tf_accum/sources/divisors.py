@@ -122,8 +122,10 @@ class WatchedLoss:
 
         @tapes.hide_from_autograph
         def watched_call(*args: Any, **kwargs: Any) -> Any:
-            seen.append(call(*args, **kwargs))
-            return seen[-1]
+            values = call(*args, **kwargs)
+            # Keras also takes a Python number, a list or an array.
+            seen.append(values if tf.is_tensor(values) else tf.convert_to_tensor(values))
+            return values
 
         mask = models.mask_of(y_pred)
         known = self._share.divisors.get(len(self._terms))

@@ -171,5 +171,6 @@ def slices_of_shape(
 
 def _open_slices(values: tf.Tensor, indices: tf.Tensor, shape: tf.TensorShape) -> tf.IndexedSlices:
     """The dense shape begins with -1 where the number of rows was never declared."""
-    rows = tf.constant([shape[0] if shape.rank and shape[0] is not None else -1], tf.int64)
+    declared = shape.as_list()[0] if shape.rank else None
+    rows = tf.constant([-1 if declared is None else declared], tf.int64)
     return tf.IndexedSlices(values, indices, tf.concat([rows, tf.shape(values, tf.int64)[1:]], 0))

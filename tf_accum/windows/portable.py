@@ -54,7 +54,7 @@ class PortableWindow(Window):
     def __init__(self, spec: ComponentSpec) -> None:
         self._specs, self._device = spec.tensors, spec.device
         self._mean = spec.options.get("reduction", "MEAN") == "MEAN"
-        heights = [tensor.shape[0] if tensor.shape.rank else 0 for tensor in spec.tensors]
+        heights = [each.shape.as_list()[0] if each.shape.rank else 0 for each in spec.tensors]
         self._first_rows = [0, *itertools.accumulate(heights)]
         self._met_xla = False
         with tf.device(spec.device):
