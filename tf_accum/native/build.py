@@ -13,7 +13,7 @@ from pathlib import Path
 
 import filelock
 
-from tf_accum.native import cache, cuda, toolchain
+from tf_accum.native import cache, cuda, toolchain, trust
 from tf_accum.native.compile import PARTIAL, make_library, report
 from tf_accum.native.toolchain import BuildError
 
@@ -46,8 +46,8 @@ def build() -> Path:
     gpu = toolchain.cuda_choice()
     if gpu is not None:
         return _provide(gpu=gpu)
-    if os.path.exists(library := cache.library_file(gpu=True)):
-        return library
+    if os.path.exists(cache.library_file(gpu=True)):
+        return _provide(gpu=True)
     if not toolchain.cuda_is_at_hand():
         return _provide(gpu=False)
 
@@ -98,12 +98,15 @@ def _failure_note() -> Path:
 
 def _provide(*, gpu: bool) -> Path:
     library = cache.library_file(gpu=gpu)
+    trust.check(library, cache.cache_dir())
     # Unlike Path.exists, this does not raise for a folder that may not be entered.
     if os.path.exists(library):
         return library
     # Of a missing compiler and a read-only cache, the first is the better one to hear about.
     toolchain.compiler()
     try:
+        trust.make_folder(library.parent)
+        trust.check(library, cache.cache_dir())  # Another user may have made the folder first.
         with _locked(library.parent):
             if not library.exists():
                 _remove_abandoned(library.parent)
@@ -118,7 +121,6 @@ def _provide(*, gpu: bool) -> Path:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / "build.lock")
     try:
         lock.acquire(timeout=0)

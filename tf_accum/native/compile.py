@@ -9,7 +9,7 @@ from subprocess import DEVNULL, PIPE, STDOUT, run
 
 import tensorflow as tf
 
-from tf_accum.native import cache, cuda, toolchain
+from tf_accum.native import cache, cuda, toolchain, trust
 from tf_accum.native.toolchain import BuildError
 
 PARTIAL = "partial-"
@@ -34,6 +34,8 @@ def make_library(library: Path, *, gpu: bool) -> None:
         if source.suffix == ".cu":
             toolkit = cache.digest([*nvcc, *runtime, str(cuda.release(nvcc[0]))])
             objects[source] = path.with_suffix(f".{toolkit}.o")
+    for path in objects.values():
+        trust.check(path, cache.cache_dir())
     missing = [source for source, path in objects.items() if not path.exists()]
     jobs = _jobs()
     kind = "with GPU kernels" if gpu else "for the CPU"
@@ -98,6 +100,7 @@ def _make(target: Path, command: list[str], action: str) -> None:
             )
         with partial.open("rb") as file:
             os.fsync(file.fileno())
+        trust.close_to_others(partial)
         partial.replace(target)
 
 
