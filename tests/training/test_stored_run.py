@@ -13,6 +13,9 @@ import tensorflow as tf
 
 import tf_accum
 from tests.support import ROOT, assert_same_weights
+from tf_accum.trainer import fused_batches
+
+pytestmark = pytest.mark.autotuned
 
 
 class Line(tf_accum.Parser):
@@ -52,9 +55,41 @@ def test_version_1(folder, epochs, tmp_path, monkeypatch):
     assert_same_weights(resumed.model, whole.model, tolerance=1e-6)
 
 
-def test_version_1_is_refused_unharmed_by_a_trainer_that_splits(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("folder", "epochs"), [("finite", 2), ("endless", None)])
+def test_version_1_refuses_another_batch_size_unharmed(folder, epochs, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/v1/runs", tmp_path / "runs"))
-    with pytest.raises(ValueError, match="release that had no micro_batch_size"):
-        make("finite", 2, batch_size=64, micro_batch_size=4)
-    make("finite", 2).train(updates=3)
-    assert make("finite", 2).updates == 3
+    for size in (2, 3, 64):
+        with pytest.raises(ValueError, match="it was stored with batches of 4, which a run"):
+            make(folder, epochs, batch_size=size)
+    make(folder, epochs, micro_batch_size=2).train(updates=3)
+    assert make(folder, epochs).updates == 3
+    # This release has written the latest checkpoint, but from the same fused iterator.
+    with pytest.raises(ValueError, match=r"it was stored with (batches of 4|another)"):
+        make(folder, epochs, batch_size=7)
+
+
+def mapped(size):
+    return tf.data.Dataset.range(90).map(tf.negative, tf.data.AUTOTUNE).batch(size)
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        mapped,
+        lambda size: mapped(6).unbatch().map(tf.negative).batch(size).prefetch(2),
+        lambda size: tf.data.Dataset.range(2).flat_map(lambda _: mapped(size)),
+    ],
+    ids=["alone", "after batches of 6", "within a function"],
+)
+def test_a_fused_place_is_refused_or_gives_the_right_rows(pipeline, tmp_path):
+    """At the start, in the middle, and with the last, short batch made or taken."""
+    rows = np.concatenate(list(pipeline(4))).tolist()
+    for taken in (0, 5, 21, 23):
+        iterator = iter(pipeline(4))
+        seen = [row for _ in range(taken) for row in next(iterator).numpy()]
+        path = tf.train.Checkpoint(iterator=iterator).write(str(tmp_path / "place"))
+        assert fused_batches.misfit(path, pipeline(4)) is None
+        for size in (4, 2, 6, 7, 64):
+            if fused_batches.misfit(path, pipeline(size)) is None:
+                tf.train.Checkpoint(iterator=(resumed := iter(pipeline(size)))).read(path)
+                assert [*seen, *(row for batch in resumed for row in batch.numpy())] == rows

@@ -49,6 +49,10 @@ class Bundle:
         key = f"{name}/.ATTRIBUTES/VARIABLE_VALUE"
         return self._read([key])[0].numpy() if key in self._dtypes else None
 
+    def iterator_state(self) -> tf.Tensor:
+        """That of the iterator in `Checkpoint(iterator=iterator)`."""
+        return self._read(["iterator/.ATTRIBUTES/ITERATOR_STATE"])[0]
+
     def variable_names(self, under: str) -> list[str]:
         """What the variables in that part were called, the outermost first."""
         return [name for key, name in self._names.items() if name and key.startswith(f"{under}/")]

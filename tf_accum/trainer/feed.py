@@ -17,6 +17,7 @@ class Feed:
     """A dataset's batches are split among all replicas; a function's are each for one replica.
 
     Attributes:
+        dataset: This process's.
         pipeline: Which of the `pipelines` different datasets this process reads.
         spec: That of one replica's micro-batch.
         preprocess: The graph of the model's preprocessor, if the batches go through one.
@@ -39,7 +40,7 @@ class Feed:
                 f"{name} must be a tf.data.Dataset, or a function from an InputContext "
                 f"to one, but gives a {type(source).__name__}."
             )
-        self._dataset, self.spec = source, source.element_spec
+        self.dataset, self.spec = source, source.element_spec
         # It is no step of the dataset: a tokenizer's cache would keep the iterator from being
         # saved, and batches that are read ahead would move its seeds past the checkpoint's.
         self.preprocess: Any = None
@@ -58,7 +59,7 @@ class Feed:
 
         Restored with another batch size, that step crashes or gives rows of uninitialized memory.
         """
-        dataset = self._dataset
+        dataset = self.dataset
         if unfused:
             options = tf.data.Options()
             options.experimental_optimization.map_and_batch_fusion = False
@@ -67,7 +68,7 @@ class Feed:
 
     def length(self) -> int | None:
         """The number of times that `next` gives data, if that is known."""
-        batches = int(self._dataset.cardinality())
+        batches = int(self.dataset.cardinality())
         return None if batches < 0 else -(-batches // (1 if self._splits else self.local_replicas))
 
     def next(self) -> list[Any] | None:

@@ -17,7 +17,7 @@ from tf_accum.checkpoint import Checkpoint
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import checkpoints, graphs
 from tf_accum.sizing.peers import Peers
-from tf_accum.trainer import choice
+from tf_accum.trainer import choice, fused_batches
 from tf_accum.trainer.bundle import Bundle, Damaged
 from tf_accum.trainer.feed import Feed
 from tf_accum.trainer.files import Files
@@ -163,19 +163,21 @@ class RunFolder:
         checkpoint.read(source, options).expect_partial()
 
     def _read_place(self, name: str, source: str) -> None:
-        # A place that was stored fused needs its batch size unchanged, and does not say what that
-        # was. It is of a run that did not split, and to split is to pass larger batches.
-        splits = accumulation_of(self._model.optimizer).settings.micro_batch_size is not None
         failure = self._try_reading(source)
-        if failure is not None and not splits:
+        if failure is not None and (misfit := fused_batches.misfit(source, self._feed.dataset)):
+            self._feed.restart(unfused=True)
+            raise ValueError(
+                f"The dataset's place cannot be restored from {name}: {misfit}, which a run that "
+                f"the first release began must keep. Nothing was restored. {_NEW_DATA}"
+            )
+        if failure is not None:
             self._feed.restart(unfused=False)
             failure = self._try_reading(source)
         if failure is not None:
             self._feed.restart(unfused=True)
-            older = ", or the run is of a release that had no micro_batch_size and must end without"
             raise ValueError(
                 f"The dataset's place cannot be restored from {name}: the dataset is built "
-                f"differently now{older if splits else ''}. {_NEW_DATA} TensorFlow says: {failure}"
+                f"differently now. {_NEW_DATA} TensorFlow says: {failure}"
             )
         self._resumed = True
 
