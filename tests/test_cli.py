@@ -1,15 +1,28 @@
+import contextlib
 import os
 import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+import psutil
 import pytest
 import tensorflow as tf
 
 import tf_accum
-from tests.support import ENVIRONMENT, run_python
+from tests.forks import run_forked
+from tests.support import ENVIRONMENT, run, run_python
+from tf_accum.cli import private_network
+from tf_accum.cli.demo import cluster
+from tf_accum.cli.demo import run as demo_run
 from tf_accum.cli.main import main
+
+# A socket's state in /proc/net/tcp.
+LISTENING = "0A"
+needs_namespaces = pytest.mark.skipif(
+    "private_network.why_impossible()", reason="no network namespace can be made here"
+)
 
 
 def demo(folder, *options):
@@ -24,7 +37,7 @@ def figure(label, output):
     ("options", "accuracy"), [(["--epochs", 3], 30), pytest.param([], 95, marks=pytest.mark.slow)]
 )
 def test_the_demo(tmp_path, options, accuracy):
-    output = run_python(*demo(tmp_path, *options), cwd=tmp_path).stdout
+    output = run_forked(*demo(tmp_path, *options), cwd=tmp_path)
     assert "batches of 4,096 that are split into micro-batches of 32" in output
     assert figure("test accuracy", output) >= accuracy
     assert figure("  tf_accum", output) < 1e-5 < figure("gradient_accumulation_steps", output)
@@ -33,11 +46,85 @@ def test_the_demo(tmp_path, options, accuracy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("strategy", "epochs"), [("mirrored", 12), ("multiworker", 5), ("ps", 5)])
-def test_the_demo_on_a_strategy(tmp_path, strategy, epochs):
-    command = demo(tmp_path, "--strategy", strategy, "--epochs", epochs)
-    output = run_python(*command, cwd=tmp_path).stdout
-    assert figure("test accuracy", output) >= 85
+def test_the_demo_on_replicas(tmp_path):
+    command = demo(tmp_path, "--strategy", "mirrored", "--epochs", 12)
+    assert figure("test accuracy", run_python(*command, cwd=tmp_path).stdout) >= 85
+
+
+def listeners(process):
+    """For each socket that its descendants listen on: their network, and its interfaces."""
+    found = {}
+    for child in psutil.Process(process.pid).children(recursive=True):
+        with contextlib.suppress(OSError):  # It has just ended.
+            proc = Path(f"/proc/{child.pid}")
+            own = {os.readlink(each) for each in (proc / "fd").iterdir()}
+            lines = [x for name in ("tcp", "tcp6") for x in rows_of(proc / "net" / name)]
+            interfaces = [line[0] for line in rows_of(proc / "net/dev")[1:] if int(line[2])]
+            for line in lines:
+                if line[3] == LISTENING and f"socket:[{line[9]}]" in own:
+                    found[line[1]] = os.readlink(proc / "ns/net"), *interfaces
+    return found
+
+
+def rows_of(table):
+    return [line.split() for line in table.read_text().splitlines()[1:]] if table.exists() else []
+
+
+@pytest.mark.slow
+@needs_namespaces
+@pytest.mark.parametrize(("strategy", "ports"), [("multiworker", 2), ("ps", 4)])
+def test_the_demos_cluster_listens_only_in_a_network_of_its_own(tmp_path, strategy, ports):
+    command, found = demo(tmp_path, "--strategy", strategy, "--epochs", 5), {}
+    with open(tmp_path / "output", "w") as output:
+        options = {"cwd": tmp_path, "env": ENVIRONMENT, "stdout": output, "stderr": output}
+        with subprocess.Popen([sys.executable, *command], **options) as process:
+            while process.poll() is None:
+                found |= listeners(process)
+                time.sleep(0.5)
+    said = (tmp_path / "output").read_text()
+    assert process.returncode == 0, said
+    assert figure("test accuracy", said) >= 85
+    assert len(found) >= ports
+    assert os.readlink("/proc/self/ns/net") not in {network for network, *_ in found.values()}
+    assert {name for _, *interfaces in found.values() for name in interfaces} == {"lo:"}
+    assert said.count("Whoever reaches that port") == (ports if strategy == "ps" else 0)
+
+
+@needs_namespaces
+@pytest.mark.parametrize("is_privileged", [True, False])
+def test_a_private_network_has_a_working_loopback_and_no_route_out(is_privileged):
+    drop = [] if is_privileged or os.geteuid() else ["setpriv", "--bounding-set=-sys_admin"]
+    script = (
+        "import os, socket\n"
+        "server = socket.create_server(('127.0.0.1', 0))\n"
+        "socket.create_connection(server.getsockname())\n"
+        "print(os.readlink('/proc/self/ns/net'), os.geteuid())\n"
+        "print(len(open('/proc/net/route').readlines()[1:]))"
+    )
+    network, user, routes = run(
+        *drop, *private_network.PREFIX, sys.executable, "-c", script
+    ).stdout.split()
+    assert network != os.readlink("/proc/self/ns/net")
+    assert (int(user), int(routes)) == (os.geteuid(), 0)
+
+
+@pytest.mark.parametrize("strategy", ["multiworker", "ps"])
+def test_without_a_namespace_the_demo_opens_ports_only_if_told_to(strategy, monkeypatch, capsys):
+    started = []
+    monkeypatch.setattr(private_network, "PREFIX", (sys.executable, "-c", "exit('not here')"))
+    monkeypatch.setattr(demo_run, "Task", lambda options: None)
+    monkeypatch.setattr(cluster, "run", lambda kind, argv: started.append(kind))
+    assert (main(["demo", "--strategy", strategy]), started) == (1, [])
+    assert re.search(r"run code as you.*not here.*--open-ports-to-anyone", capsys.readouterr().err)
+    assert main(["demo", "--strategy", strategy, "--open-ports-to-anyone"]) == 0
+    assert started == [strategy] and "run code as you" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("system", ["darwin", "win32"])
+def test_another_system_is_named_at_import(system):
+    script = f"import sys; sys.platform = {system!r}; import tf_accum"
+    done = subprocess.run([sys.executable, "-c", script], env=ENVIRONMENT, capture_output=True)
+    assert f"ImportError: tf_accum runs only on Linux, and this is {system}" in done.stderr.decode()
 
 
 @pytest.mark.slow

@@ -1,5 +1,13 @@
 """Exact, fast, resumable gradient accumulation for TensorFlow and Keras."""
 
+import sys
+
+if sys.platform != "linux":
+    raise ImportError(
+        f"tf_accum runs only on Linux, and this is {sys.platform}. On Windows, use WSL 2; on "
+        "macOS, a Linux container."
+    )
+
 from tf_accum import components
 from tf_accum.accumulators import (
     ConditionalAccumulator,

@@ -1,4 +1,7 @@
-"""A cluster of processes on this machine, on loopback addresses."""
+"""A cluster of processes on this machine.
+
+They call each other on loopback addresses, but listen on all: see `private_network`.
+"""
 
 import contextlib
 import json
@@ -13,6 +16,9 @@ from typing import Any
 import tensorflow as tf
 
 import tf_accum
+
+# Runs the module that follows, until its standard input closes.
+PREFIX = sys.executable, "-m", "tf_accum.cli.local_cluster"
 
 
 class LocalCluster(contextlib.AbstractContextManager["LocalCluster"]):
@@ -33,14 +39,18 @@ class LocalCluster(contextlib.AbstractContextManager["LocalCluster"]):
 
     def start(self, role: str, index: int, *command: str, **options: Any) -> subprocess.Popen[Any]:
         """Runs `python -m command...` as that task, or `tf_accum.serve()` if there is none."""
-        config = {"cluster": self.addresses, "task": {"type": role, "index": index}}
         self.processes[role, index] = subprocess.Popen(
-            [sys.executable, "-m", __name__, *command],
-            env={**os.environ, "TF_CONFIG": json.dumps(config), "no_proxy": "127.0.0.1"},
+            [*PREFIX, *command],
+            env={**os.environ, **self.variables(role, index)},
             stdin=subprocess.PIPE,
             **options,
         )
         return self.processes[role, index]
+
+    def variables(self, role: str, index: int) -> dict[str, str]:
+        """The environment variables that make a process that task."""
+        config = {"cluster": self.addresses, "task": {"type": role, "index": index}}
+        return {"TF_CONFIG": json.dumps(config), "no_proxy": "127.0.0.1"}
 
     def start_all(self, *command: str, **options: Any) -> list[subprocess.Popen[Any]]:
         return [

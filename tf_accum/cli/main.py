@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_accum
 from tf_accum import native
 from tf_accum.cli import info
-from tf_accum.cli.demo import run
+from tf_accum.cli.demo import cluster, run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -59,12 +59,18 @@ def _parser() -> argparse.ArgumentParser:
         help="train on two logical devices, or on a cluster of local processes",
     )
     demo.add_argument(
+        cluster.OPEN_PORTS,
+        action="store_true",
+        help="where a cluster cannot have a private network, let it listen on every interface, so "
+        "that whoever reaches this machine can run code as you",
+    )
+    demo.add_argument(
         "--plot",
         default="tf_accum_demo.png",
         metavar="FILE",
         help="where to save the plot (default: %(default)s)",
     )
-    demo.add_argument("--as-worker", action="store_true", help=argparse.SUPPRESS)
+    demo.add_argument("--as", dest="role", choices=["launcher", "task"], help=argparse.SUPPRESS)
     return parser
 
 

@@ -1,5 +1,6 @@
 """Starts a worker or a parameter server."""
 
+import logging
 import os
 
 import tensorflow as tf
@@ -33,6 +34,14 @@ def serve(resolver: tf.distribute.cluster_resolver.ClusterResolver | None = None
     tf.load_op_library(native.library_path())
     # Without this, a call to a process that has died waits for it instead of failing.
     os.environ.setdefault("GRPC_FAIL_FAST", "use_caller")
-    tf.distribute.Server(
+    server = tf.distribute.Server(
         cluster, job_name=role, task_index=index, protocol=resolver.rpc_layer or "grpc"
-    ).join()
+    )
+    logging.getLogger("tf_accum").warning(
+        "tf_accum: %s %d listens on port %s of every interface in its network, with no "
+        "authentication. Whoever reaches that port can run code as you.",
+        role,
+        index,
+        cluster.task_address(role, index).rpartition(":")[2],
+    )
+    server.join()

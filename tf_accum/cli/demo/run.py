@@ -4,7 +4,6 @@ import argparse
 import hashlib
 import importlib.util
 import os
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,10 +12,9 @@ import tensorflow as tf
 
 import tf_accum
 from tf_accum import native
-from tf_accum.cli.demo import comparison
+from tf_accum.cli.demo import cluster, comparison
 from tf_accum.cli.demo.recipes import Split, Windows
 from tf_accum.cli.demo.task import LOSS, Task
-from tf_accum.cli.local_cluster import LocalCluster
 
 Logs = list[dict[str, float]]
 
@@ -26,10 +24,8 @@ def main(options: argparse.Namespace, argv: Sequence[str]) -> None:
     os.environ.setdefault("NO_GCE_CHECK", "true")
     # The comparison's three models would pass for one that is traced too often.
     tf.get_logger().setLevel("ERROR")
-    if options.strategy in ("multiworker", "ps") and not options.as_worker:
-        Task(options)  # Prepares the data, and fails here if it is going to.
-        native.library_path()
-        _run_cluster(options.strategy, argv)
+    if options.strategy in ("multiworker", "ps") and options.role != "task":
+        _launch(options, argv)
         return
     strategy = _strategy(options.strategy)
     task = Task(options)
@@ -64,6 +60,17 @@ def main(options: argparse.Namespace, argv: Sequence[str]) -> None:
     print(f"plot: {options.plot}")
 
 
+def _launch(options: argparse.Namespace, argv: Sequence[str]) -> None:
+    if options.role != "launcher":
+        is_private = cluster.can_be_private(may_open_ports=options.open_ports_to_anyone)
+        Task(options)  # Prepares the data, and fails here if it is going to.
+        native.library_path()
+        if is_private:
+            cluster.run_privately(argv)
+            return
+    cluster.run(options.strategy, argv)
+
+
 def _check(options: argparse.Namespace) -> None:
     if importlib.util.find_spec("matplotlib") is None:
         raise ImportError("The demo needs matplotlib. Install tf-accum with its `demo` extra.")
@@ -72,20 +79,6 @@ def _check(options: argparse.Namespace) -> None:
         raise ValueError(
             f"--plot must be a .png, .svg or .pdf in a folder that exists, not {plot}."
         )
-
-
-def _run_cluster(kind: str, argv: Sequence[str]) -> None:
-    command = ["tf_accum", *argv, "--as-worker"]
-    with LocalCluster(worker=2, **({"ps": 2, "chief": 1} if kind == "ps" else {})) as cluster:
-        for role, addresses in cluster.addresses.items():
-            for index in range(len(addresses)):
-                cluster.start(role, index, *([] if kind == "ps" and role != "chief" else command))
-        leader = cluster.processes["chief" if kind == "ps" else "worker", 0]
-        while leader.poll() != 0:
-            for (role, index), process in cluster.processes.items():
-                if process.poll():
-                    raise RuntimeError(f"{role} {index} ended with status {process.returncode}.")
-            time.sleep(0.2)
 
 
 def _strategy(kind: str | None) -> tf.distribute.Strategy:
