@@ -1,12 +1,33 @@
-"""Keeps arrays in a temporary file."""
+"""Keeps arrays in a temporary file that has no name, so not even a killed process leaves it."""
 
 import contextlib
+import errno
+import os
 import tempfile
+import threading
+import weakref
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+import psutil
 
 from tf_accum import memory
+
+_IN_MEMORY = "tmpfs", "ramfs", "devtmpfs"
+
+
+def folder_on_disk() -> str:
+    """The first usual place for temporary files where writing one frees memory."""
+    usual = tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~"), os.curdir
+    mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    for folder in usual:
+        if os.access(folder, os.W_OK | os.X_OK):
+            path = Path(folder).resolve()
+            kind = next((mounts[each] for each in (path, *path.parents) if each in mounts), None)
+            if kind not in _IN_MEMORY:
+                return os.path.abspath(folder)
+    raise OSError(errno.EROFS, f"Each of {', '.join(usual)} is in memory or cannot be written")
 
 
 class Written(NamedTuple):
@@ -16,28 +37,45 @@ class Written(NamedTuple):
 
 
 class Spool:
-    """The file is made with the first array."""
+    """Any thread may use it. The file is made with the first array, and goes with this object.
 
-    file: IO[bytes] | None = None
+    Attributes:
+        folder: Where the file is. By default `folder_on_disk()`, once the file is made.
+        count: The arrays that have been written.
+    """
+
+    def __init__(self, folder: str | None = None) -> None:
+        self.folder, self.count = folder, 0
+        self._file: IO[bytes] | None = None
+        self._lock = threading.Lock()
 
     def write(self, values: np.ndarray) -> Written:
-        # The file has no name, so not even a killed process leaves it behind.
-        self.file = self.file or tempfile.TemporaryFile(prefix="tf_accum-")  # noqa: SIM115
-        offset = self.file.seek(0, 2)
-        self.file.write(np.ravel(values).view(np.uint8).data)
-        self.file.flush()
+        with self._lock:
+            if self._file is None:
+                self.folder = self.folder or folder_on_disk()
+                self._file = tempfile.TemporaryFile(prefix="tf_accum-", dir=self.folder)  # noqa: SIM115
+                weakref.finalize(self, _close, self._file)
+            offset = self._file.seek(0, os.SEEK_END)
+            self._file.write(np.ravel(values).view(np.uint8).data)
+            self._file.flush()
+            self.count += 1
         return Written(offset, values.shape, values.dtype)
 
     def read(self, written: Written) -> np.ndarray:
-        file: Any = self.file
+        file: Any = self._file
         values = np.empty(written.shape, written.dtype)
-        file.seek(written.offset)
-        if file.readinto(values.reshape(-1).view(np.uint8)) != values.nbytes:
-            raise OSError("the file has been cut short")
+        with self._lock:
+            file.seek(written.offset)
+            if file.readinto(values.reshape(-1).view(np.uint8)) != values.nbytes:
+                raise OSError("the file has been cut short")
         return values
 
     def close(self) -> None:
-        if self.file:
-            with contextlib.suppress(OSError):  # It tries again to write what did not fit.
-                self.file.close()
+        if self._file:
+            _close(self._file)
             memory.give_back()
+
+
+def _close(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # It tries again to write what did not fit.
+        file.close()

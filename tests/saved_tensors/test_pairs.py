@@ -1,11 +1,12 @@
 import gc
-import subprocess
-import sys
+import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.forks import run_forked
 from tf_accum.saved_tensors import save_as_bfloat16, save_as_int8, save_on_disk, save_on_host
 
 RNG = np.random.default_rng(0)
@@ -24,8 +25,10 @@ def gradient(block, x):
     return tape.gradient(y, x)
 
 
-def files(folder):
-    return [path for path in folder.rglob("*") if path.is_file()]
+def open_in(folder):
+    """The files that this process has open there, with a name or without."""
+    links = [each for each in Path("/proc/self/fd").iterdir() if each.exists()]
+    return [each for each in links if each.readlink().is_relative_to(folder)]
 
 
 @pytest.mark.parametrize("make", [save_on_host, save_on_disk])
@@ -147,38 +150,40 @@ def test_files_serve_a_persistent_tape_and_do_not_pile_up(run, tmp_path):
 
     for _ in range(5):
         np.testing.assert_array_equal(step(X)[0], 4 * X)
-        assert len(files(tmp_path)) <= 2
+        assert sum(each.stat().st_size for each in open_in(tmp_path)) <= 2 * X.numpy().nbytes
 
 
-def test_the_folder_goes_with_the_hooks(tmp_path):
-    block = save_on_disk(tmp_path)(tf.square)
-    gradient(block, X)
-    assert len(list(tmp_path.iterdir())) == 1
-    del block
+def test_many_activations_share_a_few_files_that_go_with_them(tmp_path):
+    hooks = save_on_disk(tmp_path)
+    kept = [hooks.pack(X + i) for i in range(100)]
+    assert 1 < len(open_in(tmp_path)) < 10 and not list(tmp_path.iterdir())
+    np.testing.assert_array_equal(hooks.unpack(kept[70]), X + 70)
+    del kept[:-1]
     gc.collect()
-    assert list(tmp_path.iterdir()) == []
+    assert len(open_in(tmp_path)) == 1
+    del kept
+    assert not open_in(tmp_path)
 
 
-@pytest.mark.slow
-def test_the_folder_goes_at_exit(tmp_path):
+def test_a_kill_leaves_nothing_behind(tmp_path):
     script = (
-        "import sys, tensorflow as tf\n"
-        "from tf_accum.saved_tensors import save_on_disk\n"
-        "kept = save_on_disk(sys.argv[1]).pack(tf.ones(3))\n"
-        "raise SystemExit(7)"
+        "import signal, sys, tensorflow as tf, tf_accum\n"
+        "kept = (hooks := tf_accum.save_on_disk(sys.argv[1])).pack(tf.ones(3))\n"
+        "signal.raise_signal(signal.SIGKILL)"
     )
-    assert subprocess.run([sys.executable, "-c", script, tmp_path], check=False).returncode == 7
+    run_forked("-c", script, tmp_path, status=-signal.SIGKILL)
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_damaged_or_missing_folder_is_an_error(tmp_path):
+def test_a_damaged_file_or_a_missing_folder_is_an_error(tmp_path):
     hooks = save_on_disk(tmp_path)
     kept = hooks.pack(X)
-    (path,) = files(tmp_path)
+    (path,) = open_in(tmp_path)
     path.write_bytes(b"1234")
-    with pytest.raises(OSError, match="has 4 of 8192 bytes"):
+    with pytest.raises(OSError, match="cut short"):
         hooks.unpack(kept)
-    path.unlink()
-    path.parent.rmdir()
+    del kept
+    gc.collect()
+    tmp_path.rmdir()
     with pytest.raises(OSError, match="Could not save an activation"):
         hooks.pack(X)

@@ -7,7 +7,8 @@ import numpy as np
 import psutil
 import pytest
 
-from tf_accum.sizing import host, meters
+from tf_accum import host
+from tf_accum.sizing import meters
 
 GIB = 1 << 30
 

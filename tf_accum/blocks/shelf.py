@@ -4,16 +4,14 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 import tensorflow as tf
 
-from tf_accum import memory
+from tf_accum import host, memory
 from tf_accum.internals import copies
 from tf_accum.spool import Spool, Written
 
@@ -92,7 +90,7 @@ class Shelf:
     def open(self, replica: int, is_on_host: bool) -> int:
         with self._lock:
             if not (is_on_host or self._host_room):
-                self._host_room = psutil.virtual_memory().available // 2
+                self._host_room = host.free()[0] // 2
             self._series[number := next(self._numbers)] = _Series(replica, is_on_host)
             return number
 
@@ -103,15 +101,13 @@ class Shelf:
             return self._takes(series, series.replica, int(size), self.limit)
 
     def put(self, number: int, turn: int, values: np.ndarray) -> None:
-        with self._lock, self._explaining():
-            series = self._series[int(number)]
+        with self._lock, self._explaining(series := self._series[int(number)]):
             room = 0 if series.is_on_host else self._host_room
             is_held = self._takes(series, _HOST, values.nbytes, room)
             series.moved[int(turn)] = values if is_held else series.spool.write(np.asarray(values))
 
     def get(self, number: int, turn: int) -> np.ndarray:
-        with self._lock, self._explaining():
-            series = self._series[int(number)]
+        with self._lock, self._explaining(series := self._series[int(number)]):
             moved = series.moved[int(turn)]
             # TensorFlow may adopt the array that it is given, and compute in place.
             return series.spool.read(moved) if isinstance(moved, Written) else moved.copy()
@@ -129,14 +125,14 @@ class Shelf:
         return fits
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explaining(self, series: _Series) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             self._failure = OSError(
                 error.errno,
                 f"A step's tensors past the {memory.in_words(self.limit)} that memory_limit leaves "
-                f"could not be kept in {tempfile.tempdir or 'a temporary folder'}: "
+                f"could not be kept in {series.spool.folder or 'a file'}: "
                 f"{error.strerror or error}. Free some space, set TMPDIR to a larger disk, or "
                 "raise the limit.",
             )

@@ -2,18 +2,20 @@
 
 import itertools
 import os
-import shutil
-import tempfile
 import weakref
-from pathlib import Path
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
+from tf_accum import spool
 from tf_accum.saved_tensors.hooks import SavedTensorsHooks
 from tf_accum.saved_tensors.pairs import refuse_xla
+from tf_accum.spool import Spool, Written
 
 _ALIGNMENT = 64
+# A file with no name must stay open, and a process may open only so many.
+_ACTIVATIONS_IN_A_FILE = 16
 
 
 def _aligned_ticket(number: int) -> np.ndarray:
@@ -25,86 +27,71 @@ def _aligned_ticket(number: int) -> np.ndarray:
     return ticket
 
 
-def _remove_folder(path: Path, owner: int) -> None:
-    # A forked child runs its parent's finalizers too.
-    if os.getpid() == owner:
-        shutil.rmtree(path, ignore_errors=True)
+class _Files:
+    """An activation lasts as long as its ticket, and a file as long as any activation in it.
 
-
-class _Folder:
-    """A temporary folder with one file an activation. A file lasts as long as its ticket.
-
-    So a persistent tape can read a file twice, and a step that fails or takes no gradient leaves
+    So a persistent tape can read one twice, and a step that fails or takes no gradient leaves
     nothing behind.
     """
 
-    def __init__(self, parent: str | os.PathLike[str] | None) -> None:
-        if parent is not None:
-            os.makedirs(parent, exist_ok=True)
-        self._path = Path(tempfile.mkdtemp(prefix="tf_accum-saved-", dir=parent)).absolute()
-        self._owner = os.getpid()
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
         self._numbers = itertools.count()
-        weakref.finalize(self, _remove_folder, self._path, self._owner)
+        self._places: dict[int, tuple[Spool, Written]] = {}
+        self._latest: Callable[[], Spool | None] = lambda: None
 
-    def pack(self, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.DType]:
+    def pack(self, x: tf.Tensor) -> tuple[tf.Tensor, tf.DType]:
         refuse_xla("save_on_disk")
-        shape = tf.shape(x, out_type=tf.int64)
         with tf.device("/device:CPU:0"):
             if tf.executing_eagerly():
                 number = self._write(x.numpy())
                 ticket = tf.constant([number], tf.int64)
-                weakref.finalize(ticket, self._remove, number)
+                weakref.finalize(ticket, self._places.pop, number)
             else:
                 ticket = tf.numpy_function(self._write_for_graph, [x], tf.int64)
-        return ticket, shape, x.dtype
+        return ticket, x.dtype
 
-    def unpack(self, kept: tuple[tf.Tensor, tf.Tensor, tf.DType]) -> tf.Tensor:
-        ticket, shape, dtype = kept
-
-        def read(ticket: np.ndarray, shape: np.ndarray) -> np.ndarray:
-            path = self._path / str(ticket[0])
-            values = np.fromfile(path, np.uint8)
-            expected = int(np.prod(shape)) * dtype.size
-            if values.size != expected:
-                raise OSError(f"The activation in {path} has {values.size} of {expected} bytes.")
-            return values.view(dtype.as_numpy_dtype).reshape(shape)
-
+    def unpack(self, kept: tuple[tf.Tensor, tf.DType]) -> tf.Tensor:
+        ticket, dtype = kept
         with tf.device("/device:CPU:0"):
-            return tf.numpy_function(read, [ticket, shape], dtype)
+            return tf.numpy_function(self._read, [ticket], dtype)
 
     def _write(self, values: np.ndarray) -> int:
-        number = next(self._numbers)
-        path = self._path / str(number)
+        file = self._latest()
+        if file is None or file.count >= _ACTIVATIONS_IN_A_FILE:
+            self._latest = weakref.ref(file := Spool(self._folder))
         try:
-            path.write_bytes(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+            self._places[number := next(self._numbers)] = file, file.write(np.asarray(values))
         except OSError as error:
-            self._remove(number)
-            raise OSError(f"Could not save an activation in {path}: {error}") from error
+            self._latest = lambda: None
+            raise OSError(f"Could not save an activation in {self._folder}: {error}") from error
         return number
 
     def _write_for_graph(self, values: np.ndarray) -> np.ndarray:
         number = self._write(values)
         ticket = _aligned_ticket(number)
-        weakref.finalize(ticket, self._remove, number)
+        weakref.finalize(ticket, self._places.pop, number)
         return ticket
 
-    def _remove(self, number: int) -> None:
-        if os.getpid() == self._owner:
-            (self._path / str(number)).unlink(missing_ok=True)
+    def _read(self, ticket: np.ndarray) -> np.ndarray:
+        file, written = self._places[int(ticket[0])]
+        return file.read(written)
 
 
 def save_on_disk(directory: str | os.PathLike[str] | None = None) -> SavedTensorsHooks:
     """Returns hooks that keep activations in files, without loss.
 
-    A file is deleted once no gradient can need it. The folder is deleted when nothing holds the
-    hooks any more, and at the latest when Python exits. These hooks cannot run under XLA.
+    The files have no names. Each goes once no gradient can need it, or with the process, even one
+    that is killed. These hooks cannot run under XLA.
 
     Args:
-        directory: Where to make the folder; created if missing. By default the system's place for
-            temporary files, which saves nothing where that is itself in memory.
+        directory: Where to make the files; created if missing. By default the first usual place
+            for temporary files that is not itself in memory.
 
     Example:
         >>> block = save_on_disk()(keras.layers.Dense(8, "relu"))
     """
-    folder = _Folder(directory)
-    return SavedTensorsHooks(folder.pack, folder.unpack)
+    folder = spool.folder_on_disk() if directory is None else os.path.abspath(directory)
+    os.makedirs(folder, exist_ok=True)
+    files = _Files(folder)
+    return SavedTensorsHooks(files.pack, files.unpack)

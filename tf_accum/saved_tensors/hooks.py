@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_accum import flags
 from tf_accum.internals import tapes
 from tf_accum.saved_tensors.block import run_block
 from tf_accum.saved_tensors.layers import HookedLayer, ModelHooks
@@ -36,6 +37,7 @@ class SavedTensorsHooks:
         for name, hook in (("pack", pack), ("unpack", unpack)):
             if not callable(hook):
                 raise TypeError(f"{name} must be callable, but is {type(hook).__name__}.")
+        flags.check(lossy=lossy)
         self._pair = Pair(pack, unpack, lossy)
 
     @property

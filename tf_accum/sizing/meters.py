@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import psutil
 import tensorflow as tf
 
-from tf_accum import memory
+from tf_accum import host, memory
 from tf_accum.internals import graphs
-from tf_accum.sizing import host
 
 _SAMPLING_SECONDS = 0.001
 # What the resident size moves by when nothing happens.
