@@ -277,8 +277,10 @@ ATTRIBUTES = [
         "_stateful_handle_finite_grads _stateful_handle_non_finite_grads _trainable_variables "
         "_distribution_strategy _all_reduce_sum_gradients _apply_weight_decay _use_weight_decay "
         "_var_key _lookup_dependency _learning_rate._value _learning_rate._constraint "
-        "_clip_gradients",
+        "_clip_gradients _iterations",
     ),
+    ("datasets.py", lambda _: tf.data.Dataset.range(1).batch(1), "_batch_size _input_dataset"),
+    ("datasets.py", lambda _: tf.data.Dataset.range(1), "_inputs _functions"),
 ]
 
 

@@ -1,35 +1,65 @@
 """Reads and writes amounts of memory, such as "6GiB", and gives back what is not in use."""
 
+import contextlib
 import ctypes
+import dataclasses
 import math
 import numbers
-import re
-from fractions import Fraction
+import warnings
 from typing import Any
 
+import bitmath
+
 _PREFIXES = "KMGT"
-_AMOUNT = re.compile(rf"\s*([0-9]{{1,20}}(?:\.[0-9]{{1,20}})?)\s*(?:([{_PREFIXES}])(I)?)?B\s*")
+# A smaller number with no unit was meant as gigabytes, or as TensorFlow's megabytes.
+_LEAST_WITHOUT_UNIT = 1 << 20
 
 
-def checked_limit(limit: Any) -> int | None:
-    """In bytes."""
+@dataclasses.dataclass(frozen=True)
+class Percent:
+    """A limit that is a share of what is free."""
+
+    value: float
+
+
+Amount = int | Percent
+
+
+def checked_limit(limit: Any, *, bounds_step: bool) -> Amount | None:
+    """Reads a `memory_limit`.
+
+    Args:
+        limit: As the user gave it.
+        bounds_step: Whether the whole step must fit in it. If not, even a few bytes can serve.
+    """
     if limit is None:
         return None
-    problem = f'memory_limit must be bytes, or text such as "6GiB" or "500 MB", but is {limit!r}.'
+    problem = f'memory_limit must be bytes, or text such as "6GiB" or "80%", but is {limit!r}.'
     if isinstance(limit, bool) or not isinstance(limit, str | numbers.Real):
         raise TypeError(problem)
-    amount: Any = _parsed(limit) if isinstance(limit, str) else limit
-    if amount is None or not 1 <= amount < math.inf:
+    text, amount = str(limit).strip(), math.nan
+    with contextlib.suppress(ValueError):
+        amount = _number_in(text) if isinstance(limit, str) else float(limit)
+    if text.endswith("%") and 0 < amount <= 100:
+        return Percent(amount)
+    if text.endswith("%") or not 1 <= amount < math.inf:
         raise ValueError(problem)
-    return int(amount)
+    if amount < _LEAST_WITHOUT_UNIT and not text[-1].isalpha():
+        doubt = f'memory_limit={limit!r} means {text} bytes. Give its unit, as in "{text}GiB".'
+        if bounds_step:
+            raise ValueError(doubt)
+        warnings.warn(doubt, stacklevel=4)
+    return round(amount)
 
 
-def _parsed(text: str) -> Any:
-    if not (match := _AMOUNT.fullmatch(text.upper())):
-        return None
-    number, prefix, is_binary = match.groups()
-    power = _PREFIXES.index(prefix) + 1 if prefix else 0
-    return Fraction(number) * (1024 if is_binary else 1000) ** power
+def _number_in(text: str) -> float:
+    if text.endswith("%"):
+        return float(text[:-1])
+    return bitmath.parse_string(text, system=bitmath.SI, strict=False).bytes
+
+
+def in_bytes(amount: Amount, free: int) -> int:
+    return max(int(free * amount.value / 100), 1) if isinstance(amount, Percent) else amount
 
 
 def give_back() -> None:

@@ -522,3 +522,18 @@ def test_private_names_have_not_moved():
         (tf_keras.metrics.MeanAbsoluteError(), "_fn"),
     ]:
         assert operator.attrgetter(*names.split())(owner) is not None
+
+
+@pytest.mark.parametrize("clipping", [{}, {"clipnorm": 0.1}, {"global_clipnorm": 0.1}], ids=str)
+def test_ids_past_the_table_under_xla(clipping):
+    def make():
+        parts = layers.Embedding(10, 3, name="words"), layers.Flatten(), layers.Dense(1)
+        return stack(*parts, shape=[2], dtype="int32")
+
+    def options():
+        optimizer = tf_keras.optimizers.SGD(0.5, **clipping)
+        return {"optimizer": optimizer, "loss": "mse", "jit_compile": True}
+
+    ids = np.arange(20, dtype="int32").reshape(10, 2) % 13
+    with pytest.warns(UserWarning, match="The table 'words/embeddings' has 10 rows"):
+        assert_fits_alike(make, options, ids, normal(10, 1))

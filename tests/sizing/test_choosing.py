@@ -97,7 +97,7 @@ def test_the_size_follows_longer_rows_without_a_trace_for_each(gpu):
     [
         (3 * MIB, {"memory_limit": "2MiB"}, "one row's activations. .* activations 3.0 MiB"),
         slow(2000 * MIB, {}, "one row's activations. .* ran out of memory"),
-        (0, {"memory_limit": 100}, "the window. .* window of gradients takes 128 B"),
+        (0, {"memory_limit": "100B"}, "the window. .* window of gradients takes 128 B"),
     ],
 )
 def test_a_row_that_does_not_fit(bytes_of, options, culprit, gpu):
@@ -149,3 +149,10 @@ def test_a_step_that_is_called_directly_says_that_it_is_not_measured():
 def test_bad_arguments():
     with pytest.raises(TypeError, match="rows or \"auto\", but is 'Auto'"):
         tf_accum.accumulate(network(), micro_batch_size="Auto")
+
+
+def test_a_percentage_is_of_what_is_free(gpu):
+    gpu.capacity, gpu.current = 150 * MIB, 50 * MIB
+    model, _ = twins(on(gpu), mode="eager", memory_limit="12%")
+    model.train_on_batch(*regression(40))
+    assert "memory_limit is 12.0 MiB" in tf_accum.explain(model)

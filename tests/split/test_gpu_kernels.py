@@ -62,7 +62,7 @@ def test_whole_batches_with_loss_scaling_and_saved_tensors(component):
 
 def test_two_passes_with_stages_and_a_shelf():
     model = compiled(layers.Dropout(0.1), layers.BatchNormalization())
-    assert not missing(model, micro_batch_size=3, memory_limit=1)
+    assert not missing(model, micro_batch_size=3, memory_limit="1B")
     assert "TwoPasses" in tf_accum.explain(model)
 
 

@@ -19,11 +19,12 @@ from tests.split import coupled, normed
 from tests.split.comparing import Gauge, assert_fits_alike, pair, peak_bytes, slow
 from tests.split.normed import images
 from tests.support import assert_same_weights, mirrored
-from tf_accum import memory
+from tf_accum import host, memory, spool
 from tf_accum.blocks import shelved
 from tf_accum.blocks.shelf import Shelf
+from tf_accum.sizing import meters
 
-pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
+pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning", "ignore:memory_limit=")
 X, Y = images()
 # One of the tensors that the small models keep.
 TENSOR = 17 * 6 * 6 * 3 * 4
@@ -52,7 +53,7 @@ class Disk:
 
 @pytest.fixture
 def disk(monkeypatch, tmp_path):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(spool, "folder_on_disk", lambda: str(tmp_path))
     monkeypatch.setattr(tempfile, "TemporaryFile", made := Disk(tmp_path))
     yield made
     made.assert_clean()
@@ -111,7 +112,7 @@ def test_a_persistent_tape_and_a_gradient_penalty_read_a_file_again(disk):
 
         return coupled.Gan(part(2), part(1), shares_tape=True, penalty=0.5)
 
-    twins = pair(make, memory_limit=1)
+    twins = pair(make, memory_limit="1B")
     assert_fits_alike(twins, Y, Y, batch_size=17, updates=False, tolerance=1e-4)
     assert disk.files
 
@@ -164,7 +165,7 @@ def test_inner_graphs_wait_for_the_start_of_their_step(wrap, disk, monkeypatch):
 
     files_at_start = []
     monkeypatch.setattr(Shelf, "begin", late)
-    twins = pair(lambda: with_own_step(wrap), memory_limit=1)
+    twins = pair(lambda: with_own_step(wrap), memory_limit="1B")
     assert_fits_alike(twins, Y, Y, batch_size=17, epochs=2)
     assert files_at_start == [0, len(disk.files) // 2] != [0, 0]
 
@@ -176,7 +177,7 @@ def test_an_accelerator_moves_tensors_to_the_host_first(available, uses_disk, di
     monkeypatch.setattr(
         psutil, "virtual_memory", lambda: types.SimpleNamespace(available=available)
     )
-    assert_fits_alike(pair(normed.sequential, memory_limit=1), X, Y, batch_size=17)
+    assert_fits_alike(pair(normed.sequential, memory_limit="1B"), X, Y, batch_size=17)
     assert bool(disk.files) == uses_disk
 
 
@@ -208,7 +209,7 @@ def test_a_full_disk_moves_nothing_at_any_point_of_a_step(mode, kind, disk):
         return normed.on_images(normed.Norm(), keras.layers.Dropout(0.3), normed.Norm())
 
     def limited():
-        return pair(make, lambda: kind(0.01, weight_decay=0.5), mode=mode, memory_limit=1)[0]
+        return pair(make, lambda: kind(0.01, weight_decay=0.5), mode=mode, memory_limit="1B")[0]
 
     model = limited()
     model.train_on_batch(X, Y)
@@ -230,7 +231,7 @@ def test_a_full_disk_moves_nothing_at_any_point_of_a_step(mode, kind, disk):
 
 @pytest.mark.slow
 def test_a_full_disk_within_an_inner_function_moves_nothing(disk):
-    model, _ = pair(lambda: with_own_step(in_function), memory_limit=1)
+    model, _ = pair(lambda: with_own_step(in_function), memory_limit="1B")
     model.train_on_batch(Y, Y)
     before, disk.fills_at = state_of(model), 2 * len(disk.files) - 1
     with pytest.raises(OSError, match="No space"):
@@ -243,7 +244,7 @@ def test_a_full_disk_under_one_replica_moves_nothing_on_either(disk):
     def optimizer():
         return OwnSgd(0.1, weight_decay=0.5)
 
-    model, _ = pair(normed.sequential, optimizer, strategy=mirrored(), memory_limit=1)
+    model, _ = pair(normed.sequential, optimizer, strategy=mirrored(), memory_limit="1B")
 
     def state():
         parts = (
@@ -266,7 +267,7 @@ def test_a_trainer_resumes_after_a_full_disk(disk, tmp_path):
         options = dict(checkpoint_dir=tmp_path / folder, checkpoint_every=1, progress=False)
         made = normed.sequential()
         return tf_accum.Trainer(
-            made, "sgd", "mse", data, micro_batch_size=4, memory_limit=1, **options
+            made, "sgd", "mse", data, micro_batch_size=4, memory_limit="1B", **options
         )
 
     (untroubled := trainer("first")).train()
@@ -279,14 +280,49 @@ def test_a_trainer_resumes_after_a_full_disk(disk, tmp_path):
 
 @pytest.mark.parametrize(
     ("given", "count"),
-    [(5, 5), (np.int64(7), 7), (6e9, 6 * 10**9), ("6GiB", 6 << 30), (" 1.5 mb\n", 1_500_000)],
+    [
+        (np.int64(7 << 20), 7 << 20),
+        (6e9, 6 * 10**9),
+        ("1000000000", 10**9),
+        ("5B", 5),
+        ("6GiB", 6 << 30),
+        ("6Gi", 6 << 30),
+        ("6G", 6 * 10**9),
+        ("512m", 512 * 10**6),
+        (".5GB", 5 * 10**8),
+        (" 1.5 mb\n", 1_500_000),
+        ("80%", memory.Percent(80)),
+        ("12.5 %", memory.Percent(12.5)),
+    ],
 )
 def test_amounts(given, count):
-    assert memory.checked_limit(given) == count
+    assert memory.checked_limit(given, bounds_step=True) == count
+
+
+@pytest.mark.parametrize("given", [6, 6.5, "6", 16_000])
+def test_a_small_number_with_no_unit_is_refused_unless_it_can_serve(given):
+    model = keras.Sequential([keras.layers.Dense(1)])
+    with pytest.raises(ValueError, match=f'means {given} bytes. Give its unit, as in "'):
+        tf_accum.accumulate(model, memory_limit=given)
+    with pytest.warns(UserWarning, match="Give its unit") as said:
+        tf_accum.accumulate(model, micro_batch_size=4, memory_limit=given)
+    assert said[0].filename == __file__
+
+
+@pytest.mark.parametrize(("percent", "is_enough"), [("1%", False), slow("100%", True)])
+def test_beside_a_size_a_percentage_is_of_what_is_free(percent, is_enough, disk, monkeypatch):
+    monkeypatch.setattr(host, "free", lambda: (10 * TENSOR, "the host"))
+    monkeypatch.setattr(meters.HostMeter, "_counted", lambda _: None)
+    pair(normed.sequential, mode="eager", memory_limit=percent)[0].train_on_batch(X, Y)
+    assert bool(disk.files) != is_enough
 
 
 @pytest.mark.parametrize(
-    "given", [0, -1, 0.5, np.nan, np.inf, True, [1], "", "6", "6G", "6 iB", "1,5GB", "-1GB", "0GB"]
+    "given",
+    [
+        *(0, -1, 0.5, np.nan, np.inf, True, [1]),
+        *("", "GB", "6 iB", "1,5GB", "-1GB", "0GB", "inf", "0%", "101%", "%", "6 GB free"),
+    ],
 )
 def test_what_is_no_amount_is_refused(given):
     model = keras.Sequential([keras.layers.Dense(1)])

@@ -354,12 +354,24 @@ def test_compiling_again():
     model.optimizer.learning_rate = 0.1 / 16
     fit(model, data, 4)
     model.compile(optimizers.SGD(0.1), "mse")
-    with pytest.warns(tf_accum.InexactWarning, match="compiled with another optimizer"):
-        fit(model, data, 8)
+    fit(model, data, 2)
     assert_same_weights(model, stepped_through(data, [0, 16, 24, 32]))
-    tf_accum.accumulate(model, 2).compile("sgd", "mse")
-    with pytest.warns(tf_accum.InexactWarning, match="compiled with another optimizer"):
-        model.make_train_function()
+
+
+@pytest.mark.parametrize("size", [{"steps": 4}, {"weight_per_update": 8}], ids=str)
+def test_a_windows_size_may_come_before_compile_and_lasts(size):
+    data, model = regression(16), tf_accum.accumulate(mlp(), **size)
+    for _ in range(2):
+        model.compile(optimizers.SGD(0.1), "mse", run_eagerly=True)
+        fit(model, data, 2)
+    assert_same_weights(model, stepped_through(data, [0, 8, 16, 24, 32]))
+
+
+def test_an_optimizer_that_is_wrapped_by_hand_keeps_its_component_through_compile():
+    model = accumulating(mlp())
+    model.compile(tf_accum.AccumulatingOptimizer("sgd", 2, component="GenericUpdate"), "mse")
+    model.optimizer.build(model.weights)
+    assert (model.optimizer.steps, model.optimizer.components[1]) == (4, "GenericUpdate")
 
 
 def test_a_subclass_with_a_fit_of_its_own():
@@ -404,17 +416,16 @@ def test_no_keras_class_changes():
 
 def test_bad_arguments_leave_the_model():
     model = mlp()
-    with pytest.raises(ValueError, match="not compiled"):
-        tf_accum.accumulate(model, 4)
     with pytest.raises(TypeError, match="Keras model"):
         tf_accum.accumulate(None, 4)
-    model.compile(optimizers.SGD(gradient_accumulation_steps=2), "mse")
+    model.compile(optimizers.SGD(), "mse")
     for options, message in [
         ({"steps": -1}, "steps"),
         ({"steps": 4, "leftover": "drop"}, "leftover"),
-        ({"steps": 4}, "gradient_accumulation_steps"),
+        ({"memory_limit": 6}, "means 6 bytes"),
+        *(({flag: "no"}, f"{flag} must be True") for flag in ("noise_scale", "merge_rows")),
     ]:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises((TypeError, ValueError), match=message):
             tf_accum.accumulate(model, **options)
     assert type(model.optimizer) is optimizers.SGD
 

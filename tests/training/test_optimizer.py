@@ -130,7 +130,7 @@ def test_settings_are_the_wrapped_optimizers():
         ("sgd", {"steps": lambda n: 0}, ValueError, r"steps\(0\) must be at least 1"),
         ("sgd", {"weight_per_update": np.nan}, ValueError, "weight_per_update"),
         (object(), {"steps": 2}, TypeError, "Keras 3 optimizer"),
-        (optimizers.SGD(gradient_accumulation_steps=2), {"steps": 2}, ValueError, "twice"),
+        ("sgd", {"steps": 2, "noise_scale": "no"}, TypeError, "noise_scale must be True or False"),
         (AccumulatingOptimizer("sgd", 2), {"steps": 2}, ValueError, "already accumulates"),
     ],
 )

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_accum import flags
 from tf_accum.data import _checks, _images
 from tf_accum.data._inference import class_or_instance_method
 from tf_accum.data.parser import Parser
@@ -49,6 +50,7 @@ class ImageClassificationParser(Parser):
             size = [_checks.integer("size", side, minimum=1) for side in size]
         if channels not in (1, 3, 4):
             raise ValueError(f"`channels` must be 1, 3 or 4, but is {channels!r}.")
+        flags.check(flip=flip)
         self._image_key = image_key
         self._label_key = label_key
         self._size = size

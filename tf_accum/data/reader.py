@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_accum import flags
 from tf_accum.data import _checks, _seeds, _sources
 from tf_accum.data.decoder import Decoder, ExampleDecoder
 from tf_accum.data.parser import Parser
@@ -66,6 +67,7 @@ def read_dataset(
         >>> [batch.numpy().tolist() for batch in batches]
         [[0, 1, 2, 3], [4, 0, 1, 2], [3, 4]]
     """
+    flags.check(is_training=is_training, pad=pad, drop_remainder=drop_remainder)
     batch_size = _checks.integer("batch_size", batch_size, minimum=1)
     shuffle_buffer = _checks.integer("shuffle_buffer", shuffle_buffer, minimum=0)
     seed = _checks.integer("seed", seed, minimum=0)

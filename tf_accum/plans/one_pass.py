@@ -165,6 +165,7 @@ class _Pass:
             scale = own_scale * whole
         elif source.summing:
             own_scale *= tf.maximum(rows, 1) / tf.maximum(self._share.batch_rows, 1)
+        applied = applied._replace(grads=windows.without_strays(applied.grads))
         grads = windows.hooked(applied.grads, own_scale)
         batch = MicroBatch(grads, part.weight, scale, measure=windows.measures)
         norm = tf.constant(0, tf.float64)

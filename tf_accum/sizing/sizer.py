@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum import rows
+from tf_accum.memory import Amount
 from tf_accum.sizing.fits import Fit, Fits, Way
 from tf_accum.sizing.limit import Limit
 from tf_accum.sizing.meters import Cost
@@ -27,7 +28,7 @@ class Sizer:
         version: Grows whenever `fits` changes.
     """
 
-    def __init__(self, owner: Owner, name: str, memory_limit: int | None) -> None:
+    def __init__(self, owner: Owner, name: str, memory_limit: Amount | None) -> None:
         self._owner, self._name = owner, name
         self.trials, self.fits, self.version = Trials(owner, name, memory_limit), Fits(), 0
         self.latest: tuple[Shape, Fit] | None = None

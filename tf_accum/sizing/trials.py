@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_accum.frameworks import models
 from tf_accum.frameworks.keras3.models import STEP_FUNCTIONS
 from tf_accum.internals import graphs
+from tf_accum.memory import Amount
 from tf_accum.overrides import overriding
 from tf_accum.sizing import eager, shapes
 from tf_accum.sizing.fits import Way
@@ -63,7 +64,7 @@ class Trials:
         generation: Grows whenever the step's graphs must be traced anew.
     """
 
-    def __init__(self, owner: Owner, name: str, memory_limit: int | None) -> None:
+    def __init__(self, owner: Owner, name: str, memory_limit: Amount | None) -> None:
         self._owner, self._model, self._name = owner, owner.model, name
         strategy = self._model.distribute_strategy
         # Each worker predicts by itself.

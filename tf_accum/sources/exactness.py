@@ -40,9 +40,6 @@ class Exactness:
             self._told.add(message)
             warnings.warn(f"Not exactly the large batch: {message}", InexactWarning, stacklevel=3)
 
-    def forget(self, message: str) -> None:
-        self._told.discard(message)
-
     def warn_of_rows(self, message: str) -> None:
         """For a cause that the whole batch, split, would not have."""
         self.warn(f"{message} {USE_SPLIT_MODE}")

@@ -100,13 +100,16 @@ class Receiver:
         loss = tf.convert_to_tensor(loss)
         return loss * tf.cast(self._shrunk, loss.dtype)
 
-    def receive(self, grads: Sequence[Gradient], weight: Any, trace: Any) -> None:
+    def receive(
+        self, grads: Sequence[Gradient], weight: Any, trace: Any, needs_update_within: bool = False
+    ) -> None:
         record = self.record
         keys: dict[int, tf.Tensor] = {}
         if self.at_once is None:
             record.scope.require("calls the optimizer")
         if self.flow:
             self.flow.has_applied = True
+            self.flow.looks_back |= needs_update_within
             for i, grad in enumerate(grads):
                 if self.wants_keys and isinstance(grad, tf.IndexedSlices):
                     own = lookups.keys_of(grad, self.flow, record.rows)

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_accum.frameworks.keras3.optimizers import calls_so_far, unwrapped
 from tf_accum.frameworks.models import has_own
 from tf_accum.replicas import per_replica, spans_processes, sum_over_replicas
 from tf_accum.sizing.fits import Way
@@ -87,7 +88,7 @@ class Runner:
         """Changes whenever a batch counts."""
         optimizer = self._model.optimizer
         held = [optimizer.num_accumulated()] if self._accumulation.spans_batches else []
-        return [optimizer.iterations.numpy(), *held]
+        return [calls_so_far(unwrapped(self._accumulation.optimizer)).numpy(), *held]
 
     @property
     def must_stop(self) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 import tqdm
 
-from tf_accum import tracing
+from tf_accum import flags, tracing
 from tf_accum.accumulators import arguments
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import graphs
@@ -112,6 +112,7 @@ class Trainer:
         if not isinstance(model, keras.Model):
             raise TypeError(f"model must be a Keras 3 model, but is a {type(model).__name__}.")
         _check_counts(1, log_every=log_every, checkpoint_every=checkpoint_every, keep=keep)
+        flags.check(progress=progress, jit_compile=jit_compile != "auto" and jit_compile)
         _check_counts(0, backup_workers=backup_workers)
         if evaluate_every is not None:
             _check_counts(1, evaluate_every=evaluate_every)

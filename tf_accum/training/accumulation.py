@@ -10,11 +10,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum import gradients, replicas
+from tf_accum import gradients, memory, replicas
 from tf_accum.accumulators import arguments
 from tf_accum.distribute.parameter_servers import ParameterServers
 from tf_accum.distribute.placement import Contribution, Placement, Replicas
 from tf_accum.frameworks.keras3 import optimizers
+from tf_accum.frameworks.optimizers import norm_of_slices
 from tf_accum.hooks.gradient_hooks import MICRO_BATCH, UPDATE, Hooks
 from tf_accum.hooks.noise_scale import NoiseScale
 from tf_accum.internals import graphs
@@ -23,7 +24,9 @@ from tf_accum.registry.declared import DeclaredState
 from tf_accum.sources.exactness import InexactWarning
 from tf_accum.sources.source import Receiver
 from tf_accum.training.balance import Balance
+from tf_accum.training.optimizer_call import OptimizerCalls
 from tf_accum.training.stage import Stage, forced_stage
+from tf_accum.training.stray_ids import StrayIds
 from tf_accum.training.tokens import Tokens
 from tf_accum.training.unloaded import Unloaded
 from tf_accum.training.window_size import WindowSize
@@ -45,7 +48,7 @@ class Settings:
     noise_scale: bool
     micro_batch_size: int | str | None = None
     merge_rows: bool = False
-    memory_limit: int | None = None
+    memory_limit: memory.Amount | None = None
     trim_padding: bool = False
 
     def __post_init__(self) -> None:
@@ -70,6 +73,7 @@ class Accumulation:
 
     Attributes:
         optimizer: The Keras optimizer.
+        calls: How the user has called it.
         declared: The state that its components have declared.
         tokens: Those in the window, if they fill it in place of its weight.
         must_sum: Whether the user asked for a sum, whatever a model's losses are.
@@ -82,7 +86,7 @@ class Accumulation:
     ) -> None:
         self.name, self.optimizer, self.settings = name, optimizer, settings
         self.placement = _placement_for(strategy)
-        self.hooks = Hooks()
+        self.hooks, self.calls, self.strays = Hooks(), OptimizerCalls(), StrayIds()
         self.declared = DeclaredState()
         self.tokens = Tokens(self.placement, self.declared)
         self.must_sum = settings.reduction == "SUM"
@@ -167,7 +171,11 @@ class Accumulation:
 
     def _start(self, variables: arguments.Variables) -> None:
         self.placement.start(variables, functools.partial(self._window, variables, False))
-        self._overwritten = [i for i, v in enumerate(variables.all) if optimizers.is_overwritten(v)]
+        self._overwritten = [
+            i
+            for i, variable in enumerate(variables.all)
+            if optimizers.is_overwritten_at_once(self.optimizer, variable)
+        ]
         self._variables = variables
         if self.unloaded:
             self.unloaded.load()
@@ -211,6 +219,31 @@ class Accumulation:
     def regulariser_share(self) -> tf.Tensor:
         return self.placement.regulariser_share()
 
+    def without_strays(self, grads: Sequence[Gradient]) -> Sequence[Gradient]:
+        """For a micro-batch. If clipping counts stray ids, they stay until `add`."""
+        return grads if self._clipping_of_strays else self.strays.removed(grads, self._owners)
+
+    @property
+    def _owners(self) -> Sequence[Any]:
+        """The variables whose gradients this is given."""
+        return self.variables.all
+
+    @property
+    def _clipping_of_strays(self) -> tuple[Any, bool] | None:
+        """The limit of a norm that counts stray ids, and whether it is of all gradients."""
+        return norm_of_slices(self.optimizer) if self.keeps_slices else None
+
+    def _without_last_strays(self, own: Contribution, loss_scale: Callable[[], Any]) -> None:
+        if (clipping := self._clipping_of_strays) is None:
+            return
+        batch, (limit, together) = own.batch, clipping
+        grads = batch.grads
+        if replicas.count() == 1:
+            unit = batch.scale * (batch.weight if self.summing else 1)
+            limit = limit * loss_scale() / tf.abs(tf.convert_to_tensor(unit, tf.float64))
+            grads = self.strays.clipped(grads, self._owners, limit, together=together)
+        own.batch = batch._replace(grads=self.strays.removed(grads, self._owners))
+
     def hooked(self, grads: Sequence[Gradient], scale: Any) -> list[Gradient]:
         """Runs the tensor hooks, which see `scale` times each gradient, less any loss scale."""
         self.placement.check_context()
@@ -244,7 +277,7 @@ class Accumulation:
     def contribution(self, batch: MicroBatch, trace: Any) -> Contribution:
         """That of a micro-batch which the user has cut."""
         # Beside a sum, the scale only cancels the weight.
-        grads = self.hooked(batch.grads, 1.0 if self.summing else batch.scale)
+        grads = self.hooked(self.without_strays(batch.grads), 1.0 if self.summing else batch.scale)
         return Contribution(batch._replace(grads=grads, measure=self.measures), trace)
 
     def add(self, own: Contribution, gate: Callable[[Any], Any] = contextlib.nullcontext) -> None:
@@ -259,11 +292,14 @@ class Accumulation:
 
         if self.balance and not self.placement.runs_here:
             self.balance.warn_if_negative([own], "on parameter servers")
+        self._without_last_strays(own, lambda: optimizers.loss_scale(self.optimizer))
         self.placement.submit(own, step)
 
     def flush(self) -> None:
         if self.optimizer.built:
             self.placement.flush(lambda: self._step([]))
+        if tf.executing_eagerly():
+            self.strays.warn()
 
     def discard(self) -> None:
         self.placement.stored.clear()
@@ -334,8 +370,10 @@ class Accumulation:
             # A graph orders this read after all of the update, which the outcome alone is not.
             return [outcome, tf.convert_to_tensor(self.optimizer.iterations)]
 
-        updated = (lambda: outcome == int(Outcome.UPDATED)) if event == UPDATE else None
-        self.hooks.call(event, after, updated)
+        def is_updated() -> tf.Tensor:
+            return (outcome == int(Outcome.UPDATED)) & optimizers.has_just_stepped(self.optimizer)
+
+        self.hooks.call(event, after, is_updated if event == UPDATE else None)
 
     def announce_micro_batch(self, after: tf.Tensor, when: Any) -> None:
         """In a replica: calls the void hooks of a micro-batch that was cut from a batch."""
@@ -349,6 +387,7 @@ class Accumulation:
             return
         options = {
             "optimizer": self.optimizer,
+            "call": functools.partial(self.calls.repeat, self.optimizer),
             "variables": variables.all,
             "reduction": self.settings.reduction,
             "single_batch": not self.spans_batches,

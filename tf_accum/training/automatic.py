@@ -15,6 +15,7 @@ from tf_accum import rows
 from tf_accum.blocks.shelf import Shelf
 from tf_accum.frameworks import models, optimizers
 from tf_accum.internals import graphs
+from tf_accum.memory import Amount
 from tf_accum.sizing import eager
 from tf_accum.sizing.fits import Way
 from tf_accum.sizing.sizer import Sizer
@@ -40,7 +41,7 @@ class Automatic:
     def __init__(
         self,
         model: keras.Model,
-        memory_limit: int | None,
+        memory_limit: Amount | None,
         accumulation: Callable[[], Accumulation | None],
         shelf: Shelf,
         trims: Callable[[str], bool],

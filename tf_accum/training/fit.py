@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_accum import memory
+from tf_accum import flags, memory
 from tf_accum.accumulators import arguments
 from tf_accum.frameworks import kinds
 from tf_accum.registry import Registry, default_registry
@@ -42,19 +42,20 @@ def accumulate(
     is split.
 
     The model is changed in place, and returned. Its optimizer becomes an `AccumulatingOptimizer`
-    around the compiled one. A model that already accumulates keeps its window.
+    around the compiled one, now and after any later `compile`. A model that already accumulates
+    keeps its window.
 
     Args:
-        model: A Keras model. If batches are not split, it must be compiled. One of `tf_keras` keeps
-            its optimizer, and makes an update with each batch.
+        model: A Keras model. One of `tf_keras` keeps its optimizer, and makes an update with each
+            batch.
         steps: The batches in a window, or a function from the number of updates to that.
         micro_batch_size: The most rows that one replica works on at once, in training, validation,
-            `evaluate` and `predict`. It lasts through a later `compile`. "auto" measures a size
-            that fits and is fast, and is the default without `steps` and `weight_per_update`.
-        memory_limit: Bytes, or text such as "6GiB": the most that a step may add to the model and
-            the optimizer on one replica; by default, what is free. Beside a number of rows, it
-            bounds only what is kept for layers such as BatchNormalization. Past it, that goes to
-            the host, and then to temporary files.
+            `evaluate` and `predict`. "auto" measures a size that fits and is fast, and is the
+            default without `steps` and `weight_per_update`.
+        memory_limit: Bytes, or text such as "6GiB", "6G" or "80%" of what is free: the most that a
+            step may add to the model and the optimizer on one replica; by default, what is free.
+            Beside a number of rows, it bounds only what is kept for layers such as
+            BatchNormalization. Past it, that goes to the host, and then to temporary files.
         trim_padding: Sort each batch's rows by length, and cut each micro-batch near its own
             longest. Results are unchanged, but dropout draws other numbers. If a trial shows that
             the model does not ignore its padding, a warning names the cause, and nothing is cut.
@@ -93,10 +94,6 @@ def accumulate(
     if kinds.is_keras2(model):
         _prepare_keras2(model, options.settings(None))
         return model
-    if not options.splits and (not model.compiled or model.optimizer is None):
-        raise ValueError(
-            f"Model {model.name!r} is not compiled with an optimizer. Call model.compile first."
-        )
     if isinstance(model.distribute_strategy, tf.distribute.ParameterServerStrategy):
         raise ValueError(
             "Keras 3's fit does not work under ParameterServerStrategy, with accumulation or "
@@ -150,9 +147,7 @@ class Options:
     ) -> None:
         if not isinstance(registry, Registry | None):
             raise TypeError(f"registry must be a tf_accum.Registry, but is {registry!r}.")
-        for name, flag in (("trim_padding", trim_padding), ("merge_rows", merge_rows)):
-            if not isinstance(flag, bool):
-                raise TypeError(f"{name} must be True or False, but is {flag!r}.")
+        flags.check(trim_padding=trim_padding, merge_rows=merge_rows, noise_scale=noise_scale)
         if steps is None and weight_per_update is None:
             steps, micro_batch_size = 1, AUTO if micro_batch_size is None else micro_batch_size
         self.is_automatic = isinstance(micro_batch_size, str) and micro_batch_size == AUTO
@@ -170,7 +165,7 @@ class Options:
         self._changes: dict[str, Any] = {
             "size": WindowSize(steps, weight_per_update),
             "micro_batch_size": AUTO if self.is_automatic else checked_size(micro_batch_size),
-            "memory_limit": memory.checked_limit(memory_limit),
+            "memory_limit": memory.checked_limit(memory_limit, bounds_step=self.is_automatic),
             "trim_padding": trim_padding,
             "merge_rows": merge_rows,
             "noise_scale": noise_scale,

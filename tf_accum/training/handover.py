@@ -32,6 +32,7 @@ class Handover(Accumulation):
         self._model = model
         # For each replica, the calls of its latest step that have not been made yet.
         self._calls: dict[int, collections.deque[Call]] = {}
+        self._latest_variables: list[Any] = []
         self._intercepting = Shared(self._intercepted)
 
     @property
@@ -50,6 +51,10 @@ class Handover(Accumulation):
     @property
     def _needs_slices(self) -> bool:
         return not self.settings.merge_rows
+
+    @property
+    def _owners(self) -> list[Any]:
+        return self._latest_variables
 
     def hooked(self, grads: Iterable[Gradient], scale: Any) -> list[Gradient]:
         return list(grads)
@@ -82,6 +87,7 @@ class Handover(Accumulation):
             return original(grads_and_vars, *args, **kw)
         pairs = list(grads_and_vars)
         grads, variables = [grad for grad, _ in pairs], [variable for _, variable in pairs]
+        self._latest_variables = variables
         optimizers.build_for(self.optimizer, grads, variables)
         self._calls[replicas.local_index()].append(
             lambda own: original(list(zip(own, variables, strict=True)), *args, **kw)
@@ -103,6 +109,7 @@ class Handover(Accumulation):
                 else:
                     strategy.extended.call_for_each_replica(in_replica)
 
+        self._without_last_strays(own, lambda: 1.0)  # The step has undone any loss scale.
         self.placement.submit(own, step)
 
     def _part_of_sum(self, batch: MicroBatch) -> list[Gradient]:

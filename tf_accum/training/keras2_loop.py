@@ -109,4 +109,6 @@ class Keras2Loop:
         results = list(map(run, batches_from(iterator, keras2.steps_per_execution(model))))
         if not results:
             raise StopIteration
+        if kind == "train" and self.step.accumulation:
+            self.step.accumulation.strays.warn()
         return keras2.joined_predictions(results) if kind == "predict" else results[-1]

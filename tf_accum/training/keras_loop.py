@@ -14,12 +14,6 @@ from tf_accum.training.accumulation import Settings
 from tf_accum.training.fit_callbacks import FitCall
 from tf_accum.training.step import TrainStep
 
-_COMPILED_AGAIN = (
-    "the model has been compiled with another optimizer, and now updates after every micro-batch. "
-    "Call tf_accum.accumulate again, with steps=1 if that is what you want."
-)
-
-
 _STATISTICS = ("gradient_norm", "noise_scale", "suggested_steps")
 
 
@@ -56,7 +50,6 @@ class KerasLoop:
         did_split, step.settings, self._flushes = step.splits, settings, flushes
         step.start_over()
         step.attach()
-        step.exactness.forget(_COMPILED_AGAIN)
         models.retrace(model)
         if did_split or step.splits:
             for kind in ("test", "predict"):
@@ -67,8 +60,7 @@ class KerasLoop:
         with self.step.pending.compiling():
             result = original(*args, **kwargs)
         self.step.start_over()
-        if self.step.splits:
-            self.step.attach()
+        self.step.adopt_optimizer()
         return result
 
     def _fit(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -98,12 +90,10 @@ class KerasLoop:
 
     def _make_train_function(self, original: Any, force: bool = False) -> Any:
         model, step = self._model, self.step
-        if step.splits and step.accumulation is None:
-            step.attach()  # The optimizer was set in some other way than by `compile`.
+        if step.accumulation is None:
+            step.adopt_optimizer()  # The optimizer was set in some other way than by `compile`.
         accumulation = step.accumulation
         if accumulation is None:
-            if step.spans_calls:
-                step.exactness.warn(_COMPILED_AGAIN)
             return self._make_function("train", original, force)
         if model.train_function is not None and not force:
             return original(force)

@@ -1,27 +1,33 @@
 """A Keras optimizer that updates once a window."""
 
-import math
 from collections.abc import Iterable, Mapping
+from operator import methodcaller
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tf_accum import flags
 from tf_accum.accumulators import arguments
 from tf_accum.accumulators.base import unconverted
-from tf_accum.formats import check_version
-from tf_accum.frameworks.keras3.optimizers import loss_scaler, parts_of, strategy_of, unwrapped
+from tf_accum.frameworks.keras3.optimizers import (
+    loss_scaler,
+    parts_of,
+    stepping_parts,
+    strategy_of,
+    unwrapped,
+)
 from tf_accum.hooks.gradient_hooks import HasHooks, Hooks
 from tf_accum.internals import checkpoints
 from tf_accum.registry import Registry, declared, default_registry
-from tf_accum.training import turns
+from tf_accum.training import optimizer_config, turns
 from tf_accum.training.accumulation import Accumulation, Settings
-from tf_accum.training.caller import Caller
+from tf_accum.training.caller import Caller, Form
 from tf_accum.training.keras_window import KerasComponentState, KerasWindow
+from tf_accum.training.optimizer_call import OptimizerCall
 from tf_accum.training.unloaded import Unloaded
 from tf_accum.training.window_size import Steps, WindowSize
-from tf_accum.updates.rules import LazyAdam
-from tf_accum.windows import saving, stored
+from tf_accum.windows import saving
 from tf_accum.windows.window import Gradient, MicroBatch
 
 
@@ -30,8 +36,9 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
     """Wraps a Keras optimizer, and gives it one gradient for each window of micro-batches.
 
     Everything that belongs to an update happens once an update: `iterations`, the schedule,
-    clipping, weight decay, the moving average and loss scaling. Attributes that this class does
-    not define, such as `beta_1`, are read from and set on the wrapped optimizer.
+    clipping, weight decay, the moving average and loss scaling. The rest is the wrapped
+    optimizer's: attributes such as `beta_1`, methods, the entries of `get_config`, and the answer
+    of `isinstance`. An update calls its `apply` or `apply_gradients`, whichever was called here.
 
     Args:
         optimizer: Any Keras optimizer. A LossScaleOptimizer goes inside this one, not outside.
@@ -65,6 +72,7 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         name: str = "accumulating_optimizer",
     ) -> None:
         check_backend()
+        flags.check(noise_scale=noise_scale)
         settings = Settings(
             WindowSize(steps, weight_per_update),
             arguments.reduction(reduction),
@@ -88,10 +96,11 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         self,
         grads: Iterable[Any],
         variables: Iterable[Any] | None = None,
-        *,
+        *args: Any,
         weight: Any = None,
         trace: dict[str, Any] | None = None,
         trainable_variables: Iterable[Any] | None = None,
+        **kwargs: Any,
     ) -> None:
         """Adds one micro-batch, and updates if that fills the window.
 
@@ -102,32 +111,56 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
                 `train_step` of a model given to `accumulate`, the divisor of its compiled loss.
             trace: A dict for the components to fill with what they did.
             trainable_variables: Keras's name for `variables`.
+            *args, **kwargs: For a wrapped optimizer whose own `apply` takes more.
         """
-        by_keyword = trainable_variables is not None
+        form = self._caller.take_form(by_keyword=trainable_variables is not None)
         variables = trainable_variables if variables is None else variables
+        variables = None if variables is None else arguments.listed("variables", variables)
+        self._add(grads, OptimizerCall("apply", variables, args, kwargs), form, weight, trace)
+
+    @unconverted
+    def apply_gradients(
+        self,
+        pairs: Iterable[tuple[Any, Any]] = (),
+        *args: Any,
+        weight: Any = None,
+        grads_and_vars: Iterable[tuple[Any, Any]] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """`apply` for (gradient, variable) pairs, which Keras calls `grads_and_vars`.
+
+        Returns:
+            `iterations`.
+        """
+        pairs = pairs if grads_and_vars is None else grads_and_vars
+        self._caller.note_pairs(pairs)
+        form, pairs = self._caller.take_form(by_keyword=False), list(pairs)
+        call = OptimizerCall("apply_gradients", [variable for _, variable in pairs], args, kwargs)
+        self._add([grad for grad, _ in pairs], call, form, weight, None)
+        return self.iterations
+
+    def _add(self, grads: Any, call: OptimizerCall, form: Form, weight: Any, trace: Any) -> None:
         accumulation = self._accumulation
-        form = self._caller.take_form(by_keyword=by_keyword)
-        grads = self._in_order(grads, variables)
+        if accumulation.calls.is_repeating:
+            # As after `model.optimizer.apply = logged(model.optimizer.apply)`, which has set that
+            # on the wrapped optimizer. What it wraps is the method of that one's class.
+            call.make(accumulation.optimizer, list(grads), call.variables, of_class=True)
+            return
+        call.check(accumulation.optimizer, spans_batches=accumulation.spans_batches)
+        grads = self._in_order(grads, call.variables)
         if weight is not None:
             weight = arguments.real("weight", weight)
         receiver = accumulation.receiver
         if any(grad is None for grad in grads):
             self._check_missing(grads, in_train_step=receiver is not None)
+        accumulation.calls.note(call)
         with turns.taking(accumulation, grads, self._caller.tell):
             if receiver is not None:
-                receiver.receive(grads, weight, trace)
+                receiver.receive(grads, weight, trace, needs_update_within=call.has_tensors)
             else:
                 scaled = loss_scaler(accumulation.optimizer) is not None
                 weighed = self._caller.weigh(weight, form, has_scaler=scaled)
                 accumulation.add(accumulation.contribution(MicroBatch(grads, *weighed), trace))
-
-    @unconverted
-    def apply_gradients(self, pairs: Iterable[tuple[Any, Any]], *, weight: Any = None) -> Any:
-        """`apply` for (gradient, variable) pairs. Returns `iterations`."""
-        self._caller.note_pairs(pairs)
-        pairs = list(pairs)
-        self.apply([grad for grad, _ in pairs], [variable for _, variable in pairs], weight=weight)
-        return self.iterations
 
     @unconverted
     def flush(self) -> None:
@@ -167,7 +200,7 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         accumulation = self._accumulation
         if variables is None:
             return accumulation.variables.gradients(grads)
-        variables = arguments.listed("variables", variables)
+        variables = list(variables)
         return accumulation.build(variables).arrange(grads, variables)
 
     def _check_missing(self, grads: list[Gradient], in_train_step: bool) -> None:
@@ -192,6 +225,13 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
 
     # The rest of a Keras optimizer's interface is the wrapped optimizer's.
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` asks after the real type, and what Keras serializes this as."""
+        if "_accumulation" not in vars(self):
+            return type(self)
+        return optimizer_config.class_of(type(self), self._accumulation)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_self_")) or "_accumulation" not in vars(self):
             raise AttributeError(name)
@@ -203,8 +243,9 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         # Keras saves what it finds here. A file that names the wrapped optimizer needs its parts.
         accumulation = self._accumulation
         parts = [] if accumulation.spans_batches else parts_of(accumulation.optimizer)
+        names = dict.fromkeys([*dir(type(self)), *vars(self), *parts])
         # It also reads every name, and reading "components" would build the op library.
-        return [name for name in (*super().__dir__(), *parts) if name != "components"]
+        return [name for name in names if name != "components"]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or name.startswith("_self_") or hasattr(checkpoints.Trackable, name):
@@ -218,7 +259,8 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
     def _owner_of(self, name: str) -> Any:
         outer = self._accumulation.optimizer
         inner = unwrapped(outer)
-        return inner if name != "built" and hasattr(inner, name) else outer
+        is_outer = name in ("built", "apply", "apply_gradients") or not hasattr(inner, name)
+        return outer if is_outer else inner
 
     @property
     def iterations(self) -> Any:
@@ -243,9 +285,6 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         elif loss_scaler(optimizer) or optimizer.loss_scale_factor:
             loss = receiver.shrink(loss)
         return optimizer.scale_loss(loss)
-
-    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
-        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
 
     def finalize_variable_values(self, var_list: list[Any]) -> None:
         """Applies what is left in the window, then lets the wrapped optimizer finish."""
@@ -281,32 +320,15 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         self.window.before_next_load = load
 
     def get_config(self) -> dict[str, Any]:
-        accumulation = self._accumulation
-        size, component = accumulation.settings.size, accumulation.settings.component
-        return {
-            # The others give the same result, wherever the file is opened.
-            **({"component": component} if component == LazyAdam.__name__ else {}),
-            "format_version": stored.FORMAT_VERSION,
-            "name": self.name,
-            "optimizer": keras.optimizers.serialize(accumulation.optimizer),
-            "steps": 1 if callable(size.steps) else size.steps,
-            "weight_per_update": None if size.weight == math.inf else size.weight,
-            "reduction": accumulation.settings.reduction.lower(),
-            "noise_scale": accumulation.noise is not None,
-            "lacks": "steps" if callable(size.steps) else self._caller.unsaved(),
-        }
+        return optimizer_config.config_of(self._accumulation, self.name, self._caller.unsaved())
 
     @classmethod
-    def from_config(
-        cls, config: Mapping[str, Any], custom_objects: Any = None
-    ) -> "AccumulatingOptimizer":
-        config = dict(config)
-        version = config.pop("format_version", 1)
-        check_version("This optimizer was stored in", version, stored.FORMAT_VERSION)
-        lacks = config.pop("lacks", None)
-        wrapped = keras.optimizers.deserialize(config.pop("optimizer"), custom_objects)
-        optimizer = cls(wrapped, **config)
-        optimizer._caller.lost = lacks
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
+        if isinstance(config, optimizer_config.WrappedConfig):
+            with keras.saving.custom_object_scope(custom_objects or {}):
+                return config.kind.from_config(dict(config))
+        optimizer = cls(**optimizer_config.arguments_in(config, custom_objects))
+        optimizer._caller.lost = config.get("lacks")
         return optimizer
 
     # A checkpoint has the wrapped optimizer's own layout and a "window", so that either kind of
@@ -335,6 +357,12 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         return self._accumulation.optimizer._deferred_dependencies
 
 
+# Keras's base class would answer these itself, and so hide those of the wrapped optimizer's class.
+for _name in dir(keras.optimizers.Optimizer):
+    if not _name.startswith("_") and _name not in vars(AccumulatingOptimizer):
+        setattr(AccumulatingOptimizer, _name, property(methodcaller("__getattr__", _name)))
+
+
 def accumulation_of(optimizer: AccumulatingOptimizer) -> Accumulation:
     """For the rest of this package. A property would make it part of the public interface."""
     return optimizer._accumulation
@@ -358,13 +386,7 @@ def _checked(optimizer: Any) -> Any:
         optimizer = keras.optimizers.get(optimizer)
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise TypeError(f"optimizer must be a Keras 3 optimizer, but is {optimizer!r}.")
-    inner = optimizer if isinstance(optimizer, AccumulatingOptimizer) else unwrapped(optimizer)
-    for part in (inner, *getattr(inner, "optimizers", [])):
-        if isinstance(part, AccumulatingOptimizer):
-            raise ValueError("This optimizer already accumulates. Wrap the Keras optimizer once.")
-        if part.gradient_accumulation_steps:
-            raise ValueError(
-                f"{part.name} has gradient_accumulation_steps={part.gradient_accumulation_steps}, "
-                "which would accumulate twice. Remove it, and give that number as steps."
-            )
+    parts = optimizer, unwrapped(optimizer), *stepping_parts(optimizer)
+    if any(isinstance(part, AccumulatingOptimizer) for part in parts):
+        raise ValueError("This optimizer already accumulates. Wrap the Keras optimizer once.")
     return optimizer

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_accum import replicas, rows, tracing
+from tf_accum import memory, replicas, rows, tracing
 from tf_accum.blocks.shelf import Shelf
 from tf_accum.blocks.splitter import Splitter
 from tf_accum.frameworks import models
@@ -25,6 +25,7 @@ from tf_accum.registry import ComponentSpec, default_registry
 from tf_accum.registry.declared import DeclaredState
 from tf_accum.rowwise.marks import Cause
 from tf_accum.sizing.fits import Way
+from tf_accum.sizing.meters import meter_for
 from tf_accum.sources import survey
 from tf_accum.sources.exactness import Exactness
 from tf_accum.sources.losses import LossWatcher, reduction_of
@@ -65,6 +66,7 @@ class TrainStep:
         self._eager_survey: Survey | None = None
         self._latest_splitter: Splitter | None = None
         self._shelf = Shelf()
+        self._free: int | None = None
         override(model, "train_step", self._train)
         override(model, "test_step", self._test)
         override(model, "predict_step", self._predict)
@@ -127,6 +129,8 @@ class TrainStep:
         self, name: str, step: Method, data: Any, to: Accumulation | None, splitter: Splitter | None
     ) -> Gathered:
         data, most, cut = rows.as_tensors(data), None, False
+        if to is not None:
+            to.strays.is_compiled = self._compiles(step)
         if splitter:
             most, size = rows.most_known(data), splitter.size
             cut = size != rows.ALL and (callable(size) or most is None or most > size)
@@ -183,8 +187,18 @@ class TrainStep:
             return self.automatic.way_of(name)
         size = self.settings.micro_batch_size
         # Several threads may predict at once, and a shelf serves one step.
-        shelf = self.settings.memory_limit if name == TRAIN else None
+        shelf = self._limit_in_bytes() if name == TRAIN else None
         return Way(size, shelf) if isinstance(size, int) else None
+
+    def _limit_in_bytes(self) -> int | None:
+        """Beside a fixed size, a percentage is of what is free at the first step."""
+        limit = self.settings.memory_limit
+        if not isinstance(limit, memory.Percent):
+            return limit
+        if self._free is None:
+            with tf.init_scope():
+                self._free, _ = meter_for(self.model.distribute_strategy).free()
+        return memory.in_bytes(limit, self._free)
 
     def _size(self, name: str, way: Way) -> Any:
         return self.automatic.size_of(name, way) if self.automatic else way.size
@@ -224,7 +238,7 @@ class TrainStep:
 
     def start_over(self) -> None:
         """Forgets how batches have run."""
-        self.choices, self.automatic = {}, None
+        self.choices, self.automatic, self._free = {}, None, None
         self.padding = Padding(self.model, self.settings)
         if self.settings.micro_batch_size == rows.AUTO:
             limit = self.settings.memory_limit
@@ -293,6 +307,17 @@ class TrainStep:
             return accumulation_of(optimizer)
         return None
 
+    def adopt_optimizer(self) -> None:
+        """After a `compile`. One that was wrapped by hand keeps its choice of components."""
+        optimizer = getattr(self.model, "optimizer", None)
+        if self.accumulation is None and isinstance(optimizer, AccumulatingOptimizer):
+            own = accumulation_of(optimizer).settings
+            if own.component or own.registry is not default_registry:
+                self.settings = dataclasses.replace(
+                    self.settings, component=own.component, registry=own.registry
+                )
+        self.attach()
+
     def attach(self) -> None:
         """Makes the compiled optimizer, if there is one, accumulate as `settings` say."""
         model, self._eager_survey = self.model, None
@@ -329,6 +354,8 @@ class TrainStep:
         """Reports what a graph could only record."""
         # Reading the count raises what XLA could not.
         held = self.pending.count() if self.accumulation else 0
+        if self.accumulation:
+            self.accumulation.strays.warn()
         self.exactness.check_proportions(window_is_empty=held == 0)
 
 
@@ -338,7 +365,7 @@ def accumulating(optimizer: Any) -> AccumulatingOptimizer:
         return optimizer
     scaler = loss_scaler(optimizer)
     if scaler is None or not isinstance(scaler.inner_optimizer, AccumulatingOptimizer):
-        return AccumulatingOptimizer(optimizer, 1)
+        return AccumulatingOptimizer(optimizer, 1, name=getattr(optimizer, "name", "optimizer"))
     # Under mixed_float16, `compile` has put the scaler outside, where it sees single micro-batches.
     accumulation_of(scaler.inner_optimizer).scale_losses_as(scaler)
     return scaler.inner_optimizer

@@ -57,6 +57,8 @@ class Fused(AcrossReplicas):
         for part in (wrapper, optimizer):
             if replaced := optimizers.replaced_methods(part):
                 return f"the optimizer's {replaced[0]} has been replaced"
+        if optimizers.accumulates(optimizer):
+            return "the optimizer has gradient_accumulation_steps"
         if spec.options["window_component"] != "NativeAccumulator":
             return "it needs NativeAccumulator's window"
         strategy = spec.options["strategy"]

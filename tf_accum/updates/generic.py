@@ -29,6 +29,7 @@ class Update(Builtin):
         self, spec: ComponentSpec, variables: VariableStore, workspace: Workspace
     ) -> None:
         self.optimizer = spec.options["optimizer"]
+        self._call = spec.options.get("call", self.optimizer.apply)
         self.mean = spec.options["reduction"] == "MEAN"
         self.unmerged = spec.options.get("unmerged", False)
         self._single_batch = spec.options.get("single_batch", False)
@@ -108,13 +109,19 @@ class Update(Builtin):
         if not self.passes_window(step):
             doubts.find(step.batches, held, len(self.variables))
         return keras_update.apply(
-            self.optimizer, self.variables, grads, doubts, measure=step.measure, strategy=strategy
+            self.optimizer,
+            self._call,
+            self.variables,
+            grads,
+            doubts,
+            measure=step.measure,
+            strategy=strategy,
         )
 
 
 @register
 class GenericUpdate(Update):
-    """Takes the window and calls the optimizer's own `apply`."""
+    """Takes the window and calls the optimizer itself."""
 
     def objection(self, spec: ComponentSpec) -> str | None:
         return "it serves one replica" if spec.options.get("strategy") else None

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_accum import gradients, replicas
 from tf_accum.frameworks.keras3 import optimizers
-from tf_accum.frameworks.keras3.optimizers import is_overwritten, loss_scale, loss_scaler, unwrapped
+from tf_accum.frameworks.keras3.optimizers import loss_scale, loss_scaler, unwrapped
 from tf_accum.updates.step import Outcome
 from tf_accum.windows.window import Gradient, Kind, MicroBatch
 
@@ -43,6 +43,7 @@ def forms(*seen: Sequence[Kind]) -> list[Kind]:
 
 def apply(
     optimizer: Any,
+    call: Callable[[list[Any], list[Any]], Any],
     variables: Sequence[Any],
     grads: Sequence[Any],
     doubts: Doubts,
@@ -52,14 +53,14 @@ def apply(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Makes one update. Returns its outcome, and its gradient's squared norm if measured.
 
+    `call(grads, variables)` calls the optimizer as the user did.
     Under a strategy, call this across replicas, with gradients that are the same on each.
     """
     first: Sequence[Gradient] = replicas.part_for(strategy, grads, 0)
     scale = loss_scale(optimizer)
     norm = gradients.squared_norm([gradients.distinct_rows(g) for g in first if measure]) / scale**2
     scaler = loss_scaler(optimizer)
-    inner = unwrapped(optimizer)
-    parts = getattr(inner, "optimizers", [inner])
+    inner, parts = unwrapped(optimizer), optimizers.stepping_parts(optimizer)
     chosen = range(len(variables))
     if tf.executing_eagerly() and parts == [inner] and len(doubts) < len(variables):
         chosen = [i for i in chosen if i not in doubts]  # type: ignore[assignment]
@@ -68,7 +69,7 @@ def apply(
 
     def update(method: Callable[[list[Any], list[Any]], Any]) -> tf.Tensor:
         def in_replica(own: Sequence[Any]) -> None:
-            given = [_given(variables[i], own[i]) for i in chosen]
+            given = [_given(optimizer, variables[i], own[i]) for i in chosen]
             method(given, [variables[i] for i in chosen])
 
         with contextlib.ExitStack() as stack:
@@ -89,11 +90,18 @@ def apply(
         return tf.constant(int(Outcome.SKIPPED), tf.int64)
 
     if scaler is None:
-        return update(optimizer.apply), norm
+        return update(call), norm
+    if optimizers.has_own_apply(scaler):
+        # Its own code decides whether to skip, and its count of steps says what it has decided.
+        before = optimizers.calls_so_far(inner)
+        updated = update(call)
+        is_skipped = optimizers.calls_so_far(inner) == before
+        return tf.where(is_skipped, tf.constant(int(Outcome.SKIPPED), tf.int64), updated), norm
     apply_finite = functools.partial(optimizers.apply_finite, scaler)
     return tf.cond(gradients.all_finite(first), lambda: update(apply_finite), skip), norm
 
 
-def _given(variable: Any, grad: Gradient) -> Gradient:
+def _given(optimizer: Any, variable: Any, grad: Gradient) -> Gradient:
     # Each micro-batch has already overwritten it.
-    return tf.convert_to_tensor(variable) if is_overwritten(variable) else grad
+    is_overwritten = optimizers.is_overwritten_at_once(optimizer, variable)
+    return tf.convert_to_tensor(variable) if is_overwritten else grad

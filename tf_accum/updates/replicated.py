@@ -64,7 +64,7 @@ class AcrossReplicas(Update):
 
 @register
 class ReplicatedUpdate(AcrossReplicas):
-    """All-reduces, and calls the optimizer's own `apply`."""
+    """All-reduces, and calls the optimizer itself."""
 
     def objection(self, spec: ComponentSpec) -> str | None:
         return None if spec.options.get("strategy") else "there is no distribution strategy"

@@ -23,6 +23,11 @@ def clips_on_each_replica(optimizer: Any) -> bool:
     return False
 
 
+def norm_of_slices(optimizer: Any) -> tuple[Any, bool] | None:
+    limits = (getattr(optimizer, name, None) for name in ("clipnorm", "global_clipnorm"))
+    return next((each for each in zip(limits, (False, True), strict=True) if each[0]), None)
+
+
 def build_for(optimizer: Any, grads: Sequence[Any], variables: Sequence[Any]) -> None:
     """Makes the state that `apply_gradients` would, unless that is a method of the user's."""
     if isinstance(optimizer, tf_keras.mixed_precision.LossScaleOptimizer):

@@ -9,10 +9,12 @@ import keras
 import tensorflow as tf
 from keras.src.saving import keras_saveable
 
+from tf_accum.frameworks import kinds
 from tf_accum.overrides import overriding
 
 _STOCK_DECAY = keras.optimizers.Optimizer._apply_weight_decay
 _NO_CLIPPING = ("none", 0.0)
+_WAYS_IN = "apply_gradients", "apply", "check_finite"
 
 
 class Saveable(keras_saveable.KerasSaveable):
@@ -61,7 +63,41 @@ def variables_of(optimizer: Any) -> list[Any]:
 
 def clips_on_each_replica(optimizer: Any) -> bool:
     """Whether it clips gradients, and does so before it adds up those of the replicas."""
-    return clips(optimizer)
+    return clips(optimizer) and not accumulates(optimizer)
+
+
+def accumulates(optimizer: Any) -> bool:
+    """Whether it has `gradient_accumulation_steps`, and so a window of its own."""
+    return any(part.gradient_accumulation_steps for part in stepping_parts(optimizer))
+
+
+def has_just_stepped(optimizer: Any) -> Any:
+    """Whether its latest call has moved weights, and not only added to its own accumulators."""
+    if not accumulates(optimizer):
+        return True
+    return tf.reduce_any(
+        [
+            calls_so_far(part) % (part.gradient_accumulation_steps or 1) == 0
+            for part in stepping_parts(optimizer)
+        ]
+    )
+
+
+def calls_so_far(optimizer: Any) -> tf.Tensor:
+    """Its `iterations`, but with the calls that only added to its own accumulators."""
+    return tf.convert_to_tensor(optimizer._iterations)
+
+
+def stepping_parts(optimizer: Any) -> list[Any]:
+    """The optimizers that move the weights: those within a loss scaler and a MultiOptimizer."""
+    inner = unwrapped(optimizer)
+    return list(getattr(inner, "optimizers", [inner]))
+
+
+def has_own_apply(optimizer: Any) -> bool:
+    """Whether a subclass or the instance replaces a method that gradients pass on their way in."""
+    methods = (getattr(optimizer, name, None) for name in _WAYS_IN)
+    return not all(kinds.is_stock(method) for method in methods if method is not None)
 
 
 def clips(optimizer: Any) -> bool:
@@ -85,6 +121,15 @@ def _unclipped(grads: Sequence[Any]) -> list[Any]:
 def clipping(optimizer: Any) -> tuple[str, Any]:
     """How it would clip now: by "norm", "global_norm", "value" or "none"; and the limit."""
     return _NO_CLIPPING if optimizer._clip_gradients is _unclipped else _own_clipping(optimizer)
+
+
+def norm_of_slices(optimizer: Any) -> tuple[Any, bool] | None:
+    """The limit of a clipping that counts each slice of a sparse gradient, whatever its id.
+
+    Beside it, whether the norm is of all gradients together. Here that one adds up slices first.
+    """
+    kind, limit = _own_clipping(unwrapped(optimizer))
+    return (limit, False) if kind == "norm" and not accumulates(optimizer) else None
 
 
 def _own_clipping(optimizer: Any) -> tuple[str, Any]:
@@ -117,6 +162,11 @@ def parts_of(optimizer: Any) -> dict[str, Any]:
 def is_overwritten(variable: Any) -> bool:
     """Whether the variable's gradient is its next value, as with the scales of float8 layers."""
     return bool(getattr(variable, "overwrite_with_gradient", False))
+
+
+def is_overwritten_at_once(optimizer: Any, variable: Any) -> bool:
+    """Keras's own accumulation overwrites such a variable only when it steps."""
+    return is_overwritten(variable) and not accumulates(optimizer)
 
 
 def built_variables(optimizer: Any) -> list[Any]:
