@@ -9,6 +9,8 @@ BENCHMARKS ?= accumulators updates fit split auto two_towers stages stage_errors
 CC_SOURCES = $(shell find cc benchmarks tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
+# pip compiles none of the many modules that are never imported, and Python keeps the others.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo library test split faults ecosystem stress installs slow matrix bazel bench gpu-check lint format
 
@@ -17,7 +19,7 @@ demo: library
 
 $(VENV)/.installed: pyproject.toml setup.py
 	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
-	"$(BIN)/python" -m pip install --quiet --editable '.[demo,dev]'
+	"$(BIN)/python" -m pip install --quiet --no-compile --editable '.[demo,dev]'
 	touch "$@"
 
 library: $(VENV)/.installed
@@ -31,13 +33,16 @@ split: library
 	TF_CPU_ALLOCATOR_USE_BFC=true $(PYTEST) --numprocesses=2 --dist=worksteal -m slow \
 		tests/split tests/sizing $(ARGS)
 
+# Tests that share a cluster are in one group.
 faults: library
-	$(PYTEST) -m slow tests/distributed $(ARGS)
+	$(PYTEST) --numprocesses=2 --dist=loadgroup -m slow tests/distributed tests/training \
+		tests/test_cli.py::test_the_demos_cluster_listens_only_in_a_network_of_its_own $(ARGS)
 
 # The other packages are pinned, and are kept out of $(VENV) to show that none is needed.
 $(ECOSYSTEM)/.installed: pyproject.toml setup.py tests/ecosystem/requirements.txt
 	test -x "$(ECOSYSTEM)/bin/python" || $(PYTHON) -m venv "$(ECOSYSTEM)"
-	"$(ECOSYSTEM)/bin/python" -m pip install --quiet --editable . -r tests/ecosystem/requirements.txt
+	"$(ECOSYSTEM)/bin/python" -m pip install --quiet --no-compile --editable . \
+		-r tests/ecosystem/requirements.txt
 	touch "$@"
 
 ecosystem: $(ECOSYSTEM)/.installed
@@ -54,7 +59,7 @@ installs: $(VENV)/.installed
 
 slow: library
 	$(PYTEST) -m slow --ignore=tests/distributed --ignore=tests/stress --ignore=tests/split \
-		--ignore=tests/sizing --ignore=tests/native/test_install.py $(ARGS)
+		--ignore=tests/sizing --ignore=tests/training --ignore=tests/native/test_install.py $(ARGS)
 
 matrix:
 	.ci/matrix $(ARGS)

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -8,6 +9,9 @@ import hypothesis
 import pytest
 import tensorflow as tf
 
+from tests import autotuning
+
+autotuning.switch_off()
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, print_blob=True
 )
@@ -21,9 +25,25 @@ tf.config.set_logical_device_configuration(
 @pytest.fixture(autouse=True, scope="module")
 def short_collections():
     """TensorFlow keeps so much of each file's graphs that one collection would take seconds."""
+    gc.freeze()
     yield
     gc.collect()
-    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def autotuned(request):
+    """For the input pipeline, and for stored iterators, whose steps depend on the autotuning."""
+    is_wanted = request.node.get_closest_marker("autotuned") or request.path.parent.name == "data"
+    with autotuning.switched_on() if is_wanted else contextlib.nullcontext():
+        yield is_wanted
+
+
+@pytest.fixture(autouse=True)
+def short_lived_iterators(autotuned):
+    """A young one is quick to free."""
+    yield
+    if autotuned:
+        gc.collect()
 
 
 @pytest.fixture(params=["NativeAccumulator", "PortableAccumulator"])

@@ -6,9 +6,10 @@ import runpy
 import pytest
 
 import tf_accum
-from tests.support import ROOT, run_python
+from tests.forks import run_forked
+from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CHANGELOG.md"]
 _OPTIONAL = re.compile(r"(?m)^(import|from) (keras_hub|keras_rs|tf_keras)\b")
 
 
@@ -32,6 +33,6 @@ def run(path, folder, monkeypatch):
     script = folder / "program.py"
     script.write_text(code_of(path))
     if "MirroredStrategy()" in script.read_text():
-        run_python(script)  # Its collectives would clash with those of the tests' own strategy.
+        run_forked(script)  # Its collectives would clash with those of the tests' own strategy.
     else:
         runpy.run_path(str(script), run_name="__main__")

@@ -2,10 +2,14 @@
 
 import re
 
+import pytest
+
 import tf_accum
 from tests import programs
 from tests.programs import PAGES
 from tests.support import ROOT
+
+pytestmark = pytest.mark.autotuned
 
 
 def prose_of(page):

@@ -11,7 +11,8 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
-from tests.support import dense, run_python, slices
+from tests.forks import run_forked
+from tests.support import dense, slices
 from tf_accum.internals.graphs import ShardedVariable
 
 pytestmark = pytest.mark.usefixtures("on_each_device")
@@ -245,7 +246,7 @@ except KeyboardInterrupt:
     accumulator.apply_grad(3.0)
     print(float(accumulator.take_grad(2, timeout=5)))
 """
-    assert run_python("-c", script).stdout.strip() == "2.0"
+    assert run_forked("-c", script).strip() == "2.0"
 
 
 def test_a_variable_that_is_listed_twice_is_refused():

@@ -7,9 +7,10 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
-from tests.support import dense, run_python, slices
+from tests.forks import run_forked
+from tests.support import dense, slices
 from tf_accum import native
-from tf_accum.components.window import MicroBatch
+from tf_accum.components import MicroBatch
 from tf_accum.windows import gpu_check
 from tf_accum.windows.native import NativeWindow
 
@@ -69,8 +70,8 @@ with warnings.catch_warnings(record=True) as caught:
         optimizer.apply([tf.constant(1.0)], [variable])
 print(*optimizer.components, float(variable), sum("no-such" in str(w.message) for w in caught))
 """
-    done = run_python("-c", script, CXX="no-such", TF_ACCUM_CACHE_DIR=tmp_path, TF_ACCUM_LIBRARY="")
-    assert done.stdout.split() == ["PortableAccumulator", "GenericUpdate", "0.5", "1"]
+    said = run_forked("-c", script, CXX="no-such", TF_ACCUM_CACHE_DIR=tmp_path, TF_ACCUM_LIBRARY="")
+    assert said.split() == ["PortableAccumulator", "GenericUpdate", "0.5", "1"]
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support import run_python
+from tests.forks import run_forked
 from tf_accum.data import ExampleDecoder, Parser, read_dataset
 
 DECODER = ExampleDecoder({"id": tf.io.FixedLenFeature([], tf.int64)})
@@ -244,7 +244,7 @@ def read_a_file_that_opens_only_once(path):
 
 def test_file_that_disappears_while_it_is_opened(write_records):
     code = f"import sys, {__name__} as module; module.read_a_file_that_opens_only_once(sys.argv[1])"
-    run_python("-c", code, write_records("fleeting", range(3)), timeout=120)
+    run_forked("-c", code, write_records("fleeting", range(3)), timeout=120)
 
 
 @pytest.mark.parametrize("good", [0, 991, 992, 1024, 3000])

@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_accum
+from tests import autotuning
 from tests.support import fit, mlp, regression, sentences, tagger, weights_of
 from tf_accum.internals import graphs
 
@@ -437,4 +438,5 @@ def killed(folder, victim):
 
 
 if __name__ == "__main__":
+    autotuning.switch_off()
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_accum
+from tests import autotuning
 from tests.support import mlp, regression, sentences, tagger, weights_of
 
 LOSS = "sparse_categorical_crossentropy"
@@ -252,4 +253,5 @@ def large_batches(groups):
 
 
 if __name__ == "__main__":
+    autotuning.switch_off()
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_accum
+from tests import autotuning
 from tests.distributed.jobs import coordinator_strategy
 from tf_accum.overrides import override
 from tf_accum.trainer import coordinator
@@ -182,4 +183,5 @@ def run(strategy, folder, trips=False, calls_of=None, batches=BATCHES, **options
 
 
 if __name__ == "__main__":
+    autotuning.switch_off()
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 import tf_accum
 from tests.distributed import jobs
+from tests.forks import ForkedCluster
 from tests.support import ROOT, assert_same_weights, fit, mlp
 from tf_accum.cli.local_cluster import LocalCluster
 from tf_accum.trainer.coordinator import check_options
@@ -32,15 +33,15 @@ def finished(process, folder, task):
 
 
 def run_workers(folder, name, *arguments):
-    with LocalCluster(worker=2) as cluster:
+    with ForkedCluster(worker=2) as cluster:
         workers = cluster.start_all(JOBS, name, str(folder), *arguments)
         return [finished(worker, folder, f"worker-{i}") for i, worker in enumerate(workers)]
 
 
 @contextlib.contextmanager
-def coordinated(folder, name, *arguments, worker, ps, **options):
+def coordinated(folder, name, *arguments, worker, ps, kind=ForkedCluster, **options):
     """Gives a running cluster of workers and parameter servers, and its chief."""
-    with LocalCluster(chief=1, worker=worker, ps=ps) as cluster:
+    with kind(chief=1, worker=worker, ps=ps) as cluster:
         for role, count in (("worker", worker), ("ps", ps)):
             for index in range(count):
                 cluster.start(role, index)
@@ -203,8 +204,10 @@ def test_a_lost_parameter_server_is_named_and_a_restart_resumes(tmp_path):
     job = "coordinator", "0", "1", "2"
     with (
         open(tmp_path / "errors", "w") as errors,
-        coordinated(tmp_path, *job, worker=1, ps=2, stderr=errors) as (cluster, chief),
+        # They are no forks, because the chief must also get through Python's shutdown.
+        coordinated(tmp_path, *job, worker=1, ps=2, kind=LocalCluster, stderr=errors) as running,
     ):
+        cluster, chief = running
         with paused(chief, tmp_path, 2):
             cluster.kill("ps", 1)
         assert chief.wait(240) != 0
@@ -219,7 +222,10 @@ def test_a_lost_parameter_server_is_named_and_a_restart_resumes(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("lacking", ["worker", "ps"])
 def test_a_process_without_the_library_is_named(tmp_path, lacking):
-    with LocalCluster(chief=1, worker=1, ps=1) as cluster, open(tmp_path / "errors", "w") as errors:
+    with (
+        ForkedCluster(chief=1, worker=1, ps=1) as cluster,
+        open(tmp_path / "errors", "w") as errors,
+    ):
         for role in ("worker", "ps"):
             cluster.start(role, 0, *([JOBS, "without_library"] if role == lacking else []))
         chief = cluster.start("chief", 0, JOBS, "coordinator", str(tmp_path), stderr=errors)

@@ -19,7 +19,7 @@ OTHERS = ["two_passes", "norm_without_rows", "saving", "alone", "collectives", "
 ON_FOUR_REPLICAS = ["arrays", "automatic", "shards", "resumable"]
 # Only so that a hang ends.
 PATIENCE = 900
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(2 * PATIENCE)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(2 * PATIENCE), pytest.mark.xdist_group("fit")]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -8,7 +8,7 @@ import pytest
 from tests.distributed import pauses
 from tests.distributed.pause_jobs import STEPS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pauses")]
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.forks import run_forked
 from tests.ops import reference
 from tests.ops.harness import FLOATS, Accumulator
-from tests.support import run_python
 from tf_accum.native import raw_ops
 
 
@@ -53,7 +53,7 @@ def test_each_thread_count_gives_the_same_bits(usual, threads):
         "from tests.ops.test_determinism import digest\n"
         "with tf.device('CPU:0'): print(digest().hex())"
     )
-    assert run_python("-c", code).stdout.strip() == usual.hex()
+    assert run_forked("-c", code).strip() == usual.hex()
 
 
 def test_an_unknown_instruction_set_is_refused():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests import autotuning
 from tests.distributed.jobs import coordinator_strategy
 from tests.support import assert_same_weights, mlp, regression
 from tests.training.runs import at_call, batches, bits, start
@@ -82,5 +83,6 @@ def servers(folder):
 
 
 if __name__ == "__main__":
+    autotuning.switch_off()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     globals()[sys.argv[1]](Path(sys.argv[2]))

@@ -18,7 +18,7 @@ from tf_accum.trainer.bundle import Bundle, Damaged
 from tf_accum.trainer.files import Files
 from tf_accum.trainer.optimizer_kind import guess_kind, kind_of
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.autotuned, pytest.mark.filterwarnings("error::UserWarning")]
 O = keras.optimizers  # noqa: E741
 DATA = ".data-00000-of-00001"
 FILES = [".index", DATA, ".input-0.index", f".input-0{DATA}"]

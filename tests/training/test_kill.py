@@ -1,10 +1,9 @@
 import signal
-import subprocess
-import sys
 
 import numpy as np
 
-from tests.support import ENVIRONMENT, run_python
+from tests.forks import run_forked
+from tests.support import run_python
 
 SCRIPT = ["-m", "tests.training.killable"]
 
@@ -13,12 +12,10 @@ def test_sigkill_at_any_moment_gives_the_same_bits(tmp_path):
     whole, killed, starts = tmp_path / "whole", tmp_path / "killed", []
     whole.mkdir()
     killed.mkdir()
-    run_python(*SCRIPT, whole, "never", 0)
+    run_forked(*SCRIPT, whole, "never", 0)
     for moment, number in [("micro-batch", 8), ("between files", 2), ("before the pointer", 3)]:
-        command = [sys.executable, *SCRIPT, str(killed), moment, str(number)]
-        done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=280)
-        assert done.returncode == -signal.SIGKILL, done.stderr[-3000:]
-        starts.append(done.stdout.strip())
+        starts.append(run_forked(*SCRIPT, killed, moment, number, status=-signal.SIGKILL).strip())
+    # The last has another hash seed, as a real restart has.
     starts.append(run_python(*SCRIPT, killed, "never", 0).stdout.strip())
     # Each restart is in mid-window: the updates made, and the micro-batches held.
     assert starts == ["0 0", "1 2", "2 1", "3 3"]

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from tests.support import ENVIRONMENT, ROOT
+from tests.forks import ForkedCluster
+from tests.support import ENVIRONMENT
 from tests.training.runs import at_call, batches, bits, checkpoints_in, contents, start, undisturbed
-from tf_accum.cli.local_cluster import LocalCluster
 from tf_accum.trainer import choice, lock
 
 JOBS = "tests.training.folder_jobs"
@@ -112,9 +112,8 @@ def test_a_run_in_another_process_holds_the_folder_until_it_is_killed(tmp_path):
 
 
 @pytest.mark.slow
-def test_workers_agree_on_the_checkpoint_a_refusal_ctrl_c_and_nan(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    with LocalCluster(worker=2) as cluster:
+def test_workers_agree_on_the_checkpoint_a_refusal_ctrl_c_and_nan(tmp_path):
+    with ForkedCluster(worker=2) as cluster:
         assert [each.wait(280) for each in cluster.start_all(JOBS, "workers", str(tmp_path))] == [
             0,
             0,
@@ -123,11 +122,8 @@ def test_workers_agree_on_the_checkpoint_a_refusal_ctrl_c_and_nan(tmp_path, monk
 
 
 @pytest.mark.slow
-def test_parameter_servers_go_on_after_ctrl_c_and_resume_from_a_folder_with_brackets(
-    tmp_path, monkeypatch
-):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    with LocalCluster(chief=1, worker=1, ps=2) as cluster:
+def test_parameter_servers_go_on_after_ctrl_c_and_resume_from_a_folder_with_brackets(tmp_path):
+    with ForkedCluster(chief=1, worker=1, ps=2) as cluster:
         for role, index in ("worker", 0), ("ps", 0), ("ps", 1):
             cluster.start(role, index)
         assert cluster.start("chief", 0, JOBS, "servers", str(tmp_path / "run[1]")).wait(280) == 0

@@ -8,11 +8,13 @@ import shutil
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import tf_accum
 from tests.support import ROOT, assert_same_weights
 
+pytestmark = pytest.mark.autotuned
 ROWS = 512
 
 

@@ -9,6 +9,8 @@ import tensorflow as tf
 import tf_accum
 from tests.support import assert_same_weights, fit, mirrored, mlp, regression, sentences, tagger
 
+pytestmark = pytest.mark.autotuned
+
 
 def batches(data=None):
     return tf.data.Dataset.from_tensor_slices(data or regression(45)).batch(4)
