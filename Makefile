@@ -6,6 +6,7 @@ PYTEST := "$(BIN)/python" -m pytest
 ECOSYSTEM ?= .venv-ecosystem
 BENCHMARKS ?= accumulators updates fit split auto two_towers stages stage_errors saved_tensors \
 	input_pipeline distributed scaling
+DEMO_CLUSTER := tests/test_cli.py::test_the_demos_cluster_listens_only_in_a_network_of_its_own
 CC_SOURCES = $(shell find cc benchmarks tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
@@ -36,7 +37,7 @@ split: library
 # Tests that share a cluster are in one group.
 faults: library
 	$(PYTEST) --numprocesses=2 --dist=loadgroup -m slow tests/distributed tests/training \
-		tests/test_cli.py::test_the_demos_cluster_listens_only_in_a_network_of_its_own $(ARGS)
+		$(DEMO_CLUSTER) $(ARGS)
 
 # The other packages are pinned, and are kept out of $(VENV) to show that none is needed.
 $(ECOSYSTEM)/.installed: pyproject.toml setup.py tests/ecosystem/requirements.txt
@@ -59,7 +60,8 @@ installs: $(VENV)/.installed
 
 slow: library
 	$(PYTEST) -m slow --ignore=tests/distributed --ignore=tests/stress --ignore=tests/split \
-		--ignore=tests/sizing --ignore=tests/training --ignore=tests/native/test_install.py $(ARGS)
+		--ignore=tests/sizing --ignore=tests/training --ignore=tests/native/test_install.py \
+		--deselect=$(DEMO_CLUSTER) $(ARGS)
 
 matrix:
 	.ci/matrix $(ARGS)
