@@ -49,7 +49,7 @@ def _check_one(path: Path, *, is_above: bool) -> None:
 def make_folder(folder: Path) -> None:
     """Makes it and any above it so that they pass `check`, whatever the umask."""
     for each in [*reversed(folder.parents), folder]:
-        if not each.is_dir():
+        if not each.exists():
             each.mkdir(0o775, exist_ok=True)
 
 
