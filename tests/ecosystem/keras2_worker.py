@@ -2,9 +2,11 @@
 
 import tensorflow as tf
 
+from tests import autotuning
 from tests.ecosystem import keras2
 
 if __name__ == "__main__":
+    autotuning.switch_off()
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     x, y = keras2.normal(29, 3), keras2.normal(29, 2, seed=1)
     for size in (2, {}):

@@ -43,10 +43,7 @@ def data_for(name):
         labels = np.random.default_rng(0).integers(1, CLASSES, [ROWS, 2])
         return np.random.default_rng(0).normal(size=[ROWS, 6, 3]).astype("float32"), labels
     x = np.random.default_rng(0).normal(size=[ROWS, 3]).astype("float32")
-    takes_labels = name.startswith("Sparse") or name in (
-        "Circle",
-        "CategoricalGeneralizedCrossEntropy",
-    )
+    takes_labels = name.startswith(("Sparse", "Circle", "CategoricalGeneralized"))
     return x, LABELS if takes_labels else np.eye(CLASSES, dtype="float32")[LABELS]
 
 
