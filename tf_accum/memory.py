@@ -45,7 +45,7 @@ def checked_limit(limit: Any, *, bounds_step: bool) -> Amount | None:
     if text.endswith("%") or not 1 <= amount < math.inf:
         raise ValueError(problem)
     if amount < _LEAST_WITHOUT_UNIT and not text[-1].isalpha():
-        doubt = f'memory_limit={limit!r} means {text} bytes. Give its unit, as in "{text}GiB".'
+        doubt = f'memory_limit={limit!r} means {text} bytes. Give its unit, as in "6GiB".'
         if bounds_step:
             raise ValueError(doubt)
         warnings.warn(doubt, stacklevel=4)
