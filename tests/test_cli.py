@@ -46,9 +46,17 @@ def test_the_demo(tmp_path, options, accuracy):
 
 
 @pytest.mark.slow
-def test_the_demo_on_replicas(tmp_path):
-    command = demo(tmp_path, "--strategy", "mirrored", "--epochs", 12)
-    assert figure("test accuracy", run_python(*command, cwd=tmp_path).stdout) >= 85
+@pytest.mark.parametrize(
+    ("strategy", "epochs"),
+    [
+        ("mirrored", 12),
+        *(pytest.param(x, 5, marks=needs_namespaces) for x in ("multiworker", "ps")),
+    ],
+)
+def test_the_demo_on_a_strategy(tmp_path, strategy, epochs):
+    command = demo(tmp_path, "--strategy", strategy, "--epochs", epochs)
+    output = run_python(*command, cwd=tmp_path).stdout
+    assert figure("test accuracy", output) >= 85
 
 
 def listeners(process):
@@ -66,6 +74,12 @@ def listeners(process):
     return found
 
 
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def rows_of(table):
     return [line.split() for line in table.read_text().splitlines()[1:]] if table.exists() else []
 
@@ -74,20 +88,23 @@ def rows_of(table):
 @needs_namespaces
 @pytest.mark.parametrize(("strategy", "ports"), [("multiworker", 2), ("ps", 4)])
 def test_the_demos_cluster_listens_only_in_a_network_of_its_own(tmp_path, strategy, ports):
-    command, found = demo(tmp_path, "--strategy", strategy, "--epochs", 5), {}
-    with open(tmp_path / "output", "w") as output:
-        options = {"cwd": tmp_path, "env": ENVIRONMENT, "stdout": output, "stderr": output}
+    command, output = demo(tmp_path, "--strategy", strategy), tmp_path / "output"
+    with output.open("w") as file:
+        options = {"cwd": tmp_path, "env": ENVIRONMENT, "stdout": file, "stderr": file}
         with subprocess.Popen([sys.executable, *command], **options) as process:
-            while process.poll() is None:
-                found |= listeners(process)
+            # The chief speaks once it has reached the others.
+            while process.poll() is None and "micro-batches of 16" not in output.read_text():
                 time.sleep(0.5)
-    said = (tmp_path / "output").read_text()
-    assert process.returncode == 0, said
-    assert figure("test accuracy", said) >= 85
+            assert process.poll() is None, output.read_text()
+            found, others = listeners(process), psutil.Process(process.pid).children(True)
+            process.kill()
+    said = output.read_text()
     assert len(found) >= ports
     assert os.readlink("/proc/self/ns/net") not in {network for network, *_ in found.values()}
     assert {name for _, *interfaces in found.values() for name in interfaces} == {"lo:"}
     assert said.count("Whoever reaches that port") == (ports if strategy == "ps" else 0)
+    while any(map(is_alive, others)):  # They end with the demo.
+        time.sleep(0.1)
 
 
 @needs_namespaces
