@@ -33,15 +33,9 @@ class StrayIds:
         """A stray slice becomes zeros for a row that is in use anyway, so no shape changes."""
         grads = list(grads)
         for i, is_stray in self._find(grads, variables).items():
-            grad: Any = grads[i]
-            ids = tf.where(is_stray, tf.zeros_like(grad.indices), grad.indices)
-            spread = tf.reshape(is_stray, [-1] + [1] * (len(variables[i].shape) - 1))
-            grads[i] = tf.IndexedSlices(
-                tf.where(spread, tf.zeros([], grad.dtype), grad.values),
-                tf.where(is_stray, tf.reduce_max(ids), ids),
-                grad.dense_shape,
-            )
-            self._count(variables[i]).assign_add(tf.math.count_nonzero(is_stray))
+            count = tf.math.count_nonzero(is_stray)
+            grads[i] = _zeroed(grads[i], is_stray, count > 0, len(variables[i].shape))
+            self._count(variables[i]).assign_add(count, read_value=False)
         if tf.executing_eagerly():
             self.warn()
         return grads
@@ -94,6 +88,18 @@ class StrayIds:
             with tf.init_scope():
                 self._counts[key] = graphs.local_variable(0, tf.int64)
         return self._counts[key]
+
+
+def _zeroed(grad: Any, is_stray: tf.Tensor, has_any: tf.Tensor, rank: int) -> tf.IndexedSlices:
+    def zeroed() -> tuple[tf.Tensor, tf.Tensor]:
+        in_use = tf.reduce_max(tf.where(is_stray, tf.zeros_like(grad.indices), grad.indices))
+        spread = tf.reshape(is_stray, [-1] + [1] * (rank - 1))
+        values = tf.where(spread, tf.zeros([], grad.dtype), grad.values)
+        return values, tf.where(is_stray, in_use, grad.indices)
+
+    # As a rule there are none, and the slices need not be copied.
+    values, ids = tf.cond(has_any, zeroed, lambda: (grad.values, grad.indices))
+    return tf.IndexedSlices(values, ids, grad.dense_shape)
 
 
 def _is_on_gpu(variable: Any) -> bool:
