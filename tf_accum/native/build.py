@@ -46,8 +46,9 @@ def build() -> Path:
     gpu = toolchain.cuda_choice()
     if gpu is not None:
         return _provide(gpu=gpu)
-    if os.path.exists(cache.library_file(gpu=True)):
-        return _provide(gpu=True)
+    if os.path.exists(library := cache.library_file(gpu=True)):
+        trust.check(library, cache.cache_dir())
+        return library
     if not toolchain.cuda_is_at_hand():
         return _provide(gpu=False)
 

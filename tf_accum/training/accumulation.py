@@ -140,7 +140,7 @@ class Accumulation:
     @property
     def keeps_slices(self) -> bool:
         """Whether the optimizer gets a sparse gradient's slices apart, as under plain Keras."""
-        return self._needs_slices and not self.spans_batches
+        return not self.spans_batches and self._needs_slices
 
     @property
     def _needs_slices(self) -> bool:

@@ -196,11 +196,10 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         """Says which components are in use, and why each of the others is not."""
         return self._accumulation.explain()
 
-    def _in_order(self, grads: Iterable[Any], variables: Iterable[Any] | None) -> list[Gradient]:
+    def _in_order(self, grads: Iterable[Any], variables: list[Any] | None) -> list[Gradient]:
         accumulation = self._accumulation
         if variables is None:
             return accumulation.variables.gradients(grads)
-        variables = list(variables)
         return accumulation.build(variables).arrange(grads, variables)
 
     def _check_missing(self, grads: list[Gradient], in_train_step: bool) -> None:

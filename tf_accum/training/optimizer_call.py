@@ -26,7 +26,7 @@ class OptimizerCall:
     """
 
     method: str = "apply_gradients"
-    variables: Sequence[Any] | None = None
+    variables: list[Any] | None = None
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
