@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -43,14 +43,7 @@ def checking(culprit: str) -> Iterator[list[tf.Operation]]:
         if _WANTS_A_VALUE.search(str(error)):
             raise refusal(culprit, "reads a tensor's value") from error
         raise
-    made += _with_inner(graph.get_operations()[before:])
+    made += copies.ops_within(graph.get_operations()[before:])
     for op in made:
         if _CALLS_THE_HOST.fullmatch(op.type):
             raise refusal(culprit, f"uses the op {op.type}")
-
-
-def _with_inner(ops: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
-    for op in ops:
-        yield op
-        for graph in copies.inner_graphs(op):
-            yield from _with_inner(graph.get_operations())

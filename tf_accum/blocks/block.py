@@ -10,13 +10,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum.blocks import ties
 from tf_accum.blocks.replay import Replay, run_whole
 from tf_accum.blocks.sweep import Sweep
+from tf_accum.compiler.effects import UNKEPT
+from tf_accum.compiler.trace import ties
 from tf_accum.gradients import is_differentiable
 from tf_accum.internals import copies, graphs, tapes
 from tf_accum.rowwise.analysis import Analysis
-from tf_accum.rowwise.effects import UNKEPT
 
 
 @dataclasses.dataclass

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tf_accum.compiler.effects import Effect
 from tf_accum.internals import copies
 from tf_accum.rowwise import exchanges
 from tf_accum.rowwise.analysis import Analysis, Role, Step
-from tf_accum.rowwise.effects import Effect
 from tf_accum.rowwise.trace import Span
 
 

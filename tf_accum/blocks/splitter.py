@@ -14,13 +14,13 @@ from tf_accum.blocks.program import Program
 from tf_accum.blocks.shelf import Shelf
 from tf_accum.blocks.summary import Summary
 from tf_accum.blocks.sweep import Means
+from tf_accum.compiler.causes import Cause
+from tf_accum.compiler.effects import Effect
 from tf_accum.frameworks import models
 from tf_accum.internals import copies, graphs, tapes
 from tf_accum.overrides import Shared, overriding
 from tf_accum.rowwise import attributes, trace
 from tf_accum.rowwise.analysis import Analysis
-from tf_accum.rowwise.effects import Effect
-from tf_accum.rowwise.marks import Cause
 from tf_accum.rowwise.trace import Trace, Untraceable
 
 

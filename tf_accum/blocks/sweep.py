@@ -151,7 +151,9 @@ class Sweep:
         def run(op: tf.Operation, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
             if not self.borders.analysis.draws.get(op.name):
                 return copies.run(op, inputs)
-            return [draws.of_rows(op.type, inputs, op.outputs[0], start, count)]
+            numbers = draws.of_rows(op.type, inputs, op.outputs[0], start, count)
+            numbers.set_shape(op.outputs[0].shape)
+            return [numbers]
 
         known = self.borders.shapes
         shapes = {

@@ -32,6 +32,8 @@ _OPAQUE = frozenset(
         "StringLookup",
     ]
 )
+# The attribute in which a metric that wraps a function keeps that.
+METRIC_FUNCTION = "_fn"
 _ACTIVATIONS = ("activation", "recurrent_activation")
 
 
@@ -39,7 +41,7 @@ def function_of(thing: Any) -> Any:
     """The function that a `Lambda` layer, or a loss or metric made from one, wraps; or None."""
     if kinds.is_a(thing, "layers.Lambda"):
         return thing.function
-    return getattr(thing, "_fn" if kinds.is_a(thing, kinds.METRIC) else "fn", None)
+    return getattr(thing, METRIC_FUNCTION if kinds.is_a(thing, kinds.METRIC) else "fn", None)
 
 
 def is_opaque_row_wise(thing: Any) -> bool:

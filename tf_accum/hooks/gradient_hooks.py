@@ -40,6 +40,10 @@ class Hooks:
         self._graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
         self._retraceable = 0
 
+    @property
+    def watch_micro_batches(self) -> bool:
+        return any(not (isinstance(x._target, str) and x._target == UPDATE) for x in self._handles)
+
     def add(self, target: Any, fn: Callable[..., Any]) -> HookHandle:
         """`target` is a variable, MICRO_BATCH or UPDATE."""
         if not callable(fn):

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,6 +13,8 @@ from tensorflow.python.ops import handle_data_util, resource_variable_ops
 # They tie an op to its own graph.
 _LOCAL_ATTRIBUTES = ("_class", "_gradient_op_type", "_output_shapes")
 _REBUILT: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+copy_handle_data = handle_data_util.copy_handle_data
 
 
 def is_stateful(op: tf.Operation) -> bool:
@@ -42,6 +44,20 @@ def wait_for(op: tf.Operation, earlier: tf.Operation) -> None:
 def inner_graphs(op: tf.Operation) -> list[Any]:
     """Those of the functions that a call, a branch or a loop runs."""
     return list(map(_graph_of, _functions(op)))
+
+
+def ops_within(ops: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
+    """The ops, and those of their inner graphs at any depth."""
+    for op in ops:
+        yield op
+        for graph in inner_graphs(op):
+            yield from ops_within(graph.get_operations())
+
+
+def must_compile(op: tf.Operation) -> bool:
+    """Whether it calls a function that has `jit_compile=True`."""
+    attributes = [op.node_def.attr, *(each.definition.attr for each in _functions(op))]
+    return any("_XlaMustCompile" in each and each["_XlaMustCompile"].b for each in attributes)
 
 
 def _graph_of(function: Any) -> Any:
@@ -81,6 +97,15 @@ def record(op: tf.Operation, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.T
 
 
 def _copy(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    copy = clone(op, inputs)
+    for old, new in zip(op.outputs, copy.outputs, strict=True):
+        new.set_shape(old.shape)
+        copy_handle_data(old, new)
+    return list(copy.outputs)
+
+
+def clone(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    """The same op in the current graph, on inputs that may have other shapes."""
     graph = tf.compat.v1.get_default_graph()
     for function in _functions(op):
         if hasattr(function, "graph"):
@@ -89,11 +114,7 @@ def _copy(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             function.add_to_graph(graph)
     attributes = {k: v for k, v in op.node_def.attr.items() if k not in _LOCAL_ATTRIBUTES}
     dtypes = [output.dtype for output in op.outputs]
-    copy = graph._create_op_internal(op.type, list(inputs), dtypes, None, op.name, attributes)
-    for old, new in zip(op.outputs, copy.outputs, strict=True):
-        new.set_shape(old.shape)
-        handle_data_util.copy_handle_data(old, new)
-    return list(copy.outputs)
+    return graph._create_op_internal(op.type, list(inputs), dtypes, None, op.name, attributes)
 
 
 def _attributes(op: tf.Operation) -> tuple[Any, ...]:

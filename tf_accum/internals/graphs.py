@@ -14,7 +14,7 @@ from tensorflow.python.client import device_lib
 from tensorflow.python.distribute import sharded_variable
 from tensorflow.python.eager import cancellation, context
 from tensorflow.python.eager.polymorphic_function import atomic_function
-from tensorflow.python.framework import tensor_util
+from tensorflow.python.framework import func_graph, tensor_util
 from tensorflow.python.ops import control_flow_ops, resource_variable_ops
 
 CancellationManager = cancellation.CancellationManager
@@ -56,6 +56,19 @@ def _within(marker: Any) -> Iterator[None]:
         yield
     finally:
         marker.Exit()
+
+
+def traced_graph(fn: Callable[..., None], specs: list[tf.TensorSpec]) -> Any:
+    """Calls `fn` once, in a graph of its own. Variables that it makes are the enclosing trace's."""
+    return func_graph.func_graph_from_py_func(
+        "step", fn, tuple(specs), {}, add_control_dependencies=False
+    )
+
+
+def captured_by(graph: Any) -> list[tf.Tensor]:
+    """The tensors for an inner graph's inputs beyond its arguments."""
+    deferred = [closure() for closure in graph.deferred_external_captures]
+    return [*graph.external_captures, *tf.nest.flatten(deferred, expand_composites=True)]
 
 
 def is_being_vectorized() -> bool:

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_accum.compiler.causes import Cause
 from tf_accum.frameworks import metrics, models
 from tf_accum.padding.probe import Fails, Reading
-from tf_accum.rowwise.marks import Cause
 from tf_accum.rowwise.trace import Span
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_accum import rows
+from tf_accum.compiler.causes import Cause
 from tf_accum.frameworks import metrics, models
 from tf_accum.internals import graphs, tapes
 from tf_accum.rowwise import draws
-from tf_accum.rowwise.marks import Cause
 from tf_accum.rowwise.trace import Span, Trace, Untraceable, tensors_in
 from tf_accum.sources.divisors import Share, StandIn, Term, WatchedLoss
 

@@ -12,12 +12,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_accum.compiler.causes import Cause
 from tf_accum.padding import fillers, layout
 from tf_accum.padding.comparison import Comparison, tolerance_of
 from tf_accum.padding.examples import WIDTH, Examples
 from tf_accum.padding.layout import Layout
 from tf_accum.padding.probe import FIXED_LENGTH, Fails, Probe
-from tf_accum.rowwise.marks import Cause
 
 NO_MASK = Cause(
     "the model", 'has no mask. Use mask_zero=True, a Masking layer or an input "padding_mask"'

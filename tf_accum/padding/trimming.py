@@ -9,13 +9,13 @@ import keras
 import tensorflow as tf
 
 from tf_accum import rows, tracing
+from tf_accum.compiler.causes import Cause
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import copies, graphs
 from tf_accum.padding import fillers, layout
 from tf_accum.padding.layout import Layout
 from tf_accum.padding.probe import Fails, degenerate_weights
 from tf_accum.padding.trial import FOR_EACH_TOKEN, Trial
-from tf_accum.rowwise.marks import Cause
 from tf_accum.sources import survey
 from tf_accum.sources.survey import Survey
 

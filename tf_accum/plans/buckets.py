@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from tf_accum import gradients
 from tf_accum.internals import copies, graphs
 from tf_accum.registry.builtin import Builtin
-from tf_accum.sources.source import Applied
 from tf_accum.windows.accumulate import NativeAccumulator
 from tf_accum.windows.lazy import LazyWindow
 from tf_accum.windows.window import Added, Gradient, MicroBatch
@@ -18,9 +18,15 @@ _MOST_BUCKETS = 16
 _LEAST_BYTES = 1 << 20
 
 
-def add(window: LazyWindow, batch: MicroBatch, applied: Applied) -> Added:
-    """As `window.add`, but the count is of buckets. `batch` is `applied` after its hooks."""
-    raw, trace = applied.grads, applied.trace.value
+def add(
+    window: LazyWindow,
+    batch: MicroBatch,
+    raw: Sequence[Gradient],
+    trace: Any = None,
+    *,
+    has_own_weight: bool = False,
+) -> Added:
+    """As `window.add`, but the count is of buckets. `raw` are the gradients before their hooks."""
     # A component of the user's, and a trace, expect one call for each micro-batch.
     is_apart = trace is None and isinstance(window.component, Builtin)
     buckets = _buckets(batch.grads, raw) if is_apart and not tf.executing_eagerly() else []
@@ -28,7 +34,7 @@ def add(window: LazyWindow, batch: MicroBatch, applied: Applied) -> Added:
         return window.add(batch, trace)
     share = batch._replace(weight=batch.weight / len(buckets), scale=batch.scale * len(buckets))
     # Otherwise an add may need a later gradient, which then must not wait for it.
-    is_plain = applied.weight is None and all(
+    is_plain = not has_own_weight and all(
         grad is None or grad is own for grad, own in zip(batch.grads, raw, strict=True)
     )
     throttles = is_plain and isinstance(window.component, NativeAccumulator)

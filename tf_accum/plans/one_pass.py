@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_accum import gradients, replicas
+from tf_accum.compiler.effects import UNKEPT
 from tf_accum.distribute.placement import Contribution
 from tf_accum.frameworks import models
 from tf_accum.frameworks.keras3 import optimizers
@@ -16,7 +17,6 @@ from tf_accum.plans.pieces import Pieces
 from tf_accum.plans.plan import Batch, Gathered, Plan, regulariser_share
 from tf_accum.plans.slices import Slices
 from tf_accum.registry import ComponentSpec, register
-from tf_accum.rowwise.effects import UNKEPT
 from tf_accum.sources import logs, weighing
 from tf_accum.sources.divisors import Share, Term
 from tf_accum.sources.scope import CannotSplit
@@ -37,6 +37,8 @@ class OnePass(Plan):
         return spec.options["coupling"]
 
     def run(self, batch: Batch) -> Gathered:
+        if batch.compiled:
+            return Gathered([], batch.compiled.emit(batch.windows))
         try:
             return _Pass(batch).run()
         except CannotSplit as error:
@@ -177,7 +179,13 @@ class _Pass:
                     norm += gradients.squared_norm([gradients.distinct_rows(grad)])
                 grads[i] = None
         with tf.name_scope(UNKEPT):
-            added = buckets.add(self._window, batch, applied)
+            added = buckets.add(
+                self._window,
+                batch,
+                applied.grads,
+                applied.trace.value,
+                has_own_weight=applied.weight is not None,
+            )
         self._kinds = list(map(widest, self._kinds or [Kind.NONE] * len(grads), kinds_of(grads)))
         if batch.measure:
             loss_scale = optimizers.loss_scale(windows.optimizer)

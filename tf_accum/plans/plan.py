@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_accum.blocks.splitter import Splitter
 from tf_accum.distribute.placement import Contribution
+from tf_accum.plans.compiled import CompiledStep
 from tf_accum.plans.pieces import Pieces
 from tf_accum.registry import ComponentSpec, VariableStore, Workspace
 from tf_accum.registry.builtin import Builtin
@@ -20,6 +21,7 @@ class Windows(Protocol):
     """What a plan needs of the optimizer's `Accumulation`."""
 
     optimizer: Any
+    calls: Any
 
     @property
     def is_built(self) -> bool: ...
@@ -56,6 +58,7 @@ class Batch(NamedTuple):
         source: Runs the model's step.
         windows: Where gradients go; None in evaluation.
         trimmed: Cuts the batch without its padding, if that was asked for and is exact.
+        compiled: The step and its schedule, if the compiler has taken it.
     """
 
     data: Any
@@ -63,6 +66,7 @@ class Batch(NamedTuple):
     source: GradientSource
     windows: Windows | None
     trimmed: Callable[[], Pieces] | None = None
+    compiled: CompiledStep | None = None
 
 
 class Gathered(NamedTuple):

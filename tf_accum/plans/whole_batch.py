@@ -40,12 +40,13 @@ class WholeBatch(Plan):
 
 def run_through(batch: Batch, data: Any) -> Any:
     """Runs the step, whose call of the optimizer adds to the window. Returns the logs."""
+    share = Share(regulariser_share(batch, data, lazily=True))
+    return batch.source.run_through(data, share, functools.partial(add, batch))
 
-    def add(applied: Applied, rows: tf.Tensor) -> None:
-        assert batch.windows is not None
-        batch.windows.add(_contribution(batch, applied, rows))
 
-    return batch.source.run_through(data, Share(regulariser_share(batch, data, lazily=True)), add)
+def add(batch: Batch, applied: Applied, rows: tf.Tensor) -> None:
+    assert batch.windows is not None
+    batch.windows.add(_contribution(batch, applied, rows))
 
 
 def _contribution(batch: Batch, applied: Applied, rows: tf.Tensor) -> Contribution:

@@ -11,12 +11,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_accum.compiler.causes import Cause
+from tf_accum.compiler.effects import Effect, effect_of
 from tf_accum.frameworks import kinds
 from tf_accum.gradients import is_differentiable
 from tf_accum.internals import copies, graphs
 from tf_accum.rowwise import draws, exchanges, rules, sizes
-from tf_accum.rowwise.effects import Effect, effect_of
-from tf_accum.rowwise.marks import Cause, Count, Mixes, NotShown, Pooling, Pools, Rows, Sums
+from tf_accum.rowwise.marks import Count, Mixes, NotShown, Pooling, Pools, Rows, Sums
 from tf_accum.rowwise.site import Site
 from tf_accum.rowwise.trace import Span, Trace
 

@@ -39,6 +39,10 @@ def row_wise(thing: T) -> T:
 
 def is_trusted(thing: Any) -> bool:
     """Whether a layer, loss or metric has been declared, or is one of Keras's that needs to be."""
+    return is_declared(thing) or stock.is_opaque_row_wise(thing)
+
+
+def is_declared(thing: Any) -> bool:
     function = stock.function_of(thing)
     candidates = thing, type(thing), getattr(function, "__func__", function)
-    return any(id(each) in _DECLARED for each in candidates) or stock.is_opaque_row_wise(thing)
+    return any(id(each) in _DECLARED for each in candidates)

@@ -1,63 +1,16 @@
-"""Gives a micro-batch its own part of the random numbers that the whole batch would draw.
-
-Philox makes its numbers in groups, one for each value of a counter, and fills a tensor in order. So
-the numbers of any rows can be had by moving the counter.
-"""
+"""Gives a micro-batch that runs the model's own code its part of the batch's random numbers."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from tf_accum.compiler.emit.draws import of_rows
+from tf_accum.compiler.rules.movement import DRAWS
 from tf_accum.internals import graphs, tapes
 
-_TRUNCATED = "StatelessTruncatedNormalV2"
-OPS = frozenset(
-    {
-        "StatelessRandomNormalV2",
-        "StatelessRandomUniformFullIntV2",
-        "StatelessRandomUniformIntV2",
-        "StatelessRandomUniformV2",
-        _TRUNCATED,
-    }
-)
-# A truncated normal sets aside this many counters for each number, to have some to reject.
-_COUNTERS_OF_A_TRUNCATED_NUMBER = 64
-
-
-def of_rows(op: str, inputs: Sequence[Any], like: tf.Tensor, start: Any, count: Any) -> tf.Tensor:
-    """What one of `OPS` gives for `count` rows, that have `start` others before them."""
-    shape, key, counter, algorithm, *bounds = inputs
-    size = tf.reduce_prod(tf.cast(shape, tf.int64))
-    first = size // tf.maximum(tf.cast(count, tf.int64), 1) * tf.cast(start, tf.int64)
-
-    group = 2 if like.dtype.size == 8 else 4
-    # XLA rejects no numbers, and needs a size that does not depend on where the rows are.
-    rejects = op == _TRUNCATED and not graphs.under_xla()
-    skipped = first // group * (group * _COUNTERS_OF_A_TRUNCATED_NUMBER if rejects else 1)
-    lowest = tf.one_hot(0, tf.size(counter), dtype=tf.int64)
-    moved = tf.bitcast(counter, tf.int64) + lowest * skipped
-    _, *of_a_row = [n for n in like.shape or () if n != 1] or [1]
-    is_aligned = math.prod(filter(None, of_a_row)) % group == 0
-    numbers = getattr(tf.raw_ops, op)(
-        shape=shape if is_aligned else [size + group - 1],
-        key=key,
-        counter=tf.bitcast(moved, tf.uint64),
-        alg=algorithm,
-        **dict(zip(("minval", "maxval"), bounds, strict=False)) or {"dtype": like.dtype},
-    )
-    if not is_aligned:
-        numbers = tf.reshape(_part(numbers, first % group, size), shape)
-    numbers.set_shape(like.shape)
-    return numbers
-
-
-def _part(numbers: tf.Tensor, start: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-    if graphs.under_xla():  # It would compile a slice anew for each start.
-        return tf.gather(numbers, start + tf.range(size))
-    return tf.slice(numbers, [start], [size])
+OPS = DRAWS
 
 
 @contextlib.contextmanager
@@ -81,6 +34,7 @@ def replacing(by_row: Sequence[bool], start: Any, count: Any) -> Iterator[None]:
         is_busy = True
         try:
             own = of_rows(op, inputs, outputs[0], start, count)
+            own.set_shape(outputs[0].shape)
         finally:
             is_busy = False
         if graph is not None:

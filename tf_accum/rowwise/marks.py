@@ -74,22 +74,3 @@ class Sums(Pools):
     def __init__(self, pooling: Pooling) -> None:
         super().__init__()
         self.pooling = pooling
-
-
-class Cause(NamedTuple):
-    """A reason to need the whole batch.
-
-    Attributes:
-        culprit: Such as "the loss 'info_nce'".
-        deed: Such as "compares rows".
-        is_certain: Whether micro-batches are known to give something else.
-        layer: The culprit, if it is one.
-    """
-
-    culprit: str
-    deed: str
-    is_certain: bool = False
-    layer: Any = None
-
-    def __str__(self) -> str:
-        return f"{self.culprit} {self.deed}"

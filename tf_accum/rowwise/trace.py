@@ -12,14 +12,14 @@ import keras
 import tensorflow as tf
 
 from tf_accum import rows
+from tf_accum.compiler.causes import Cause
+from tf_accum.compiler.effects import Effect, effect_of
 from tf_accum.frameworks import kinds, models
 from tf_accum.gradients import is_differentiable
 from tf_accum.internals import copies, graphs, tapes
 from tf_accum.overrides import overriding
 from tf_accum.rowwise import declared, exchanges
 from tf_accum.rowwise.attributes import Attributes
-from tf_accum.rowwise.effects import Effect, effect_of
-from tf_accum.rowwise.marks import Cause
 
 _GRAPHS: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
 
@@ -27,6 +27,11 @@ _GRAPHS: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
 def is_running() -> bool:
     """Whether an op made now is in a `Trace`, which wants a layer's own ops and no others."""
     return any(graph in _GRAPHS for graph in graphs.enclosing_graphs())
+
+
+def note_running() -> None:
+    """Makes `is_running` true within the current graph."""
+    _GRAPHS.add(tf.compat.v1.get_default_graph())
 
 
 @dataclasses.dataclass(eq=False)
@@ -98,7 +103,7 @@ class Trace:
         def traced(*inner: Any) -> list[tf.Tensor]:
             self.undo()  # A function that makes variables is traced twice.
             self.graph, self.spans = graphs.current_graph(), []
-            _GRAPHS.add(self.graph)
+            note_running()
             copies.continue_op_seeds(outer)
             with exchanges.marking():
                 results.append(fn(*inner))

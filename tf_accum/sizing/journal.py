@@ -12,8 +12,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_accum.compiler.effects import UNKEPT, Effect, effect_of
 from tf_accum.internals import copies, graphs, handles
-from tf_accum.rowwise.effects import UNKEPT, Effect, effect_of
 from tf_accum.spool import Spool
 
 UPDATE = "tf_accum_update"

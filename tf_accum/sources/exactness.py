@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_accum.compiler.causes import Cause
 from tf_accum.frameworks.keras3 import models, optimizers
-from tf_accum.rowwise.marks import Cause
 
 _TOLERANCE = 1e-5
 USE_SPLIT_MODE = (

@@ -13,13 +13,13 @@ import numpy as np
 import tensorflow as tf
 
 from tf_accum import rows
+from tf_accum.compiler.causes import Cause
+from tf_accum.compiler.effects import Effect
 from tf_accum.frameworks import kinds, metrics, models, stock
 from tf_accum.internals import tapes
 from tf_accum.overrides import overriding
 from tf_accum.rowwise import declared, sums
 from tf_accum.rowwise.analysis import Analysis, is_counter
-from tf_accum.rowwise.effects import Effect
-from tf_accum.rowwise.marks import Cause
 from tf_accum.rowwise.trace import Span, Trace, Untraceable, tensors_in
 from tf_accum.sources.divisors import StandIn, is_summed
 

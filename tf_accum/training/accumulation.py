@@ -138,6 +138,20 @@ class Accumulation:
         return settings.size.steps != 1 or not has_own_window
 
     @property
+    def gathers_any_sum(self) -> bool:
+        """Whether only built-in components could be given a batch's micro-batches."""
+        registry = self.settings.registry
+        return all(
+            type(registry.create(x)).__module__.startswith("tf_accum.") for x in registry.names()
+        )
+
+    @property
+    def wants_micro_batch_losses(self) -> bool:
+        """Whether anything is to be given the gradient of each micro-batch's own loss."""
+        is_watched = self.measures or self.hooks.watch_micro_batches or not self.gathers_any_sum
+        return is_watched or self.spans_batches
+
+    @property
     def keeps_slices(self) -> bool:
         """Whether the optimizer gets a sparse gradient's slices apart, as under plain Keras."""
         return not self.spans_batches and self._needs_slices

@@ -127,8 +127,8 @@ class Automatic:
         accumulation = self._accumulation()
         if name != TRAIN or not (accumulation and self._closed and self._rehearsed):
             return 0
-        # Two passes carry their sums through a loop, where a measurement sees them.
-        copies = int(way.size is None or self._rehearsed.plan != "TwoPasses")
+        # Other sums are carried through a loop, where a measurement sees them.
+        copies = int(way.size is None or self._rehearsed.has_window)
         copies += accumulation.spans_batches and accumulation.placement.runs_here
         # An all-reduce makes a weighted copy and a summed one.
         copies += 2 * (self.model.distribute_strategy.num_replicas_in_sync > 1)
@@ -136,7 +136,7 @@ class Automatic:
 
     def can_shelve(self, name: str) -> bool:
         accumulation, choice = self._accumulation(), self._rehearsed
-        is_staged = bool(name == TRAIN and choice and choice.splitter and choice.splitter.staged)
+        is_staged = bool(name == TRAIN and choice and choice.is_staged)
         return is_staged and (accumulation is None or accumulation.placement.runs_here)
 
     def must_split(self, name: str) -> bool:

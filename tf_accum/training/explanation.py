@@ -7,7 +7,9 @@ from typing import Any
 from tf_accum import memory
 from tf_accum.blocks.splitter import Splitter
 from tf_accum.blocks.summary import Summary
-from tf_accum.rowwise.marks import Cause
+from tf_accum.compiler.causes import Cause
+from tf_accum.compiler.schedule.findings import Findings
+from tf_accum.plans.plan import Batch
 from tf_accum.sizing.fits import Fit
 from tf_accum.sizing.shapes import Shape
 from tf_accum.training.accumulation import Settings
@@ -24,7 +26,9 @@ class Choice:
         plan: The component's name.
         rows: The batch's on one replica, if the trace knew them.
         causes: What speaks against one pass.
-        splitter: Has since noted what gets the whole batch.
+        splitter: Has since noted what gets the whole batch, if it has split the layers' calls.
+        findings: Those of the schedule, if the compiler has taken the step.
+        has_window: Whether the micro-batches' gradients gather in a window.
     """
 
     plan: str
@@ -32,6 +36,21 @@ class Choice:
     rows: int | None
     causes: Sequence[Cause]
     splitter: Splitter | None
+    findings: Findings | None = None
+    has_window: bool = False
+
+    @classmethod
+    def of(
+        cls, plan: str, is_forced: bool, rows: int | None, causes: Any, batch: Batch
+    ) -> "Choice":
+        """Once the plan has run."""
+        findings = batch.compiled.findings if batch.compiled else None
+        has_window = batch.compiled.has_window if batch.compiled else plan != "TwoPasses"
+        return cls(plan, is_forced, rows, causes, batch.splitter, findings, has_window)
+
+    @property
+    def is_staged(self) -> bool:
+        return bool(self.findings.kept if self.findings else self.splitter and self.splitter.staged)
 
 
 def describe(settings: Settings, choices: dict[str, Choice]) -> str:
@@ -112,13 +131,26 @@ def _choice(title: str, choice: Choice, size: int) -> list[str]:
         lead = "Why two" if choice.plan == "TwoPasses" else "May be inexact"
         lines.append(f"  {lead}: {_listed(choice.causes)}.")
     elif not choice.is_forced:
-        lines.append("  Why one: every layer, loss and metric works row by row.")
-    if choice.splitter and choice.splitter.staged:
-        lines += _stages(choice.splitter, choice.rows)
-    if choice.splitter and choice.splitter.causes:
-        whole = _listed(list(choice.splitter.causes.values()))
-        lines.append(f"  Within the model, the whole batch is held where {whole}.")
+        lines.append("  Why one: no micro-batch has to wait for the work on another.")
+    splitter, findings = choice.splitter, choice.findings
+    if splitter and choice.is_staged:
+        lines += _loops(findings, choice.rows) if findings else _stages(splitter, choice.rows)
+        if splitter.shelf:
+            limit = memory.in_words(splitter.shelf.limit)
+            lines.append(f"  What is kept past {limit} goes to the host or to disk.")
+    if held := findings.held if findings else splitter and list(splitter.causes.values()):
+        lines.append(f"  The whole batch is held where {_listed(held)}.")
     return lines
+
+
+def _loops(findings: Findings, rows: int | None) -> list[str]:
+    count = len(findings.kept)
+    text = f"{count:,} tensor{'s' * (count > 1)} between stages"
+    if findings.bytes_for_a_row is not None:
+        text += f", at most {memory.in_words(int(findings.bytes_for_a_row * (rows or 1)))} at once"
+        text += " for each row" * (rows is None)
+    owners = _first(list(dict.fromkeys(findings.kept)), ", ")
+    return [f"  Stages: the step runs in {findings.stages:,}.", f"  Kept: {text}, from {owners}."]
 
 
 def _stages(splitter: Splitter, rows: int | None) -> list[str]:
@@ -128,9 +160,6 @@ def _stages(splitter: Splitter, rows: int | None) -> list[str]:
             back = f" forward and {each.backward:,} backward" * bool(each.backward)
             lines.append(f"  Stages: {name} runs in {each.forward:,}{back}.")
             lines.append(f"  Kept: {_kept(each, rows)}.")
-    if splitter.shelf:
-        limit = memory.in_words(splitter.shelf.limit)
-        lines.append(f"  What is kept past {limit} goes to the host or to disk.")
     return lines
 
 

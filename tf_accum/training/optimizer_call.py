@@ -88,8 +88,12 @@ class OptimizerCalls:
     def note(self, call: OptimizerCall) -> None:
         self._latest[replicas.local_index()] = call
 
+    @property
+    def latest(self) -> OptimizerCall:
+        return self._latest.get(replicas.local_index(), OptimizerCall())
+
     def repeat(self, optimizer: Any, grads: Sequence[Any], variables: Sequence[Any]) -> None:
-        call = self._latest.get(replicas.local_index(), OptimizerCall())
+        call = self.latest
         self._repeating.add(threading.get_ident())
         try:
             call.repeat(optimizer, grads, variables)

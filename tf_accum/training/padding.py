@@ -7,11 +7,11 @@ import keras
 import tensorflow as tf
 
 from tf_accum import rows
+from tf_accum.compiler.causes import Cause
 from tf_accum.frameworks import kinds
 from tf_accum.padding.layout import Layout
 from tf_accum.padding.trimming import Trimming
 from tf_accum.plans.trimmed import TrimmedPieces
-from tf_accum.rowwise.marks import Cause
 from tf_accum.sources.survey import Survey
 from tf_accum.training.accumulation import Settings
 from tf_accum.training.automatic import STEPS, TRAIN

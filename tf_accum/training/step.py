@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -13,17 +13,20 @@ import tensorflow as tf
 from tf_accum import memory, replicas, rows, tracing
 from tf_accum.blocks.shelf import Shelf
 from tf_accum.blocks.splitter import Splitter
+from tf_accum.compiler.causes import Cause
 from tf_accum.frameworks import models
 from tf_accum.frameworks.keras3 import tasks
 from tf_accum.frameworks.keras3.models import store_optimizer, taking_any_length
 from tf_accum.frameworks.keras3.optimizers import loss_scaler
 from tf_accum.internals import graphs
 from tf_accum.overrides import override
+from tf_accum.plans.compiled import CompiledStep
 from tf_accum.plans.one_pass import OnePass
 from tf_accum.plans.plan import Batch, Gathered, Plan
+from tf_accum.plans.two_passes import TwoPasses, run_deferring
+from tf_accum.plans.whole_batch import WholeBatch
 from tf_accum.registry import ComponentSpec, default_registry
 from tf_accum.registry.declared import DeclaredState
-from tf_accum.rowwise.marks import Cause
 from tf_accum.sizing.fits import Way
 from tf_accum.sizing.meters import meter_for
 from tf_accum.sources import survey
@@ -31,7 +34,7 @@ from tf_accum.sources.exactness import Exactness
 from tf_accum.sources.losses import LossWatcher, reduction_of
 from tf_accum.sources.source import GradientSource
 from tf_accum.sources.survey import Survey
-from tf_accum.training import gates
+from tf_accum.training import compiling, gates
 from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.automatic import PREDICT, TEST, TRAIN, Automatic
 from tf_accum.training.balance import Balance
@@ -67,6 +70,7 @@ class TrainStep:
         self._latest_splitter: Splitter | None = None
         self._shelf = Shelf()
         self._free: int | None = None
+        self._told: set[str] = set()
         override(model, "train_step", self._train)
         override(model, "test_step", self._test)
         override(model, "predict_step", self._predict)
@@ -113,7 +117,13 @@ class TrainStep:
                         return trimmed().predict(step, compiles=compiles)
             if way.size is None:
                 return tracing.call(step, data, jit_compile=compiles)
-            with self._splitter(PREDICT, predict_step, way).splitting():
+            splitter, data = self._splitter(PREDICT, predict_step, way), rows.as_tensors(data)
+            if compiling.can_compile(self.model):
+                if compiled := self._compile(
+                    PREDICT, lambda _, own: step(own), data, splitter, compiles
+                ):
+                    return compiled.emit()
+            with splitter.splitting():
                 return step(data)
 
     def _run(self, name: str, step: Method, data: Any, to: Accumulation | None) -> Gathered:
@@ -137,7 +147,14 @@ class TrainStep:
             # Replicas must all take one plan, whatever their own rows.
             cut |= replicas.count() > 1
         trims, trimmed = self._trims(name), None
-        found = survey.of_step(self.model, name, data) if cut or trims else Survey()
+        may_compile = (
+            cut and compiling.can_compile(self.model) and not self._forces(OnePass, WholeBatch)
+        )
+        # These are served by running the model's own code on each micro-batch, where that is exact.
+        prefers_one_pass = trims or replicas.count() > 1 or bool(to and to.wants_micro_batch_losses)
+        prefers_one_pass &= not self._forces(TwoPasses)
+        is_surveyed = trims or (cut and (prefers_one_pass or not may_compile))
+        found = survey.of_step(self.model, name, data) if is_surveyed else Survey()
         if to is None and name == TRAIN:
             found = Survey([Cause("the model", "has no optimizer"), *found.causes])
         if trims and splitter:
@@ -150,8 +167,6 @@ class TrainStep:
         is_inexact = to is not None and self._splits_calls
         if is_inexact:
             found = self._check_windows(data, found, cut)
-        plan, is_forced = self._choose(cut, found.causes)
-        self.choices[name] = Choice(plan, is_forced, most, found.causes, splitter)
         is_loud = is_inexact or (to is not None and to.spans_batches and cut)
         exactness = self.exactness if is_loud else Exactness(self.model, splits=False)
         make = functools.partial(GradientSource, self.model, name, step, self._losses, exactness)
@@ -159,11 +174,36 @@ class TrainStep:
             source = make(found, reduction_of(self.model) == "SUM")
         else:
             source = make(found, to.summing, to.diverting, to.keeps_slices)
+        batch, causes = Batch(data, splitter, source, to, trimmed), found.causes
+        if splitter and may_compile and (causes or not prefers_one_pass):
+            run = functools.partial(run_deferring, batch)
+            batch = batch._replace(
+                compiled=self._compile(name, run, data, splitter, source.compiles)
+            )
+            inner = Cause("the model's step", "calls layers in a loop or a branch")
+            causes = batch.compiled.findings.causes if batch.compiled else causes or [inner]
+        plan, is_forced = self._choose(cut, causes)
         with taking_any_length(self.model) if trimmed else contextlib.nullcontext():
-            gathered = self._plan.evaluate(Batch(data, splitter, source, to, trimmed))
-        if name == TRAIN and splitter and not (trims or found.causes or self._rehearses(name)):
+            gathered = self._plan.evaluate(batch)
+        self.choices[name] = Choice.of(plan, is_forced, most, causes, batch)
+        if name == TRAIN and splitter and not (trims or causes or self._rehearses(name)):
             self.padding.watch(data)
         return gathered
+
+    def _compile(
+        self, name: str, run: Any, data: Any, splitter: Splitter, for_xla: bool
+    ) -> CompiledStep | None:
+        repeats = not self._rehearses(name)
+        compiled = compiling.compile_step(
+            self.model, run, data, splitter, for_xla=for_xla, repeats=repeats
+        )
+        if compiled:
+            compiling.warn_if_futile(compiled, self._told)
+        return compiled
+
+    def _forces(self, *kinds: type) -> bool:
+        name = self.settings.component
+        return name is not None and isinstance(self.settings.registry.create(name), kinds)
 
     def _trims(self, name: str) -> bool:
         """A rehearsal keeps its padding, since a later batch may have none."""
@@ -175,10 +215,8 @@ class TrainStep:
     def _obstacle_to_trimming(self, to: Accumulation | None) -> Cause | None:
         if to is not None and to.measures:
             return Cause("noise_scale", "needs micro-batches that are not sorted")
-        name = self.settings.component
-        forced = None if name is None else self.settings.registry.create(name)
-        if isinstance(forced, Plan) and not isinstance(forced, OnePass):
-            return Cause("component=", f"asks for {name}")
+        if self._forces(Plan) and not self._forces(OnePass):
+            return Cause("component=", f"asks for {self.settings.component}")
         return None
 
     def _way(self, name: str) -> Way | None:
@@ -223,8 +261,14 @@ class TrainStep:
         # The disk may fail a late stage.
         return gates.Waiting(accumulation) if self.settings.memory_limit else accumulation
 
-    def _journaling(self, name: str) -> contextlib.AbstractContextManager[None]:
-        return self.automatic.journaling(name) if self.automatic else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _journaling(self, name: str) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.automatic:
+                stack.enter_context(self.automatic.journaling(name))
+            if self._rehearses(name) and not tf.executing_eagerly():
+                stack.enter_context(compiling.rehearsing(self.model))
+            yield
 
     def _counting_tokens(self, data: Any) -> contextlib.AbstractContextManager[None]:
         if self.accumulation is None or self.settings.size.weight == math.inf:

@@ -1,0 +1,1 @@
+"""Builds the TensorFlow ops that carry out a schedule."""

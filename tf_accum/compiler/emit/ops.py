@@ -1,0 +1,303 @@
+"""Emits nodes into the current graph: whole, or for one tile."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_accum.compiler import graph as ir
+from tf_accum.compiler.emit import draws
+from tf_accum.compiler.emit.tiles import Sizes, Tile
+from tf_accum.compiler.graph import Graph, Node, Value
+from tf_accum.compiler.rules import movement
+from tf_accum.compiler.rules.factor import Combine, Factor, Layout
+from tf_accum.compiler.rules.simplify import summed_axes
+from tf_accum.compiler.schedule.tiling import Tiling
+from tf_accum.internals import copies, graphs
+
+# XLA gives these another meaning: other random numbers, or a result for an id outside its table.
+_OTHER_UNDER_XLA = re.compile(r"Stateless.*(Random|Normal).*|Xla.*|GatherV2|ResourceGather")
+# A constant of up to so many elements is made where it is used, so that TensorFlow can fold it.
+_SMALL_CONSTANT = 64
+
+
+@dataclasses.dataclass
+class Scope:
+    """The emitted tensors for one graph's values, in one place of the emitted program.
+
+    Attributes:
+        for_xla: Whether plain TensorFlow would have XLA compile all of the graph.
+        tiling, tile: How the nodes here are cut, if any is.
+        outer: Has the whole tensors, if this is the body of a loop over tiles.
+        tensors: Tiles for the values that are spread, and whole tensors for the others.
+        done: For a node that has been emitted, an op that waits for it.
+    """
+
+    sizes: Sizes
+    for_xla: bool = False
+    tiling: Tiling = dataclasses.field(default_factory=Tiling)
+    tile: Any = None
+    outer: "Scope | None" = None
+    tensors: dict[Value, tf.Tensor] = dataclasses.field(default_factory=dict)
+    done: dict[Node, Any] = dataclasses.field(default_factory=dict)
+    _parts: dict[tuple[Value, int], tf.Tensor] = dataclasses.field(default_factory=dict)
+
+    def whole(self, value: Value) -> tf.Tensor:
+        node = value.node
+        if node and node.kind == ir.SIZES:
+            return self.sizes.tensor(node.payload, value.dtype)
+        if value in self.tensors and self.tiling.layout_of(value) in (None, Combine.SAME):
+            return self.tensors[value]
+        is_small = node and node.kind == "Const" and value.shape.num_elements() <= _SMALL_CONSTANT
+        if self.outer and not is_small:
+            return self.outer.whole(value)
+        self.tensors[value] = copies.clone(node.op, []).outputs[0]
+        return self.tensors[value]
+
+    def part(self, value: Value, layout: Layout | None) -> tf.Tensor:
+        """What a tile takes of a value: all of it, if there is no layout."""
+        if layout is None or layout == Combine.SAME:
+            return self.whole(value)
+        if value in self.tensors and self.tiling.layout_of(value) == layout:
+            return self.tensors[value]
+        if not isinstance(layout, int):
+            return self.whole(value)  # Zeros, which are a term of any sum.
+        if (value, layout) not in self._parts:
+            part = self.tile.cut(self.whole(value), value, layout)
+            self._parts[value, layout] = shaped(part, value, layout, self.tile)
+        return self._parts[value, layout]
+
+    def run(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            if node.kind in (ir.SIZES, "Const") and not node.after:
+                continue  # They are made on demand.
+            earlier = [self.done[each] for each in node.after if each in self.done]
+            with contextlib.ExitStack() as stack:
+                if earlier:
+                    stack.enter_context(tf.control_dependencies(earlier))
+                if node.op.device and node.kind != ir.MARKER:
+                    stack.enter_context(tf.device(node.op.device))
+                self._run(node)
+
+    def _run(self, node: Node) -> None:
+        cut = self.tiling.cuts.get(node)
+        factor = cut.factor if cut else Factor({}, {})
+        inputs = [
+            self.tile.shrunk(value, lambda value=value: self.whole(value), factor.sizes[place])
+            if place in factor.sizes
+            else self.part(value, factor.ins.get(place))
+            for place, value in enumerate(node.inputs)
+        ]
+        if node.kind == ir.MARKER:
+            self.tensors.update(zip(node.outputs, node.payload.call(inputs), strict=True))
+            return
+        is_tiled = bool(factor.ins) or any(x != Combine.SAME for x in factor.outs.values())
+        if node.bodies and ((cut and cut.bodies) or self._must_rebuild(node)):
+            outputs = _Function(self, node, inputs).run()
+        elif is_tiled and node.kind in _ON_TILES:
+            outputs = _ON_TILES[node.kind](node, inputs, factor, self.tile)
+        elif node.kind in _OWN_KINDS:
+            outputs = _OWN_KINDS[node.kind](node, inputs)
+        elif self._needs_xla(node):
+            outputs = compiled(lambda: copies.clone(node.op, inputs).outputs)
+        else:
+            self.done[node] = op = copies.clone(node.op, inputs)
+            outputs = op.outputs
+        for value, tensor in zip(node.outputs, outputs, strict=True):
+            if tensor is None:
+                continue
+            self.done.setdefault(node, tensor)
+            layout = factor.outs.get(value.index)
+            self.tensors[value] = shaped(tensor, value, layout, self.tile)
+            if not is_tiled and value.dtype == tf.resource:
+                copies.copy_handle_data(value.tensor, tensor)
+
+    def _needs_xla(self, node: Node) -> bool:
+        is_other = self.for_xla and _OTHER_UNDER_XLA.fullmatch(node.kind)
+        return bool(is_other and not graphs.under_xla() and node.outputs[0].dtype != tf.string)
+
+    def _must_rebuild(self, node: Node) -> bool:
+        """Otherwise it can run its graphs as they were traced."""
+        inner = (each for body in node.bodies for each in ir.within(body.nodes))
+        return any(each.kind == ir.MARKER or self._needs_xla(each) for each in inner)
+
+
+def compiled(fn: Callable[[], Any]) -> Any:
+    """Has XLA compile the ops that `fn` makes."""
+    return tf.function(fn, autograph=False, jit_compile=True).get_concrete_function()()
+
+
+def shape_of(value: Value, layout: Layout | None, tile: Tile | None) -> tf.TensorShape:
+    """What is known of a value's shape, or of a tile's."""
+    if value.dtype == tf.variant:
+        return tf.TensorShape([])
+    if value.dims is None or layout == Combine.PRIVATE:
+        return tf.TensorShape(None)
+    shape = [size if isinstance(size, int) else None for size in value.dims]
+    if isinstance(layout, int):
+        shape[layout] = tile.known_share(value.dims[layout])  # type: ignore[union-attr]
+    return tf.TensorShape(shape)
+
+
+def shaped(tensor: tf.Tensor, value: Value, layout: Layout | None, tile: Tile | None) -> tf.Tensor:
+    if not tensor.shape.is_fully_defined():
+        tensor.set_shape(shape_of(value, layout, tile))
+    return tensor
+
+
+class _Function:
+    """Emits a call, a branch or a loop anew from its bodies."""
+
+    def __init__(self, scope: Scope, node: Node, inputs: list[tf.Tensor]) -> None:
+        self._scope, self._node, self._inputs = scope, node, inputs
+        cut = scope.tiling.cuts.get(node)
+        self._tilings = cut.bodies if cut else [Tiling()] * len(node.bodies)
+        self._layouts = cut.factor.outs if cut else {}
+
+    def run(self) -> list[Any]:
+        node = self._node
+        if node.kind == ir.WHILE:
+            return self._loop()
+        if node.kind == ir.CALL:
+            return compiled(lambda: self._body(0, self._inputs))
+
+        def branch(index: int) -> Callable[[], dict[int, tf.Tensor]]:
+            # TensorFlow would unpack a list of one.
+            return lambda: dict(enumerate(self._body(index, self._inputs[1:])))
+
+        branches = list(map(branch, range(len(node.bodies))))
+        if node.kind == ir.IF:
+            results = tf.cond(self._inputs[0], *branches)
+        else:
+            results = tf.switch_case(self._inputs[0], branches)
+        return [results[i] for i in range(len(node.outputs))]
+
+    def _body(
+        self, index: int, arguments: Sequence[tf.Tensor], places: Any = None
+    ) -> list[tf.Tensor]:
+        body: Graph = self._node.bodies[index]
+        outer = self._scope
+        scope = Scope(outer.sizes, outer.for_xla, self._tilings[index], outer.tile)
+        scope.tensors.update(zip(body.inputs, arguments, strict=True))
+        scope.run(body.nodes)
+        is_condition = self._node.kind == ir.WHILE and index == 0
+        layouts = {} if is_condition else self._layouts
+        places = range(len(body.outputs)) if places is None else places
+        return [scope.part(body.outputs[i], layouts.get(i)) for i in places]
+
+    def _loop(self) -> list[Any]:
+        node, carried = self._node, self._node.carried
+        parameters = [node.bodies[1].inputs[i] for i in carried]
+        shapes = [
+            shape_of(x, self._layouts.get(i), self._scope.tile)
+            for i, x in zip(carried, parameters, strict=True)
+        ]
+
+        def arguments(given: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+            changed = dict(zip(carried, given, strict=True))
+            return [changed.get(*each) for each in enumerate(self._inputs)]
+
+        def body(*given: tf.Tensor) -> list[tf.Tensor]:
+            results = self._body(1, arguments(given), carried)
+            for result, shape in zip(results, shapes, strict=True):
+                result.set_shape(shape)
+            return results
+
+        starts = [self._inputs[i] for i in carried]
+        for start, shape in zip(starts, shapes, strict=True):
+            start.set_shape(shape)
+        results = tf.while_loop(
+            lambda *given: self._body(0, arguments(given))[0],
+            body,
+            starts,
+            shapes,
+            parallel_iterations=node.attr("parallel_iterations"),
+        )
+        found = dict(zip(carried, results, strict=True))
+        return [found.get(i) for i in range(len(node.outputs))]
+
+
+def _sum_to(node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    tensor, shape = inputs
+    if (axes := summed_axes(node)) is None:
+        axes, _ = tf.raw_ops.BroadcastGradientArgs(s0=shape, s1=tf.shape(tensor, shape.dtype))
+    return [tf.reshape(tf.reduce_sum(tensor, axes), shape)]
+
+
+def _shape(node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    return [tf.raw_ops.Shape(input=inputs[0], out_type=node.outputs[0].dtype)]
+
+
+def _mean(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> list[tf.Tensor]:
+    (mean,) = copies.clone(node.op, inputs).outputs
+    if factor.outs[0] != Combine.SUM:
+        return [mean]
+    wide = mean.dtype if mean.dtype.size > 2 else tf.float32
+    return [mean * tf.cast(tf.cast(tile.count, wide) / tf.cast(tile.total, wide), mean.dtype)]
+
+
+def _measure(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> list[tf.Tensor]:
+    """A shape is always that of the whole tensor."""
+    axis: Any = factor.ins[0]
+    (own,) = _shape(node, inputs) if node.kind == "Shape" else copies.clone(node.op, inputs).outputs
+    return [tile.grown(own, {"Shape": axis, "Size": 0}.get(node.kind, axis - 1))]
+
+
+def _draw(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> list[tf.Tensor]:
+    like = tf.TensorSpec(shape_of(node.outputs[0], None, None), node.outputs[0].dtype)
+    return [draws.of_rows(node.kind, inputs, like, tile.start, tile.count)]
+
+
+def _segment_sum(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> Any:
+    values, ids, segments = inputs
+    if factor.sizes:
+        count, start = (tf.cast(each, segments.dtype) for each in (tile.count, tile.start))
+        ids -= tf.cast(segments // count * start, ids.dtype)
+    return copies.clone(node.op, [values, ids, segments]).outputs
+
+
+def _optional_value(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> Any:
+    (value,) = node.outputs
+    shape = shape_of(value, factor.outs[0], tile)
+    return tf.raw_ops.OptionalGetValue(
+        optional=inputs[0], output_types=[value.dtype], output_shapes=[shape]
+    )
+
+
+def _filler(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> list[tf.Tensor]:
+    (value,) = node.outputs
+    return [tf.raw_ops.FakeParam(dtype=value.dtype, shape=shape_of(value, factor.outs[0], tile))]
+
+
+def _ensured(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> list[tf.Tensor]:
+    """The whole tensor's size is checked, where the tile's is another."""
+    axis, shape = factor.ins[0], tf.TensorShape(node.attr("shape"))
+    if shape.rank is None or shape[axis] is None:
+        return [tf.ensure_shape(inputs[0], shape)]
+    whole = tile.grown(tf.shape(inputs[0]), axis)  # type: ignore[arg-type]
+    is_sure = node.inputs[0].dims[axis] == shape[axis]
+    with tf.control_dependencies(
+        [] if is_sure else [tf.debugging.assert_equal(whole[axis], shape[axis])]
+    ):
+        return [tf.ensure_shape(inputs[0], [None if i == axis else n for i, n in enumerate(shape)])]
+
+
+_OWN_KINDS: dict[str, Callable[[Node, list[tf.Tensor]], Any]] = {
+    ir.SUM_TO: _sum_to,
+    "Shape": _shape,
+    "AddN": lambda _, inputs: [tf.raw_ops.AddN(inputs=inputs)],
+}
+# The ops that need more than smaller inputs.
+_ON_TILES: dict[str, Callable[[Node, list[tf.Tensor], Factor, Tile], Any]] = {
+    **dict.fromkeys(movement.DRAWS, _draw),
+    **dict.fromkeys(("Shape", "Size", "TensorListElementShape"), _measure),
+    "EnsureShape": _ensured,
+    "FakeParam": _filler,
+    "Mean": _mean,
+    "OptionalGetValue": _optional_value,
+    "Squeeze": lambda node, inputs, *_: [tf.squeeze(inputs[0], movement.squeezed_axes(node))],
+    "UnsortedSegmentSum": _segment_sum,
+}

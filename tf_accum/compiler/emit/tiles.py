@@ -1,0 +1,140 @@
+"""The arithmetic of one tile: its share of each size, and its part of each tensor."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_accum.compiler.graph import Value
+from tf_accum.compiler.rules import dims
+from tf_accum.compiler.rules.dims import Dim
+from tf_accum.internals import graphs
+
+
+def _once_in_each_graph(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def cached(self: Any, *arguments: Any) -> Any:
+        key = method.__name__, graphs.current_graph(), *arguments
+        if key not in self.cache:
+            self.cache[key] = method(self, *arguments)
+        return self.cache[key]
+
+    return cached
+
+
+class Sizes:
+    """Computes dims as int32 scalars, which stay on the host even beside a GPU."""
+
+    def __init__(self, whole: Callable[[Value], tf.Tensor]) -> None:
+        """`whole` gives the emitted tensor for a value of the outermost graph."""
+        self.cache: dict[Any, Any] = {}
+        self._whole, self._graph = whole, graphs.current_graph()
+
+    @_once_in_each_graph
+    def of(self, dim: Dim) -> Any:
+        if isinstance(dim, int):
+            return dim
+        if (symbol := dims.symbol_of(dim)) is None:
+            factors = [self.of(each.dim) for each, power in dim.powers for _ in range(power)]
+            return functools.reduce(tf.multiply, factors) * int(dim.coefficient)
+        if symbol.is_broadcast:
+            parts = map(self.of, symbol.parts)
+            return functools.reduce(lambda a, b: tf.where(tf.equal(a, 1), b, a), parts)
+        if graphs.current_graph() is self._graph:
+            return tf.shape(self._whole(symbol.value))[symbol.axis]
+        with self._graph.as_default():  # type: ignore[union-attr]
+            return self.of(dim)
+
+    def tensor(self, contents: np.ndarray, dtype: tf.DType) -> tf.Tensor:
+        return self._tensor(tuple(contents.flat), contents.shape, dtype)
+
+    @_once_in_each_graph
+    def _tensor(
+        self, entries: tuple[Dim, ...], shape: tuple[int, ...], dtype: tf.DType
+    ) -> tf.Tensor:
+        return packed(list(map(self.of, entries)), shape, dtype)
+
+
+def packed(entries: Sequence[Any], shape: tuple[int, ...], dtype: tf.DType) -> tf.Tensor:
+    if all(isinstance(each, int) for each in entries):
+        return tf.constant(np.reshape(np.array(entries, dtype.as_numpy_dtype), shape), dtype)
+    joined = tf.stack(entries) if shape else entries[0]
+    return tf.cast(tf.reshape(joined, shape) if len(shape) > 1 else joined, dtype)
+
+
+class Tile:
+    """`count` of an axis's `total` units, from `start`. Each is an int or an int32 scalar."""
+
+    def __init__(self, start: Any, count: Any, total: Any, sizes: Sizes) -> None:
+        self.start, self.count, self.total = start, count, total
+        self.cache: dict[Any, Any] = {}
+        self._sizes = sizes
+
+    def known_share(self, dim: Dim) -> int | None:
+        is_known = all(isinstance(each, int) for each in (dim, self.count, self.total))
+        return dim // self.total * self.count if is_known else None
+
+    @_once_in_each_graph
+    def share(self, dim: Dim) -> Any:
+        """Of a size that follows from the inputs' shapes."""
+        return _times(self._per_unit(dim), self.count)
+
+    @_once_in_each_graph
+    def _per_unit(self, dim: Dim) -> Any:
+        size = self._sizes.of(dim)
+        return 1 if size is self.total else size // self.total
+
+    def shrunk(self, shape: Value, whole: Callable[[], tf.Tensor], entry: int) -> tf.Tensor:
+        """A shape, with the tile's share of one entry. A -1 stays."""
+        entries = None if shape.contents is None else tuple(shape.contents.flat)
+        if entries and all(map(dims.follows_from_inputs, entries)):
+            return self._shrunk(entries, shape.contents.shape, shape.dtype, entry)
+        return self._rescaled(whole(), entry, self.total, self.count)
+
+    @_once_in_each_graph
+    def _shrunk(self, entries: Any, shape: tuple[int, ...], dtype: tf.DType, entry: int) -> Any:
+        own = [
+            self.share(size) if i == entry and size != -1 else self._sizes.of(size)
+            for i, size in enumerate(entries)
+        ]
+        return packed(own, shape, dtype)
+
+    def grown(self, shape: tf.Tensor, entry: int) -> tf.Tensor:
+        """The whole tensor's shape, given the tile's."""
+        return self._rescaled(shape, entry, self.count, self.total)
+
+    def _rescaled(self, shape: tf.Tensor, entry: int, old: Any, new: Any) -> tf.Tensor:
+        if shape.shape.is_fully_defined():
+            places = np.arange(shape.shape.num_elements()).reshape(shape.shape)
+        else:
+            places = tf.reshape(tf.range(tf.size(shape)), tf.shape(shape))
+        scaled = shape // tf.cast(old, shape.dtype) * tf.cast(new, shape.dtype)
+        return tf.where(tf.equal(places, entry) & (shape > 0), scaled, shape)
+
+    def cut(self, whole: tf.Tensor, value: Value, axis: int) -> tf.Tensor:
+        size = value.dims[axis]
+        if dims.follows_from_inputs(size):
+            bounds = self._bounds_of(size, axis)
+        else:
+            bounds = self._bounds(tf.shape(whole)[axis] // self.total, axis)
+        if graphs.under_xla():  # It would compile a slice anew for each start.
+            start, count = bounds
+            return tf.gather(whole, start + tf.range(count), axis=axis)
+        rest = (1 << axis) - 1
+        return tf.strided_slice(whole, *bounds, [1] * (axis + 1), begin_mask=rest, end_mask=rest)
+
+    @_once_in_each_graph
+    def _bounds_of(self, size: Dim, axis: int) -> tuple[Any, Any]:
+        return self._bounds(self._per_unit(size), axis)
+
+    def _bounds(self, per_unit: Any, axis: int) -> tuple[Any, Any]:
+        start, count = _times(per_unit, self.start), _times(per_unit, self.count)
+        if graphs.under_xla():
+            return start, count
+        return tf.stack([start] * (axis + 1)), tf.stack([start + count] * (axis + 1))
+
+
+def _times(factor: Any, size: Any) -> Any:
+    return size if isinstance(factor, int) and factor == 1 else factor * size

@@ -1,0 +1,143 @@
+"""The compiler's own form of a traced graph, which it is free to rewrite."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_accum.compiler.effects import Effect
+
+# The kinds of node that are no TensorFlow op.
+MARKER = "Marker"  # Calls Python when it is emitted: an optimizer, or an exchange between replicas.
+SIZES = "Sizes"  # A small integer tensor that follows from the shapes of the inputs.
+SUM_TO = "SumTo"  # Sums its first input down to the shape in its second: a broadcast's gradient.
+# Those that run other graphs.
+CALL, IF, CASE, WHILE, ROW_WISE = "Call", "If", "Case", "While", "RowWise"
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Value:
+    """A tensor. A list of tensors counts as one tensor with an axis more, in front.
+
+    Attributes:
+        tensor: The one that it was traced as.
+        shape: What TensorFlow knew of its shape.
+        node: That which computes it, as its output number `index`. None for a graph's input.
+        dims: Its shape as `rules.dims` has it. None for an unknown rank, or a list with no items.
+        contents: For a small integer tensor, or a list of them: an array of such sizes, in which
+            None is a number that only a run can tell.
+        users: Each node that takes it, with the place of that input.
+    """
+
+    tensor: tf.Tensor
+    shape: tf.TensorShape
+    node: Any = None
+    index: int = 0
+    dims: Any = None
+    contents: Any = None
+    users: list[tuple["Node", int]] = dataclasses.field(default_factory=list)
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self.tensor.dtype
+
+    def __repr__(self) -> str:
+        return self.tensor.name.removesuffix(":0")
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Node:
+    """An op.
+
+    Attributes:
+        kind: The op's type, or one of the kinds above.
+        op: The one that it was traced as, which has its attributes and its device.
+        owner: What messages call the code that made it, such as "layer 'dense'".
+        after: The nodes whose effects must come first.
+        bodies: The graphs that it runs. A loop's are its condition and its body.
+        payload: What a node of the compiler's own kinds needs beside its inputs.
+        place: Its position in the graph.
+    """
+
+    kind: str
+    op: tf.Operation
+    inputs: list[Value]
+    owner: str = ""
+    effect: Effect = Effect.NONE
+    outputs: list[Value] = dataclasses.field(default_factory=list)
+    after: list["Node"] = dataclasses.field(default_factory=list)
+    bodies: list["Graph"] = dataclasses.field(default_factory=list)
+    payload: Any = None
+    place: int = 0
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        try:
+            return self.op.get_attr(name)
+        except ValueError:
+            return default
+
+    @property
+    def arguments(self) -> list[Value]:
+        """The inputs that its bodies take. A branch's first input only chooses the body."""
+        return self.inputs[self.kind in (IF, CASE) :]
+
+    @property
+    def carried(self) -> list[int]:
+        """The places of the values that a loop changes from turn to turn."""
+        body = self.bodies[-1]
+        return [i for i, result in enumerate(body.outputs) if result is not body.inputs[i]]
+
+    def __repr__(self) -> str:
+        return f"{self.op.name} ({self.kind})"
+
+
+@dataclasses.dataclass(eq=False)
+class Graph:
+    """Each of its nodes comes after those that it depends on."""
+
+    inputs: list[Value]
+    nodes: list[Node]
+    outputs: list[Value]
+
+    def prune(self) -> None:
+        """Drops the nodes that lead to no output and no effect, and brings `users` up to date."""
+        needed = {value.node for value in self.outputs}
+        for node in reversed(self.nodes):
+            if node in needed or has_effect(node):
+                needed.add(node)
+                needed.update(value.node for value in node.inputs)
+        self.nodes = [node for node in self.nodes if node in needed]
+        for value in self.inputs:
+            value.users = []
+        for place, node in enumerate(self.nodes):
+            node.place, node.after = place, [each for each in node.after if each in needed]
+            for value in node.outputs:
+                value.users = []
+            for i, value in enumerate(node.inputs):
+                value.users.append((node, i))
+
+    def replace(self, replacements: dict[Value, Value]) -> None:
+        """Has each user of a key take its value."""
+
+        def latest(value: Value) -> Value:
+            while value in replacements:
+                value = replacements[value]
+            return value
+
+        for node in self.nodes:
+            node.inputs = list(map(latest, node.inputs))
+        self.outputs = list(map(latest, self.outputs))
+
+
+def has_effect(node: Node) -> bool:
+    """Whether it must run though nothing uses its outputs."""
+    return node.effect > Effect.READS and (node.effect != Effect.DRAWS or bool(node.bodies))
+
+
+def within(nodes: Sequence[Node]) -> Iterator[Node]:
+    """The nodes, and those in their bodies at any depth."""
+    for node in nodes:
+        yield node
+        for body in node.bodies:
+            yield from within(body.nodes)

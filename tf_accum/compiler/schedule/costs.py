@@ -1,0 +1,30 @@
+"""Rough sizes and times, by which choices are compared. None of them affects a result."""
+
+import math
+import re
+
+import tensorflow as tf
+
+from tf_accum.compiler.graph import ROW_WISE, Node, Value
+from tf_accum.compiler.rules import dims
+
+_COSTLY = re.compile(
+    "MatMul|Einsum|Conv|Pool|Dilation|Cudnn|FFT|LRN|Resize|Cholesky|Matrix(?!Band|Diag)|Qr|Image"
+)
+_ITEMS_IN_A_LIST = 32
+
+
+def is_costly(node: Node) -> bool:
+    """Whether it takes much longer than reading its inputs."""
+    if node.bodies:
+        return node.kind == "While" or any(is_costly(x) for body in node.bodies for x in body.nodes)
+    return node.kind == ROW_WISE or (bool(_COSTLY.search(node.kind)) and "List" not in node.kind)
+
+
+def size_of(value: Value) -> float:
+    """In bytes, for the whole batch."""
+    if value.dims is None:
+        return 0 if value.dtype in (tf.variant, tf.resource) else 2.0**30
+    if value.dtype == tf.variant:
+        return 4 * _ITEMS_IN_A_LIST * math.prod(map(dims.estimate, value.dims[1:]))
+    return math.prod(map(dims.estimate, value.dims)) * (value.dtype.size or 8)

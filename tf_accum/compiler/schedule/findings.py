@@ -1,0 +1,141 @@
+"""What a schedule means for the person who wrote the step: its passes, and what caused them."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from tf_accum.compiler.causes import Cause
+from tf_accum.compiler.graph import MARKER, Node, Value
+from tf_accum.compiler.rules import dims
+from tf_accum.compiler.rules.factor import REDUCED, Combine
+from tf_accum.compiler.rules.table import factors_of
+from tf_accum.compiler.schedule import keeping, lifetimes
+from tf_accum.compiler.schedule.costs import size_of
+from tf_accum.compiler.schedule.schedule import Loop, Schedule
+from tf_accum.compiler.trace.owners import STEP
+
+
+@dataclasses.dataclass(frozen=True)
+class Findings:
+    """It holds nothing of the graph.
+
+    Attributes:
+        passes: The most loops along one axis that do real work.
+        causes: Why there are several.
+        held: The ops that get a tensor of the whole batch.
+        is_futile: Whether one of those tensors is as large as any that is cut.
+        stages: The number of loops.
+        kept: The owners of the tensors that are kept between them.
+        bytes_for_a_row: The most that those take at once, if that is known before a run.
+    """
+
+    passes: int
+    causes: list[Cause]
+    held: list[Cause]
+    is_futile: bool
+    stages: int
+    kept: list[str]
+    bytes_for_a_row: float | None
+
+
+def findings_of(schedule: Schedule, parts: int) -> Findings:
+    """The graph's first `parts` inputs are the batch."""
+    loops = [loop for loop in schedule.loops if not loop.is_small]
+    counts = collections.Counter(loop.axis for loop in loops if loop.is_a_pass)
+    passes, held = max(counts.values(), default=0), list(_held(schedule, loops, parts))
+    causes = list(dict.fromkeys(_waited_for(schedule, loops))) if passes > 1 else []
+    if passes > 1 and not causes:
+        causes = [Cause(STEP, "uses a variable after it has changed it")]
+    made = (value for loop in loops for node in loop.nodes for value in node.outputs)
+    largest = max(map(size_of, made), default=0)
+    return Findings(
+        passes,
+        causes,
+        list(dict.fromkeys(cause for cause, _ in held)),
+        any(size >= largest for _, size in held),
+        len(loops),
+        [value.node.owner for value in dict.fromkeys(x for loop in loops for x in loop.kept)],
+        _bytes_for_a_row(loops),
+    )
+
+
+def _waited_for(schedule: Schedule, loops: list[Loop]) -> Iterator[Cause]:
+    """For each result of a pass that a later loop needs."""
+    tiling, feeding = schedule.tiling, set[Node]()
+    for node in reversed(schedule.graph.nodes):
+        users = (user for value in node.outputs for user, _ in value.users)
+        if node in tiling.cuts or not feeding.isdisjoint(users):
+            feeding.add(node)
+    first = next(i for i, loop in enumerate(loops) if loop.is_a_pass)
+    for value in sorted(
+        (x for loop in loops[first:] for x in loop.exits), key=lambda x: x.node.place
+    ):
+        layout = tiling.layout_of(value)
+        for user, place in value.users:
+            if user not in feeding or tiling.flows(user, place) or layout == Combine.SAME:
+                continue
+            if layout in REDUCED:
+                deed = "sums over rows" if layout == Combine.SUM else "reduces the rows to one"
+                yield Cause(value.node.owner, deed, True)
+            elif user in tiling.cuts:
+                yield Cause(user.owner, "compares rows", True)
+            else:
+                yield _cause_of(user, place, layout) or Cause(user.owner, "compares rows")
+
+
+def _held(schedule: Schedule, loops: list[Loop], parts: int) -> Iterator[tuple[Cause, float]]:
+    """For each op that takes rows and cannot be cut: why, and the size of its largest tensor."""
+    tiling, graph = schedule.tiling, schedule.graph
+    layouts = {value: tiling.layout_of(value) for loop in loops for value in loop.exits}
+    layouts |= {value: 0 for value in graph.inputs[:parts] if value.dims}
+    # A sparse gradient has rows too, which the optimizer is meant to get.
+    for_update = set[Node]()
+    for node in reversed(graph.nodes):
+        users = [user for value in node.outputs for user, _ in value.users]
+        if node.kind == MARKER or (
+            users and for_update.issuperset(users) and node not in tiling.cuts
+        ):
+            for_update.add(node)
+    for node in graph.nodes:
+        if node in tiling.cuts or node in for_update or not node.outputs:
+            continue
+        for place, value in enumerate(node.inputs):
+            if isinstance(layouts.get(value), int) and (
+                cause := _cause_of(node, place, layouts[value])
+            ):
+                yield cause, max(map(size_of, [value, *node.outputs]))
+
+
+def _cause_of(node: Node, place: int, layout: object) -> Cause | None:
+    """None for an op that could have been cut."""
+    along = [factor for factor in factors_of(node) if factor.ins.get(place) == layout]
+    if not along:
+        return Cause(
+            node.owner, f"uses {node.op.type} in a way that is not known to keep rows apart"
+        )
+    return (
+        None
+        if along[0].is_separable
+        else Cause(node.owner, f"compares rows in {node.op.type}", True)
+    )
+
+
+def _bytes_for_a_row(loops: list[Loop]) -> float | None:
+    lives = keeping.lives_in(loops)
+    sizes = [_for_a_row(life.tensor, loops[life.first]) for life in lives]
+    if None in sizes:
+        return None
+    sized = [life._replace(size=size or 0) for life, size in zip(lives, sizes, strict=True)]
+    return max(lifetimes.sizes_alive(sized, len(loops)), default=0)
+
+
+def _for_a_row(value: Value, loop: Loop) -> float | None:
+    shape = list(value.dims or [None])
+    rows = [i for i, size in enumerate(shape) if dims.are_expected_equal(size, loop.axis.length)]
+    if rows:
+        del shape[rows[0]]
+    elif None not in shape:
+        shape = [dims.over(dims.times(*shape), loop.axis.length)]
+    is_known = all(isinstance(size, int) for size in shape)
+    return math.prod(shape) * value.dtype.size if is_known else None

@@ -1,0 +1,51 @@
+"""From a traced graph to its schedule."""
+
+import collections
+
+from tf_accum.compiler.graph import Graph, Node
+from tf_accum.compiler.rules.inference import infer
+from tf_accum.compiler.rules.simplify import simplify
+from tf_accum.compiler.schedule import keeping
+from tf_accum.compiler.schedule.costs import size_of
+from tf_accum.compiler.schedule.levels import Levels
+from tf_accum.compiler.schedule.propagation import Options
+from tf_accum.compiler.schedule.rows import cut_rows
+from tf_accum.compiler.schedule.schedule import Loop, Schedule
+from tf_accum.compiler.schedule.tiling import Axis
+
+# A loop is small if no tensor in it is larger than this many times the largest part of the batch.
+_SMALL = 2
+
+
+def make_schedule(graph: Graph, parts: int, size: int, *, for_xla: bool = False) -> Schedule:
+    """Simplifies the graph, whose first `parts` inputs are the batch, and schedules it.
+
+    Args:
+        size: The fewest rows that a tile may be given. An axis that is no longer is not cut.
+        for_xla: Whether XLA will compile the tiles.
+    """
+    infer(graph)
+    simplify(graph)
+    tiling = cut_rows(graph, parts, size, Options(for_xla))
+    levels = Levels(graph, tiling)
+    loops: dict[tuple[Axis, int], Loop] = {}
+    for node in sorted(levels.roots, key=lambda each: (levels.of[each], each.place)):
+        key = tiling.cuts[node].axis, levels.of[node]
+        loops.setdefault(key, Loop(*key)).roots.append(node)
+    for value in levels.exits:
+        loops[tiling.spreads[value].axis, levels.of[value.node]].exits.append(value)
+    by_axis = collections.defaultdict(list)
+    for loop in loops.values():
+        by_axis[loop.axis].append(loop)
+    for own in by_axis.values():
+        keeping.supply(own, tiling, levels)
+    room = _SMALL * max(map(size_of, graph.inputs[:parts]), default=0)
+    for loop in loops.values():
+        is_alone = not (loop.is_a_pass or loop.fetched or loop.kept)
+        loop.is_small = is_alone and all(size_of(x) <= room for n in loop.nodes for x in n.outputs)
+
+    def turn(step: Node | Loop) -> tuple[int, int]:
+        return (step.level, 1) if isinstance(step, Loop) else (levels.of[step], 0)
+
+    whole = [node for node in graph.nodes if node not in tiling.cuts]
+    return Schedule(graph, tiling, sorted([*whole, *loops.values()], key=turn))

@@ -1,0 +1,99 @@
+"""Tells a trace which layer, loss or metric is running, and which of them are declared row-wise."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_accum.compiler.trace import declared as row_wise_op
+from tf_accum.compiler.trace.owners import Owners
+from tf_accum.frameworks import kinds, metrics, models, stock
+from tf_accum.internals import graphs, tapes
+from tf_accum.overrides import overriding
+from tf_accum.rowwise import attributes, declared
+from tf_accum.rowwise.trace import is_composite, name_of, tensors_in
+
+
+@contextlib.contextmanager
+def naming(model: keras.Model, owners: Owners) -> Iterator[None]:
+    """Meanwhile, the model's parts run just as they would, but for the declared ones."""
+
+    def named(name: str, owner: Any, method: Any, *, may_be_declared: bool = True) -> Any:
+        call = models.as_called(owner, method)
+        if may_be_declared and declared.is_declared(owner):
+            call = functools.partial(_call_declared, owner, call)
+
+        @tapes.hide_from_autograph
+        @functools.wraps(method, updated=())
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with owners.naming(name):
+                return call(*args, **kwargs)
+
+        return run
+
+    def name_loss(loss: Any, output: str) -> Any:
+        stack.enter_context(overriding(loss, call=named(f"the loss {output!r}", loss, loss.call)))
+        return loss
+
+    def of_metric(metric: Any) -> dict[str, Any]:
+        name = f"the metric {metric.name!r}"
+        methods = {"update_state": named(name, metric, metric.update_state, may_be_declared=False)}
+        if metrics.wraps_function(metric) and declared.is_declared(metric):
+            methods[stock.METRIC_FUNCTION] = named(name, metric, stock.function_of(metric))
+        return methods
+
+    with contextlib.ExitStack() as stack:
+        for layer in models.layers_of(model):
+            stack.enter_context(overriding(layer, call=named(name_of(layer), layer, layer.call)))
+        if getattr(model, "optimizer", None) is not None or getattr(model, "compiled", False):
+            if (compiled := models.compiled_loss(model)) is not None:
+                stack.enter_context(models.calling_losses_through(compiled, name_loss))
+            stack.enter_context(metrics.overriding_each(model, of_metric))
+        yield
+
+
+def _call_declared(owner: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """As one op, if a declaration can cover all that the code does. Otherwise as any other code."""
+    given = tf.nest.flatten([args, kwargs])
+    parts = [each for each in given if isinstance(each, tf.Tensor) and each.shape.rank]
+    parts += [note for each in parts for note in models.notes_of(each) if note is not None]
+    parts = list({id(each): each for each in parts}.values())
+    is_plain = parts and not any(map(is_composite, given)) and not models.in_shape_inference()
+    if not is_plain or tf.executing_eagerly() or len({x.shape[0] for x in parts} - {None}) > 1:
+        return call(*args, **kwargs)
+    before = attributes.Attributes(
+        models.layers_of(owner) if kinds.is_a(owner, kinds.LAYER) else []
+    )
+    before.note(owner)
+    found: dict[str, Any] = {}
+
+    def on_any_rows(*inner: tf.Tensor) -> list[tf.Tensor]:
+        stand_ins = {id(part): own for part, own in zip(parts, inner, strict=True)}
+        for part, own in zip(parts, inner, strict=True):
+            models.set_notes(own, *(stand_ins.get(id(note)) for note in models.notes_of(part)))
+        own_args, own_kwargs = keras.tree.map_structure(
+            lambda x: stand_ins.get(id(x), x), (args, kwargs)
+        )
+        found.update(graph=graphs.current_graph(), result=call(*own_args, **own_kwargs))
+        found["outputs"] = tensors_in(found["result"], found["graph"])
+        return found["outputs"]
+
+    try:
+        function = row_wise_op.trace(on_any_rows, parts)
+    except Exception:  # It needs the number of rows, or fails anyway.
+        function = None
+    is_dense = all(isinstance(each, tf.Tensor) for each in tf.nest.flatten(found.get("result")))
+    if not (function and is_dense and row_wise_op.can_be_trusted(function)) or before.tensors(
+        found["graph"]
+    ):
+        before.restore(found.get("graph"))
+        return call(*args, **kwargs)
+    outputs = found["outputs"]
+    results = row_wise_op.call(function, parts, len(outputs))
+    outer = {id(own): result for own, result in zip(outputs, results, strict=True)}
+    for own, result in zip(outputs, results, strict=True):
+        models.set_notes(result, *(outer.get(id(note)) for note in models.notes_of(own)))
+    return tf.nest.map_structure(lambda each: outer.get(id(each), each), found["result"])
