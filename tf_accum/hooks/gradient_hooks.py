@@ -44,6 +44,10 @@ class Hooks:
     def watch_micro_batches(self) -> bool:
         return any(not (isinstance(x._target, str) and x._target == UPDATE) for x in self._handles)
 
+    def places(self, index_of: Callable[[Any], int]) -> set[int]:
+        """Those of the variables that have tensor hooks."""
+        return {index_of(x._target) for x in self._handles if not isinstance(x._target, str)}
+
     def add(self, target: Any, fn: Callable[..., Any]) -> HookHandle:
         """`target` is a variable, MICRO_BATCH or UPDATE."""
         if not callable(fn):

@@ -9,13 +9,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_accum import rows
+from tf_accum import replicas, rows
 from tf_accum.blocks import shelved
 from tf_accum.blocks.kept import Listed
 from tf_accum.blocks.splitter import Splitter
 from tf_accum.compiler.effects import Effect
-from tf_accum.compiler.emit.program import Settings, emit
-from tf_accum.compiler.graph import CALL, Value, within
+from tf_accum.compiler.emit.program import Settings, Sink, emit
+from tf_accum.compiler.graph import CALL, MARKER, Value, within
 from tf_accum.compiler.schedule.costs import is_costly
 from tf_accum.compiler.schedule.findings import findings_of
 from tf_accum.compiler.schedule.scheduler import make_schedule
@@ -23,8 +23,9 @@ from tf_accum.compiler.trace.markers import Markers, with_tensors
 from tf_accum.compiler.trace.owners import Owners
 from tf_accum.compiler.trace.recording import record
 from tf_accum.internals import copies
+from tf_accum.plans.gathering import Update, WindowSink
 from tf_accum.plans.naming import naming
-from tf_accum.plans.window_sink import WindowSink
+from tf_accum.plans.watching import WatchedSink
 from tf_accum.rowwise import trace
 
 
@@ -33,11 +34,11 @@ class Deferred:
     """What a step leaves to be done when it is emitted.
 
     Attributes:
-        gradients: Those that it has given to the model's optimizer, for each call.
+        updates: Its calls of the model's optimizer, by the functions of their markers.
     """
 
     markers: Markers = dataclasses.field(default_factory=Markers)
-    gradients: list[Any] = dataclasses.field(default_factory=list)
+    updates: dict[Any, Update] = dataclasses.field(default_factory=dict)
 
 
 class TracedStep:
@@ -85,7 +86,7 @@ class CompiledStep:
             for inner in within([node])
         )
 
-    def emit(self, windows: Any = None) -> Any:
+    def emit(self, windows: Any = None, *, in_one_pass: bool = False) -> Any:
         """Adds the step to the current graph, and returns what the step returned."""
         recording, shelf, size = self._traced.recording, self._splitter.shelf, self._splitter.size
         with contextlib.ExitStack() as stack:
@@ -99,7 +100,7 @@ class CompiledStep:
                 self._rows(),
                 functools.partial(_place_for, shelf),
                 self._traced.for_xla,
-                self._sink(windows),
+                self._sink(windows, in_one_pass),
             )
             self.has_window = settings.sink is not None
             outputs = iter(emit(self.schedule, recording.arguments, settings))
@@ -123,17 +124,28 @@ class CompiledStep:
             handle for value, handle in pairs if value in written and value.dtype == tf.resource
         ]
 
-    def _sink(self, windows: Any) -> WindowSink | None:
-        calls = self._traced.deferred.gradients
-        if not (calls and windows.gathers_any_sum):
+    def _sink(self, windows: Any, in_one_pass: bool) -> Sink | None:
+        updates = self._traced.deferred.updates
+        for node in self.schedule.graph.nodes:
+            if node.kind == MARKER and node.payload.fn in updates:
+                updates[node.payload.fn].node = node
+        if not updates:
             return None
-        slices: dict[int, list[Value]] = {}
-        traced, values = self._traced.recording.traced, self._traced.recording.values
-        for i, grad in enumerate(calls[0]) if len(calls) == 1 and not windows.keeps_slices else ():
-            parts = [grad.values, grad.indices] if isinstance(grad, tf.IndexedSlices) else []
-            if parts and all(getattr(each, "graph", None) is traced for each in parts):
-                slices[i] = [values[each.name] for each in parts]
-        return WindowSink.of(windows, self.schedule, slices)
+        only = next((each for each in updates.values() if each.node and len(updates) == 1), None)
+        is_watched = windows.watches_micro_batches and replicas.count() == 1
+        if (
+            only
+            and in_one_pass
+            and is_watched
+            and (sink := WatchedSink.of(windows, self.schedule, only))
+        ):
+            return sink
+        if not windows.gathers_any_sum:
+            return None
+        # A hook that gets the batch's gradient expects its slices.
+        return WindowSink.of(
+            windows, self.schedule, None if windows.watches_micro_batches else only
+        )
 
 
 def _place_for(shelf: Any, value: Value) -> Listed:

@@ -38,7 +38,7 @@ class OnePass(Plan):
 
     def run(self, batch: Batch) -> Gathered:
         if batch.compiled:
-            return Gathered([], batch.compiled.emit(batch.windows))
+            return Gathered([], batch.compiled.emit(batch.windows, in_one_pass=True))
         try:
             return _Pass(batch).run()
         except CannotSplit as error:

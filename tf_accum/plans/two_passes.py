@@ -12,10 +12,8 @@ from tf_accum.distribute.placement import Contribution
 from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.frameworks.optimizers import clips_on_each_replica
 from tf_accum.plans import whole_batch
-from tf_accum.plans.compiled import Deferred
-from tf_accum.plans.plan import Batch, Gathered, Plan, regulariser_share
+from tf_accum.plans.plan import Batch, Gathered, Plan
 from tf_accum.registry import ComponentSpec, register
-from tf_accum.sources.divisors import Share
 from tf_accum.sources.source import Applied
 from tf_accum.sources.weighing import weigh
 from tf_accum.windows.window import MicroBatch
@@ -39,35 +37,11 @@ class TwoPasses(Plan):
             elif windows.spans_batches:
                 logs = whole_batch.run_through(batch, batch.data)
             else:
-                logs = source.run_unwatched(batch.data, functools.partial(_update, batch))
+                logs = source.run_unwatched(batch.data, functools.partial(add, batch))
         return Gathered([], logs)
 
 
-def run_deferring(batch: Batch, deferred: Deferred, data: Any) -> Any:
-    """Runs the step in a trace, where each call of the model's optimizer only leaves a marker."""
-    source, windows = batch.source, batch.windows
-    if windows is None:
-        return source.run_unwatched(data)
-    update = whole_batch.add if windows.spans_batches else _update
-
-    def at_once(applied: Applied, rows: tf.Tensor) -> None:
-        call = windows.calls.latest
-
-        def resume(own: Applied, count: tf.Tensor, args: Any, kwargs: Any) -> None:
-            windows.calls.note(dataclasses.replace(call, args=args, kwargs=kwargs))
-            update(batch, own, count)
-
-        deferred.gradients.append(applied.grads)
-        deferred.markers.defer(resume, applied, rows, call.args, call.kwargs)
-
-    if not windows.spans_batches:
-        return source.run_unwatched(data, at_once)
-    share = regulariser_share(batch, data, lazily=True)
-    later = share and (lambda: deferred.markers.defer(share, like=tf.zeros([1], tf.float64)[0]))
-    return source.run_through(data, Share(later), at_once)
-
-
-def _update(batch: Batch, applied: Applied, rows: tf.Tensor) -> None:
+def add(batch: Batch, applied: Applied, rows: tf.Tensor) -> None:
     """Keras adds up the replicas' gradients, whatever their rows."""
     source, windows = batch.source, batch.windows
     assert windows is not None

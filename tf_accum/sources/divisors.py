@@ -28,6 +28,7 @@ class Term(NamedTuple):
         counts_padding: Whether `divisor` counts tokens to which sample weights may give 0.
         varies: Whether it is a mean whose `divisor` differs from row to row, as with a mask.
         magnitude: If `divisor` adds up sample weights, which may be negative: that of their sizes.
+        mask: That of a mean over the tokens which it marks, if the `Share` asks for it.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Term(NamedTuple):
     counts_padding: bool = False
     varies: bool = False
     magnitude: tf.Tensor | None = None
+    mask: tf.Tensor | None = None
 
 
 def first_nonzero(numbers: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -61,6 +63,7 @@ class Share(NamedTuple):
         stretches: For the places of terms, and for metrics, that divide by the padded length: the
             batch's over the trimmed micro-batch's.
         start: The rows of this replica's batch that come before the micro-batch.
+        notes_masks: Whether terms are to have their masks.
     """
 
     regularisers: Callable[[], tf.Tensor] | None = None
@@ -68,6 +71,7 @@ class Share(NamedTuple):
     divisors: Mapping[int, tf.Tensor] = types.MappingProxyType({})
     stretches: Mapping[Any, tf.Tensor] = types.MappingProxyType({})
     start: Any = 0
+    notes_masks: bool = False
 
     def as_mean(self, total: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         """A sum over `rows` rows, as a mean that stands for the batch's sum."""
@@ -167,6 +171,7 @@ class WatchedLoss:
             counts_padding=by_size and len(getattr(sample_weight, "shape", ())) > 1,
             varies=(varies or not isinstance(values, tf.Tensor)) and not is_summed(loss),
             magnitude=tf.reduce_sum(tf.abs(weights)) if is_signed else None,
+            mask=mask if self._share.notes_masks and not (is_signed or is_summed(loss)) else None,
         )
 
     def _stretch(self, result: tf.Tensor, stretch: tf.Tensor) -> tf.Tensor:

@@ -146,10 +146,9 @@ class Accumulation:
         )
 
     @property
-    def wants_micro_batch_losses(self) -> bool:
+    def watches_micro_batches(self) -> bool:
         """Whether anything is to be given the gradient of each micro-batch's own loss."""
-        is_watched = self.measures or self.hooks.watch_micro_batches or not self.gathers_any_sum
-        return is_watched or self.spans_batches
+        return self.measures or self.hooks.watch_micro_batches or not self.gathers_any_sum
 
     @property
     def keeps_slices(self) -> bool:

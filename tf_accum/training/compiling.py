@@ -1,7 +1,6 @@
 """Chooses the steps that the compiler takes, and traces them as plain Keras would."""
 
 import contextlib
-import functools
 import random
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ import tensorflow as tf
 
 from tf_accum import replicas
 from tf_accum.blocks.splitter import Splitter
+from tf_accum.frameworks import models
 from tf_accum.internals import graphs, tapes
 from tf_accum.plans.compiled import CompiledStep, Deferred, TracedStep
 from tf_accum.saved_tensors.layers import has_hooks
@@ -32,24 +32,12 @@ def compile_step(
     splitter: Splitter,
     *,
     for_xla: bool,
-    repeats: bool = True,
 ) -> CompiledStep | None:
-    """Returns None for a step whose layers are better split call by call.
-
-    Args:
-        repeats: Whether to trace once more if this trace builds the optimizer.
-    """
-    trace = functools.partial(TracedStep, model, step, data, for_xla=for_xla)
+    """Returns None for a step whose layers are better split call by call."""
     generators = _python_generators()
     try:
-        with _building(model) as built, splitter.splittable():
-            traced = trace()
-        # TensorFlow traces a function again if it has made variables. Plain Keras's optimizer makes
-        # its own there, and ours outside, so Python's seeds and counters would be a trace behind.
-        if repeats and built == {"optimizer"}:
-            with splitter.splittable():
-                traced = trace()
-        compiled = CompiledStep(traced, splitter)
+        with splitter.splittable():
+            compiled = CompiledStep(TracedStep(model, step, data, for_xla=for_xla), splitter)
     except Exception:
         if replicas.count() == 1:
             raise
@@ -73,29 +61,12 @@ def warn_if_futile(compiled: CompiledStep, told: set[str]) -> None:
 
 @contextlib.contextmanager
 def rehearsing(model: keras.Model) -> Iterator[None]:
-    """Around a trace that plain Keras would not make, unless that is the one which builds."""
+    """Around a trace that plain Keras would not make. One that builds layers has drawn their seeds."""
     generators = _python_generators()
-    with _building(model) as built:
-        yield
-    if not built:
+    is_built = all(layer.built for layer in models.layers_of(model))
+    yield
+    if is_built:
         _set_python_generators(generators)
-
-
-@contextlib.contextmanager
-def _building(model: keras.Model) -> Iterator[set[str]]:
-    """Afterwards the set has "optimizer" if that was built, and "variable" if the trace made any."""
-
-    def is_built() -> bool:
-        return bool(getattr(getattr(model, "optimizer", None), "built", True))
-
-    def create(make: Callable[..., Any], **options: Any) -> Any:
-        built.update(["variable"] * (not tf.executing_eagerly()))
-        return make(**options)
-
-    built, was_built = set[str](), is_built()
-    with tf.variable_creator_scope(create):
-        yield built
-    built.update(["optimizer"] * (is_built() and not was_built))
 
 
 def _python_generators() -> tuple[Any, Any]:

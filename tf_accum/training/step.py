@@ -21,9 +21,10 @@ from tf_accum.frameworks.keras3.optimizers import loss_scaler
 from tf_accum.internals import graphs
 from tf_accum.overrides import override
 from tf_accum.plans.compiled import CompiledStep
+from tf_accum.plans.deferring import run_deferring
 from tf_accum.plans.one_pass import OnePass
 from tf_accum.plans.plan import Batch, Gathered, Plan
-from tf_accum.plans.two_passes import TwoPasses, run_deferring
+from tf_accum.plans.two_passes import TwoPasses
 from tf_accum.plans.whole_batch import WholeBatch
 from tf_accum.registry import ComponentSpec, default_registry
 from tf_accum.registry.declared import DeclaredState
@@ -119,9 +120,7 @@ class TrainStep:
                 return tracing.call(step, data, jit_compile=compiles)
             splitter, data = self._splitter(PREDICT, predict_step, way), rows.as_tensors(data)
             if compiling.can_compile(self.model):
-                if compiled := self._compile(
-                    PREDICT, lambda _, own: step(own), data, splitter, compiles
-                ):
+                if compiled := self._compile(lambda _, own: step(own), data, splitter, compiles):
                     return compiled.emit()
             with splitter.splitting():
                 return step(data)
@@ -151,7 +150,7 @@ class TrainStep:
             cut and compiling.can_compile(self.model) and not self._forces(OnePass, WholeBatch)
         )
         # These are served by running the model's own code on each micro-batch, where that is exact.
-        prefers_one_pass = trims or replicas.count() > 1 or bool(to and to.wants_micro_batch_losses)
+        prefers_one_pass = trims or replicas.count() > 1
         prefers_one_pass &= not self._forces(TwoPasses)
         is_surveyed = trims or (cut and (prefers_one_pass or not may_compile))
         found = survey.of_step(self.model, name, data) if is_surveyed else Survey()
@@ -177,9 +176,7 @@ class TrainStep:
         batch, causes = Batch(data, splitter, source, to, trimmed), found.causes
         if splitter and may_compile and (causes or not prefers_one_pass):
             run = functools.partial(run_deferring, batch)
-            batch = batch._replace(
-                compiled=self._compile(name, run, data, splitter, source.compiles)
-            )
+            batch = batch._replace(compiled=self._compile(run, data, splitter, source.compiles))
             inner = Cause("the model's step", "calls layers in a loop or a branch")
             causes = batch.compiled.findings.causes if batch.compiled else causes or [inner]
         plan, is_forced = self._choose(cut, causes)
@@ -191,12 +188,9 @@ class TrainStep:
         return gathered
 
     def _compile(
-        self, name: str, run: Any, data: Any, splitter: Splitter, for_xla: bool
+        self, run: Any, data: Any, splitter: Splitter, for_xla: bool
     ) -> CompiledStep | None:
-        repeats = not self._rehearses(name)
-        compiled = compiling.compile_step(
-            self.model, run, data, splitter, for_xla=for_xla, repeats=repeats
-        )
+        compiled = compiling.compile_step(self.model, run, data, splitter, for_xla=for_xla)
         if compiled:
             compiling.warn_if_futile(compiled, self._told)
         return compiled

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,6 +35,7 @@ class Scope:
         outer: Has the whole tensors, if this is the body of a loop over tiles.
         tensors: Tiles for the values that are spread, and whole tensors for the others.
         done: For a node that has been emitted, an op that waits for it.
+        unused: The inputs of markers that are passed as None.
     """
 
     sizes: Sizes
@@ -43,6 +45,7 @@ class Scope:
     outer: "Scope | None" = None
     tensors: dict[Value, tf.Tensor] = dataclasses.field(default_factory=dict)
     done: dict[Node, Any] = dataclasses.field(default_factory=dict)
+    unused: set[tuple[Node, int]] = dataclasses.field(default_factory=set)
     _parts: dict[tuple[Value, int], tf.Tensor] = dataclasses.field(default_factory=dict)
 
     def whole(self, value: Value) -> tf.Tensor:
@@ -85,15 +88,19 @@ class Scope:
     def _run(self, node: Node) -> None:
         cut = self.tiling.cuts.get(node)
         factor = cut.factor if cut else Factor({}, {})
+        if node.kind == ir.MARKER:
+            given = enumerate(node.inputs)
+            results = node.payload.call(
+                [None if (node, i) in self.unused else self.whole(x) for i, x in given]
+            )
+            self.tensors.update(zip(node.outputs, results, strict=True))
+            return
         inputs = [
-            self.tile.shrunk(value, lambda value=value: self.whole(value), factor.sizes[place])
+            self.tile.shrunk(value, functools.partial(self.whole, value), factor.sizes[place])
             if place in factor.sizes
             else self.part(value, factor.ins.get(place))
             for place, value in enumerate(node.inputs)
         ]
-        if node.kind == ir.MARKER:
-            self.tensors.update(zip(node.outputs, node.payload.call(inputs), strict=True))
-            return
         is_tiled = bool(factor.ins) or any(x != Combine.SAME for x in factor.outs.values())
         if node.bodies and ((cut and cut.bodies) or self._must_rebuild(node)):
             outputs = _Function(self, node, inputs).run()
@@ -269,7 +276,8 @@ def _optional_value(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: T
 
 def _filler(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> list[tf.Tensor]:
     (value,) = node.outputs
-    return [tf.raw_ops.FakeParam(dtype=value.dtype, shape=shape_of(value, factor.outs[0], tile))]
+    shape = [size or 0 for size in shape_of(value, factor.outs[0], tile)]  # XLA takes 0 for any.
+    return [tf.raw_ops.FakeParam(dtype=value.dtype, shape=shape)]
 
 
 def _ensured(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> list[tf.Tensor]:

@@ -1,30 +1,49 @@
 """Emits a schedule: its whole ops as they were traced, and a `tf.while_loop` for each loop."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
 from tf_accum.compiler.emit.ops import Scope, compiled, shape_of, shaped
 from tf_accum.compiler.emit.results import result_for
 from tf_accum.compiler.emit.tiles import Sizes, Tile
-from tf_accum.compiler.graph import Node, Value
+from tf_accum.compiler.graph import Node, Value, has_effect
+from tf_accum.compiler.rules.factor import Layout
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
 from tf_accum.compiler.schedule.tiling import Axis
 
 
+class Turn(NamedTuple):
+    """One of a loop's `count` turns. `whole` has the tensors from before the loop."""
+
+    index: tf.Tensor
+    count: Any
+    tile: Tile
+    whole: Scope
+
+
 class Sink(Protocol):
-    """Gathers some of one loop's exits in a place of its own."""
+    """Takes some of what one loop's tiles compute, in place of the loop itself.
+
+    Attributes:
+        wanted: What it is handed in each turn, with the layouts. None is for a whole tensor.
+        supplies: The exits for which `end` returns tensors.
+        unused: The inputs of markers that it makes needless. They are passed as None.
+    """
 
     loop: Loop
-    values: Sequence[Value]
+    wanted: dict[Value, Layout | None]
+    supplies: list[Value]
+    unused: set[tuple[Node, int]]
 
-    def begin(self) -> None: ...
+    def begin(self, turns: Any) -> list[Any]:
+        """Returns what the loop is to carry for it."""
 
-    def add(self, parts: Sequence[tf.Tensor], turns: Any) -> None: ...
+    def add(self, states: list[Any], parts: Mapping[Value, tf.Tensor], turn: Turn) -> list[Any]: ...
 
-    def end(self) -> list[tf.Tensor]: ...
+    def end(self, states: list[Any]) -> list[tf.Tensor]: ...
 
 
 @dataclasses.dataclass
@@ -62,7 +81,7 @@ class _Program:
     def run(self, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         graph, scope = self._schedule.graph, self._scope
         scope.tensors.update(zip(graph.inputs, arguments, strict=True))
-        for step in self._schedule.steps:
+        for step in self._steps():
             if not isinstance(step, Loop):
                 scope.run([step])
             elif step.is_small:
@@ -70,6 +89,24 @@ class _Program:
             else:
                 self._loop(step)
         return list(map(scope.whole, graph.outputs))
+
+    def _steps(self) -> list[Node | Loop]:
+        """The schedule's, less the whole nodes that only the sink's unused inputs need."""
+        schedule, sink = self._schedule, self._settings.sink
+        self._scope.unused = unused = sink.unused if sink else set()
+        self._needed, steps = set(schedule.graph.outputs), []
+        for step in reversed(schedule.steps):
+            if isinstance(step, Loop):
+                self._needed |= {x for n in step.nodes for x in n.inputs} - set(step.exits)
+                self._needed.update(schedule.tiling.measured_by(step.axis))
+                if sink and sink.loop is step:
+                    self._needed.update(sink.wanted.keys() - set(step.exits))
+            elif has_effect(step) or not self._needed.isdisjoint(step.outputs):
+                self._needed.update(x for i, x in enumerate(step.inputs) if (step, i) not in unused)
+            else:
+                continue
+            steps.append(step)
+        return steps[::-1]
 
     def _has_run(self, node: Node) -> bool:
         scope = self._scope
@@ -99,35 +136,32 @@ class _Program:
         total, size = self._division(loop.axis)
         turns = (total - 1) // size + 1
         is_even = isinstance(size, int) and total % size == 0
-        sink = (
-            self._settings.sink
-            if self._settings.sink and self._settings.sink.loop is loop
-            else None
-        )
-        sunk = list(sink.values) if sink else []
-        exits = [value for value in loop.exits if value not in sunk]
+        sink = self._settings.sink
+        sink = sink if sink and sink.loop is loop else None
+        exits = [x for x in loop.exits if x in self._needed and not (sink and x in sink.supplies)]
         results = [result_for(value, tiling.spreads[value].layout) for value in exits]
         places = [self._settings.keeping(value) for value in loop.kept]
+        carried = [*exits, *loop.kept]
+        wanted = (sink.wanted if sink else {}) | {x: tiling.layout_of(x) for x in carried}
 
         def body(turn: tf.Tensor, states: list[Any]) -> tuple[tf.Tensor, list[Any]]:
             start = turn * size
-            tile = Tile(
-                start, size if is_even else tf.minimum(size, total - start), total, scope.sizes
-            )
-            parts = self._on_tile(loop, tile, turn, [*exits, *loop.kept, *sunk])
+            count = size if is_even else tf.minimum(size, total - start)
+            tile = Tile(start, count, total, scope.sizes)
+            parts = self._on_tile(loop, tile, turn, wanted)
+            each = zip([*results, *places], states, carried, strict=False)
+            own = [result.add(state, turn, parts[value]) for result, state, value in each]
             if sink:
-                sink.add(parts[len(states) :], turns)
-            each = zip([*results, *places], states, parts, strict=False)
-            return turn + 1, [result.add(state, turn, part) for result, state, part in each]
+                own += sink.add(states[len(own) :], parts, Turn(turn, turns, tile, scope))
+            return turn + 1, own
 
         earlier = [scope.done[x] for node in loop.nodes for x in node.after if x in scope.done]
         with tf.control_dependencies([*self._done, *earlier]):
-            if sink:
-                sink.begin()
             first, states = tf.identity(0), [result.begin(turns) for result in results]
             for place, value in zip(places, loop.kept, strict=True):
                 shape = shape_of(value, tiling.layout_of(value), Tile(0, None, None, scope.sizes))
                 states.append(place.begin(tf.TensorSpec(shape, value.dtype), turns, None))
+            states += sink.begin(turns) if sink else []
         done, states = tf.while_loop(
             lambda turn, _: turn < turns,
             body,
@@ -141,13 +175,14 @@ class _Program:
             self._kept.pop(value)[0].release(after=[done])
         for value, result, state in zip(exits, results, states, strict=False):
             scope.tensors[value] = shaped(result.end(state), value, None, None)
-        self._kept.update(
-            zip(loop.kept, zip(places, states[len(exits) :], strict=True), strict=True)
-        )
+        for value, place, items in zip(loop.kept, places, states[len(exits) :], strict=False):
+            self._kept[value] = place, items
         if sink:
-            scope.tensors.update(zip(sunk, sink.end(), strict=True))
+            scope.tensors.update(zip(sink.supplies, sink.end(states[len(carried) :]), strict=True))
 
-    def _on_tile(self, loop: Loop, tile: Tile, turn: tf.Tensor, wanted: list[Value]) -> Any:
+    def _on_tile(
+        self, loop: Loop, tile: Tile, turn: tf.Tensor, wanted: dict[Value, Layout | None]
+    ) -> dict[Value, tf.Tensor]:
         outer, tiling = self._scope, self._schedule.tiling
         scope = Scope(outer.sizes, outer.for_xla, tiling, tile, outer)
         for value in loop.fetched:
@@ -163,14 +198,17 @@ class _Program:
             if value not in made or not tiling.flows(node, place)
         ]
 
+        own = [value for value in wanted if value in made]
+
         def compute() -> list[tf.Tensor]:
             scope.run(loop.nodes)
-            return [scope.tensors[value] for value in wanted]
+            return [scope.tensors[value] for value in own]
 
-        crossing = [*loop.fetched, *wanted, *(value for value, _ in taken)]
+        parts = {x: scope.part(x, layout) for x, layout in wanted.items() if x not in made}
+        crossing = [*loop.fetched, *own, *(value for value, _ in taken)]
         if not self._settings.compiles or any(x.dtype in (tf.string, tf.variant) for x in crossing):
-            return compute()
+            return parts | dict(zip(own, compute(), strict=True))
         for value, layout in taken:  # XLA is handed only the tile.
             if isinstance(layout, int):
                 scope.part(value, layout)
-        return compiled(compute)
+        return parts | dict(zip(own, compiled(compute), strict=True))

@@ -12,6 +12,7 @@ from tf_accum.compiler.rules.factor import Combine, Factor
 _IN_ONE = {
     **dict.fromkeys(("Cast", "ExpandDims", "Identity", "Neg", "Pad", "Reshape", "Slice"), 0),
     **dict.fromkeys(("Squeeze", "StridedSlice", "Sum", SUM_TO, "Transpose", "Unpack"), 0),
+    **dict.fromkeys(("DivNoNan", "RealDiv"), 0),
     "StridedSliceGrad": 4,
 }
 # Those that are linear in all their inputs together, and in either of two.
@@ -31,10 +32,16 @@ def factor_of(node: Node, places: Sequence[int]) -> Factor | None:
 
 def counts_once(node: Node, factor: Factor) -> bool:
     """Whether such a factor adds in no whole tensor, which would count once for each tile."""
-    if node.kind not in _IN_ALL or Combine.SUM not in factor.ins.values():
+    if Combine.SUM not in factor.ins.values():
         return True
-    terms = node.inputs[:-1] if node.kind == "ConcatV2" else node.inputs
-    return all(place in factor.ins or is_zero(value) for place, value in enumerate(terms))
+    return all(i in factor.ins or is_zero(value) for i, value in enumerate(addends_of(node)))
+
+
+def addends_of(node: Node) -> list[Value]:
+    """The first inputs of an op that is linear in all of them together."""
+    if node.kind not in _IN_ALL:
+        return []
+    return node.inputs[:-1] if node.kind == "ConcatV2" else node.inputs
 
 
 def is_zero(value: Value) -> bool:

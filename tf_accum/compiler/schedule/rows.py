@@ -101,6 +101,8 @@ def _drop_idle_cuts(graph: Graph, tiling: Tiling) -> None:
             continue
         if any(tiling.flows(*user) for value in node.outputs for user in value.users):
             continue
+        if any(x.kind in (MARKER, "ConcatV2") for value in node.outputs for x, _ in value.users):
+            continue  # The slices of a sparse gradient can go to a window tile by tile.
         inputs = tiling.flowing_into(node)
         is_joined = all(isinstance(tiling.layout_of(each), int) for each in node.outputs)
         is_plain = all(

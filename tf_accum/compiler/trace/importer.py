@@ -33,22 +33,16 @@ _KINDS = {
 
 
 class Importer:
-    """Reads one trace.
-
-    Attributes:
-        values: For the tensors of the outermost graph, by their names.
-    """
+    """Reads one trace."""
 
     def __init__(self, markers: Markers, owners: Owners) -> None:
         self._markers, self._owners = markers, owners
-        self.values: dict[str, Value] = {}
 
     def read(self, traced: Any, outputs: Sequence[tf.Tensor], owner: str = STEP) -> Graph:
         inputs, nodes = [Value(each, each.shape) for each in traced.inputs], list[Node]()
         values = self._add(traced, inputs, nodes, owner, [])
         graph = Graph(inputs, nodes, [values[each.name] for each in outputs])
         graph.prune()
-        self.values = values
         return graph
 
     def _add(

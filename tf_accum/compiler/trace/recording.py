@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum.compiler.graph import Graph, Value
+from tf_accum.compiler.graph import Graph
 from tf_accum.compiler.trace.importer import Importer
 from tf_accum.compiler.trace.markers import Markers, tensors_in, with_tensors
 from tf_accum.compiler.trace.owners import Owners
@@ -23,14 +23,13 @@ class Recording:
         arguments: The tensor of the enclosing graph for each input.
         parts: How many of those are the batch's.
         result: What the function returned. Its tensors are the graph's outputs.
-        values: For the tensors that the function has made, by their names.
+        traced: TensorFlow's own graph.
     """
 
     graph: Graph
     arguments: list[tf.Tensor]
     parts: int
     result: Any
-    values: dict[str, Value]
     traced: Any
 
 
@@ -54,10 +53,9 @@ def record(
         results.append(with_tensors(result, graphs.current_graph().capture))  # type: ignore[union-attr]
 
     traced = graphs.traced_graph(run, [tf.TensorSpec(x.shape, x.dtype) for x in parts])
-    importer = Importer(markers, owners)
-    graph = importer.read(traced, tensors_in(results[0]))
+    graph = Importer(markers, owners).read(traced, tensors_in(results[0]))
     arguments = [*parts, *graphs.captured_by(traced)]
-    return Recording(graph, arguments, len(parts), results[0], importer.values, traced)
+    return Recording(graph, arguments, len(parts), results[0], traced)
 
 
 def _symbolic(part: Any) -> Any:

@@ -1,0 +1,77 @@
+"""Runs a step in a trace, where each call of the model's optimizer only leaves a marker."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from tf_accum import replicas
+from tf_accum.compiler.trace.markers import tensors_in
+from tf_accum.distribute.placement import Contribution
+from tf_accum.plans import two_passes, whole_batch
+from tf_accum.plans.compiled import Deferred
+from tf_accum.plans.gathering import Update
+from tf_accum.plans.plan import Batch, regulariser_share
+from tf_accum.sources.divisors import Share
+from tf_accum.sources.source import Applied
+from tf_accum.sources.weighing import sign_of, weigh
+from tf_accum.windows.window import Gradient, kinds_of
+
+
+def run_deferring(batch: Batch, deferred: Deferred, data: Any) -> Any:
+    source, windows = batch.source, batch.windows
+    if windows is None:
+        return source.run_unwatched(data)
+    # Only then does anything ask what the loss has divided by.
+    is_weighed = windows.spans_batches or (windows.watches_micro_batches and replicas.count() == 1)
+
+    def defer(applied: Applied, rows: tf.Tensor) -> None:
+        call, update = windows.calls.latest, Update(kinds_of(applied.grads))
+        parts = [list(map(tf.identity, _parts_of(grad))) for grad in applied.grads]
+        shapes = [getattr(grad, "dense_shape", None) for grad in applied.grads]
+        masks = [term.mask for term in applied.terms if len(applied.terms) == 1]
+        update.mask = len(tensors_in(parts)) if tensors_in(masks) else None
+
+        def resume(parts: Any, _: Any, shapes: Any, own: Applied, rows: Any, *more: Any) -> None:
+            windows.calls.note(dataclasses.replace(call, args=more[0], kwargs=more[1]))
+            given = enumerate(zip(parts, shapes, strict=True))
+            grads = [
+                update.gathered[i] if i in update.gathered else _gradient(*x) for i, x in given
+            ]
+            own = own._replace(grads=grads)
+            if update.is_hooked:
+                windows.add(_after_hooks(batch, own, rows, update.noise))
+            else:
+                (whole_batch.add if is_weighed else two_passes.add)(batch, own, rows)
+
+        deferred.updates[resume] = update
+        terms = [term._replace(mask=None) for term in applied.terms]
+        rest = applied._replace(grads=(), terms=terms), rows, call.args, call.kwargs
+        deferred.markers.defer(resume, parts, masks, shapes, *rest)
+
+    if not is_weighed:
+        return source.run_unwatched(data, defer)
+    share = regulariser_share(batch, data, lazily=True)
+    later = share and (lambda: deferred.markers.defer(share, like=tf.zeros([1], tf.float64)[0]))
+    return source.run_through(data, Share(later, notes_masks=windows.watches_micro_batches), defer)
+
+
+def _parts_of(grad: Gradient) -> list[tf.Tensor]:
+    if isinstance(grad, tf.IndexedSlices):
+        return [grad.values, grad.indices]
+    return [] if grad is None else [grad]
+
+
+def _gradient(parts: list[tf.Tensor], shape: Any) -> Gradient:
+    return tf.IndexedSlices(*parts, shape) if len(parts) > 1 else next(iter(parts), None)
+
+
+def _after_hooks(batch: Batch, applied: Applied, rows: tf.Tensor, noise: Any) -> Contribution:
+    source = batch.source
+    own = weigh(applied, rows, source.summing, source.exactness)
+    if noise is not None:
+        noise *= tf.stack([1, tf.convert_to_tensor(own.weight * own.scale**2, tf.float64)])
+    sign = sign_of(applied.terms, source.exactness) if applied.weight is None else None
+    return Contribution(
+        own._replace(measure=noise is not None), applied.trace.value, noise, sign=sign
+    )
