@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tf_accum import host, spool
-from tf_accum.blocks.shelf import Shelf
+from tf_accum.runtime.shelf import Shelf
 
 
 @pytest.fixture

@@ -14,7 +14,6 @@ from tf_accum.accumulators import (
     GradientAccumulator,
     SparseConditionalAccumulator,
 )
-from tf_accum.blocks.micro_batched import micro_batched
 from tf_accum.checkpoint import Checkpoint, SaveableHook
 from tf_accum.data import (
     Decoder,
@@ -25,6 +24,8 @@ from tf_accum.data import (
     read_dataset,
 )
 from tf_accum.distribute.server import serve
+from tf_accum.frameworks.calls.declared import row_wise
+from tf_accum.frameworks.calls.micro_batched import micro_batched
 from tf_accum.hooks.clipping import adaptive_clip_hook, clip_by_norm_hook
 from tf_accum.native import library_path, raw_ops
 from tf_accum.registry import (
@@ -36,7 +37,6 @@ from tf_accum.registry import (
     default_registry,
     register,
 )
-from tf_accum.rowwise.declared import row_wise
 from tf_accum.saved_tensors import (
     SavedTensorsHooks,
     save_as_bfloat16,

@@ -32,6 +32,19 @@ def all_sum(values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     return tf.unstack(total, num=len(values))
 
 
+def local_values(value: Any) -> list[Any]:
+    """In a replica: the Python object that each replica of this process has passed."""
+    if count() == 1:
+        return [value]
+
+    @tf.autograph.experimental.do_not_convert
+    def gather(strategy: tf.distribute.Strategy, getters: Any) -> Any:
+        values = [each() for each in strategy.experimental_local_results(getters)]
+        return lambda: values
+
+    return tf.distribute.get_replica_context().merge_call(gather, (lambda: value,))()
+
+
 def per_replica(strategy: tf.distribute.Strategy, values: Sequence[Any]) -> Any:
     """Makes a distributed value from one value for each replica of this process."""
     remaining = iter(values)

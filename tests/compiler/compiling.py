@@ -3,12 +3,11 @@
 import numpy as np
 import tensorflow as tf
 
-from tf_accum.blocks.kept import Listed
 from tf_accum.compiler.emit.program import Settings, emit
 from tf_accum.compiler.schedule.scheduler import make_schedule
-from tf_accum.compiler.trace.markers import Markers, with_tensors
-from tf_accum.compiler.trace.owners import Owners
-from tf_accum.compiler.trace.recording import record
+from tf_accum.compiler.trace.markers import with_tensors
+from tf_accum.compiler.trace.recording import Recording
+from tf_accum.runtime.kept import Listed
 
 _random = np.random.default_rng(0)
 
@@ -38,7 +37,7 @@ class Split:
 
     def __init__(self, fn, specs, size=4, xla=False):
         def run(*parts):
-            recording = record(lambda given: fn(*given), parts, Markers(), Owners(), for_xla=xla)
+            recording = Recording(xla).record(lambda given: fn(*given), parts)
             self.schedule = make_schedule(recording.graph, recording.parts, size, for_xla=xla)
             rows = parts[0].shape[0] or tf.shape(parts[0])[0]
             settings = Settings(size, rows, lambda _: Listed(), xla)

@@ -17,9 +17,7 @@ from tf_accum.compiler.rules.factor import RULES, Combine
 from tf_accum.compiler.rules.inference import infer
 from tf_accum.compiler.rules.table import factors_of
 from tf_accum.compiler.schedule.tiling import Axis, Cut, Tiling
-from tf_accum.compiler.trace.markers import Markers
-from tf_accum.compiler.trace.owners import Owners
-from tf_accum.compiler.trace.recording import record
+from tf_accum.compiler.trace.recording import Recording
 
 COMBINED = {
     Combine.SUM: np.add,
@@ -50,7 +48,7 @@ def traced(name, seed):
         has_gradient = draw.tape and terms and sources
         return results, tape.gradient(terms, sources) if has_gradient else ()
 
-    recording = record(with_gradients, (), Markers(), Owners())
+    recording = Recording().record(with_gradients, ())
     infer(recording.graph)
     return recording, draw
 

@@ -31,7 +31,7 @@ class Gauge(keras.layers.Layer):
 
     def call(self, x):
         self.most.scatter_max(tf.IndexedSlices(tf.shape(x, tf.int64)[:1], tf.constant([0])))
-        return x
+        return tf.identity(x)
 
     def compute_output_shape(self, shape):
         return shape

@@ -18,7 +18,7 @@ def cox(y, risk):
 
 
 def info_nce(y, embedded):
-    logits = tf.matmul(embedded, y, transpose_b=True)
+    logits = tf.matmul(embedded, y + embedded / 4, transpose_b=True)
     return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.range(tf.shape(y)[0]), logits)
 
 

@@ -105,8 +105,11 @@ def test_a_generated_case(seed):
     # XLA draws other numbers.
     twins[1].jit_compile = mode == "xla"
     assert_fits_alike(twins, x, y, size=case.size, batch_size=case.batch, epochs=1)
-    assert plan_of(twins[0]) == "TwoPasses"
-    if case.layer is layers.Identity:
+    if case.layer is not layers.Identity:
+        assert plan_of(twins[0]) == "TwoPasses"
+    elif case.loss in (coupled.by_positives, by_repeats, by_outliers):  # They compare only targets.
+        assert plan_of(twins[0]) == "OnePass"
+    else:
         assert f"the loss '{case.loss.__name__}'" in tf_accum.explain(twins[0])
     ours, plain = (
         peak_bytes(lambda model=model: model.fit(x, y, case.batch, verbose=0)) for model in twins

@@ -237,8 +237,10 @@ def test_a_deep_model_computes_again_what_it_has_not_held():
     for model in twins:
         model.train_on_batch(y, y)
     assert_same_weights(*twins, 1e-6)
-    kept, held = re.search(r"Kept: (\d+) .*; (\d+) held", tf_accum.explain(twins[0])).groups()
-    assert int(held) < int(kept)
+    kept, size = re.search(
+        r"Kept: (\d+) .* at most ([\d.]+) MiB", tf_accum.explain(twins[0])
+    ).groups()
+    assert float(size) < 0.5 * int(kept) * 256 * 256 * 8 / 2**20
 
 
 @pytest.mark.slow
@@ -259,7 +261,6 @@ def test_explain():
     model, _ = pair(make, mode="eager")
     model.train_on_batch(Y, Y)
     assert tf_accum.explain(model).splitlines()[2:4] == [
-        "  Stages: model 'net' runs in 5 forward and 3 backward.",
-        "  Kept: 2 tensors between stages, at most 1.6 KiB at once; 2 held for the backward pass, "
-        "from layer 'first', layer 'second'.",
+        "  Stages: the step runs in 7.",
+        "  Kept: 3 tensors between stages, at most 1.6 KiB at once, from layer 'first', layer 'second'.",
     ]

@@ -162,7 +162,7 @@ def test_a_tensor_that_leaves_a_call_in_an_object(as_attribute, mode):
         model.built = True
         return model
 
-    assert "gives out a Result" in tf_accum.explain(check(make, None, mode))
+    assert ("gives out a Result" in tf_accum.explain(check(make, None, mode))) == (mode == "eager")
 
 
 @pytest.mark.slow
@@ -189,7 +189,7 @@ def test_a_metric_that_ranks_the_rows():
 
     twins = pair(make, compiling=lambda: {"metrics": [keras.metrics.Recall(top_k=2, name="r")]})
     model = assert_fits_alike(twins, X, np.float32(Y[:, 0] > 0), batch_size=11)
-    assert plan_of(model) == "TwoPasses"
+    assert "held where the metric 'r' uses TopKV2" in tf_accum.explain(model)
 
 
 def slopes(model, x):
@@ -217,7 +217,7 @@ def test_a_step_that_vectorizes(fn):
             self.optimizer.apply(tape.gradient(loss, self.weights), self.weights)
             return {"loss": loss}
 
-    twins = pair(lambda: mlp(Own))
+    twins = pair(lambda: Own([keras.Input([3]), layers.Dense(5, "tanh"), layers.Dense(2)]))
     # The second term's gradient for the last kernel needs no read of it, and TensorFlow's optimized
     # graph then lets plain Keras update that kernel before the backward pass has read it.
     twins[1].run_eagerly = True

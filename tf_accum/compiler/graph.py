@@ -28,6 +28,7 @@ class Value:
         contents: For a small integer tensor, or a list of them: an array of such sizes, in which
             None is a number that only a run can tell.
         users: Each node that takes it, with the place of that input.
+        key: Names it among all that a trace computes, through the calls that lead to it.
     """
 
     tensor: tf.Tensor
@@ -37,6 +38,7 @@ class Value:
     dims: Any = None
     contents: Any = None
     users: list[tuple["Node", int]] = dataclasses.field(default_factory=list)
+    key: Any = None
 
     @property
     def dtype(self) -> tf.DType:
@@ -58,6 +60,7 @@ class Node:
         bodies: The graphs that it runs. A loop's are its condition and its body.
         payload: What a node of the compiler's own kinds needs beside its inputs.
         place: Its position in the graph.
+        key: As for a value.
     """
 
     kind: str
@@ -70,6 +73,7 @@ class Node:
     bodies: list["Graph"] = dataclasses.field(default_factory=list)
     payload: Any = None
     place: int = 0
+    key: Any = None
 
     def attr(self, name: str, default: Any = None) -> Any:
         try:

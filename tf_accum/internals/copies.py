@@ -1,8 +1,8 @@
 """The private names behind reading a traced graph's ops, and running them somewhere else."""
 
-import contextlib
+import types
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -54,6 +54,25 @@ def ops_within(ops: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
             yield from ops_within(graph.get_operations())
 
 
+def in_order(ops: Sequence[tf.Operation], known: Container[str] = ()) -> list[tf.Operation]:
+    """The ops and those that they need, back to the tensors whose names are `known`.
+
+    That is not the order in which they were made: a loop's gradient gives the loop new inputs.
+    """
+    ordered, seen = [], set()
+    pending = [(op, False) for op in reversed(ops)]
+    while pending:
+        op, is_ready = pending.pop()
+        if is_ready:
+            ordered.append(op)
+        elif op not in seen:
+            seen.add(op)
+            is_known = op.outputs and all(each.name in known for each in op.outputs)
+            earlier = [*(x.op for x in op.inputs if x.name not in known), *op.control_inputs]
+            pending += [(op, True), *((x, False) for x in earlier if not (is_known or x in seen))]
+    return ordered
+
+
 def must_compile(op: tf.Operation) -> bool:
     """Whether it calls a function that has `jit_compile=True`."""
     attributes = [op.node_def.attr, *(each.definition.attr for each in _functions(op))]
@@ -79,33 +98,14 @@ def _functions(op: tf.Operation) -> list[Any]:
     return [op.graph._get_function(name) for name in names]
 
 
-def run(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Does what `op` does, on other inputs: eagerly, or in the current graph. No tape sees it."""
-    with tf.device(op.device) if op.device else contextlib.nullcontext():
-        if not tf.executing_eagerly():
-            return _copy(op, inputs)
-        if op.type == "Const":
-            return [tf.constant(tf.make_ndarray(op.get_attr("value")), op.outputs[0].dtype)]
-        arguments = list(inputs), _attributes(op), context.context()
-        return list(execute.quick_execute(op.type.encode(), len(op.outputs), *arguments) or ())
+def clone(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> Any:
+    """Does what `op` does, on inputs that may have other shapes. No tape sees it.
 
-
-def record(op: tf.Operation, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]) -> None:
-    """Shows the tapes what `run` did, with the gradient that is registered for that type of op."""
-    if inputs and outputs and execute.must_record_gradient():
-        execute.record_gradient(op.type, list(inputs), _attributes(op), list(outputs))
-
-
-def _copy(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    copy = clone(op, inputs)
-    for old, new in zip(op.outputs, copy.outputs, strict=True):
-        new.set_shape(old.shape)
-        copy_handle_data(old, new)
-    return list(copy.outputs)
-
-
-def clone(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
-    """The same op in the current graph, on inputs that may have other shapes."""
+    Returns:
+        An op of the current graph; or eagerly, something that has its `outputs`.
+    """
+    if tf.executing_eagerly():
+        return types.SimpleNamespace(outputs=_run(op, inputs))
     graph = tf.compat.v1.get_default_graph()
     for function in _functions(op):
         if hasattr(function, "graph"):
@@ -115,6 +115,13 @@ def clone(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
     attributes = {k: v for k, v in op.node_def.attr.items() if k not in _LOCAL_ATTRIBUTES}
     dtypes = [output.dtype for output in op.outputs]
     return graph._create_op_internal(op.type, list(inputs), dtypes, None, op.name, attributes)
+
+
+def _run(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    if op.type == "Const":
+        return [tf.constant(tf.make_ndarray(op.get_attr("value")), op.outputs[0].dtype)]
+    arguments = list(inputs), _attributes(op), context.context()
+    return list(execute.quick_execute(op.type.encode(), len(op.outputs), *arguments) or ())
 
 
 def _attributes(op: tf.Operation) -> tuple[Any, ...]:

@@ -71,6 +71,12 @@ def captured_by(graph: Any) -> list[tf.Tensor]:
     return [*graph.external_captures, *tf.nest.flatten(deferred, expand_composites=True)]
 
 
+def call_with_captures(function: Any, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Calls a concrete function on its arguments, followed by stand-ins for what it has captured."""
+    count = len(inputs) - len(function.captured_inputs)
+    return list(function._call_flat(inputs[:count], inputs[count:]))
+
+
 def is_being_vectorized() -> bool:
     """Whether `tf.vectorized_map` is tracing its function."""
     return not tf.executing_eagerly() and "loop_body" in tf.get_current_name_scope().split("/")

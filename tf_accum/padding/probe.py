@@ -11,9 +11,10 @@ import tensorflow as tf
 from tf_accum import rows
 from tf_accum.compiler.causes import Cause
 from tf_accum.frameworks import metrics, models
+from tf_accum.frameworks.calls.notes import tensors_in
 from tf_accum.internals import graphs, tapes
 from tf_accum.rowwise import draws
-from tf_accum.rowwise.trace import Span, Trace, Untraceable, tensors_in
+from tf_accum.rowwise.trace import Span, Trace, Untraceable
 from tf_accum.sources.divisors import Share, StandIn, Term, WatchedLoss
 
 FIXED_LENGTH = "needs sequences of one length"
@@ -59,7 +60,7 @@ class Probe:
     ) -> None:
         """`shaken` is from `degenerate_weights`. The parts at `cut` may have any length."""
         self._model, self._name, self._shaken = model, name, shaken
-        self._trace, flat = Trace(model, in_one_pass=True), tf.nest.flatten(data)
+        self._trace, flat = Trace(model), tf.nest.flatten(data)
         self._places = [i for i, part in enumerate(flat) if tf.is_tensor(part)]
 
         def step(keeps: tf.Tensor, *parts: tf.Tensor) -> Reading:

@@ -12,6 +12,8 @@ from tf_accum.plans import two_passes, whole_batch
 from tf_accum.plans.compiled import Deferred
 from tf_accum.plans.gathering import Update
 from tf_accum.plans.plan import Batch, regulariser_share
+from tf_accum.plans.pooling import Pooling
+from tf_accum.sources import survey
 from tf_accum.sources.divisors import Share
 from tf_accum.sources.source import Applied
 from tf_accum.sources.weighing import sign_of, weigh
@@ -22,15 +24,25 @@ def run_deferring(batch: Batch, deferred: Deferred, data: Any) -> Any:
     source, windows = batch.source, batch.windows
     if windows is None:
         return source.run_unwatched(data)
+    has_replicas = replicas.count() > 1
+    may_pool = has_replicas and not survey.own_method(source.model, source.name)
+    pooling = Pooling(deferred, spans_batches=windows.spans_batches) if may_pool else None
     # Only then does anything ask what the loss has divided by.
-    is_weighed = windows.spans_batches or (windows.watches_micro_batches and replicas.count() == 1)
+    is_weighed = windows.spans_batches or (windows.watches_micro_batches and not has_replicas)
 
     def defer(applied: Applied, rows: tf.Tensor) -> None:
-        call, update = windows.calls.latest, Update(kinds_of(applied.grads))
+        call = windows.calls.latest
+        update = Update(
+            kinds_of(applied.grads), lambda: is_weighed or bool(pooling and pooling.applies)
+        )
         parts = [list(map(tf.identity, _parts_of(grad))) for grad in applied.grads]
         shapes = [getattr(grad, "dense_shape", None) for grad in applied.grads]
-        masks = [term.mask for term in applied.terms if len(applied.terms) == 1]
-        update.mask = len(tensors_in(parts)) if tensors_in(masks) else None
+        masks = tensors_in([term.mask for term in applied.terms if len(applied.terms) == 1])
+        factor = tf.constant(1, tf.float64)
+        if pooling:
+            own_rows, rows = rows, pooling.evened(rows)
+            factor = pooling.factors[0] if masks else tf.math.divide_no_nan(own_rows, rows)
+        update.has_mask = bool(masks)
 
         def resume(parts: Any, _: Any, shapes: Any, own: Applied, rows: Any, *more: Any) -> None:
             windows.calls.note(dataclasses.replace(call, args=more[0], kwargs=more[1]))
@@ -41,19 +53,23 @@ def run_deferring(batch: Batch, deferred: Deferred, data: Any) -> Any:
             own = own._replace(grads=grads)
             if update.is_hooked:
                 windows.add(_after_hooks(batch, own, rows, update.noise))
+            elif update.is_weighed():
+                whole_batch.add(batch, own, rows)
             else:
-                (whole_batch.add if is_weighed else two_passes.add)(batch, own, rows)
+                two_passes.add(batch, own, rows)
 
         deferred.updates[resume] = update
         terms = [term._replace(mask=None) for term in applied.terms]
         rest = applied._replace(grads=(), terms=terms), rows, call.args, call.kwargs
-        deferred.markers.defer(resume, parts, masks, shapes, *rest)
+        deferred.markers.defer(resume, parts, [factor, *masks], shapes, *rest)
 
-    if not is_weighed:
+    if not (is_weighed or pooling):
         return source.run_unwatched(data, defer)
     share = regulariser_share(batch, data, lazily=True)
     later = share and (lambda: deferred.markers.defer(share, like=tf.zeros([1], tf.float64)[0]))
-    return source.run_through(data, Share(later, notes_masks=windows.watches_micro_batches), defer)
+    return source.run_through(
+        data, Share(later, notes_masks=windows.watches_micro_batches, pooling=pooling), defer
+    )
 
 
 def _parts_of(grad: Gradient) -> list[tf.Tensor]:

@@ -1,7 +1,7 @@
 """Has a loop's gradients gather in the batch's window, and not in tensors that the loop carries."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -24,14 +24,17 @@ class Update:
     Attributes:
         kinds: Those of its gradients. The marker's first inputs are those, a sparse one as its
             values and its ids.
-        mask: The place of its input whose tokens the loss divides by, if there is one.
+            Then comes the factor by which `Pooling` has scaled them, and any mask.
+        is_weighed: Says whether the update goes by what the loss has divided by.
+        has_mask: Whether that is the tokens of a mask.
         gathered: By their places, the gradients that a sink has made in place of those inputs.
         noise: The sum of the micro-batches' `noise_scale.measurement`s, for a total weight of 1.
         is_hooked: Whether the micro-batches' gradients have been through the tensor hooks.
     """
 
     kinds: Sequence[int]
-    mask: int | None = None
+    is_weighed: Callable[[], bool]
+    has_mask: bool = False
     gathered: dict[int, Gradient] = dataclasses.field(default_factory=dict)
     noise: tf.Tensor | None = None
     is_hooked: bool = False
@@ -48,6 +51,10 @@ class Update:
 
     def values(self) -> dict[int, list[Value]]:
         return {i: [self.node.inputs[k] for k in own] for i, own in self.places().items()}
+
+    def factor_and_mask(self) -> tuple[Value, Value | None]:
+        start = sum(map(len, self.places().values()))
+        return self.node.inputs[start], self.node.inputs[start + 1] if self.has_mask else None
 
     def inputs_for(self, gathered: Any) -> set[tuple[Node, int]]:
         return {(self.node, k) for i, own in self.places().items() if i in gathered for k in own}

@@ -69,7 +69,9 @@ class _Pass:
     def __init__(self, batch: Batch) -> None:
         assert batch.splitter is not None
         self._batch, self._source = batch, batch.source
-        self._pieces = batch.trimmed() if batch.trimmed else Pieces(batch.data, batch.splitter.size)
+        self._pieces = (
+            batch.trimmed() if batch.trimmed else Pieces(batch.data, batch.splitter.tiles.size)
+        )
         # Each micro-batch finds the seeds as the batch does, and so leaves them as the batch would.
         self._counters = copies.snapshot(batch.source.survey.counters)
         self._windows: Any = batch.windows

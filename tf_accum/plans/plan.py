@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
-from tf_accum.blocks.splitter import Splitter
 from tf_accum.distribute.placement import Contribution
+from tf_accum.frameworks.calls.splitter import Splitter
 from tf_accum.plans.compiled import CompiledStep
 from tf_accum.plans.pieces import Pieces
 from tf_accum.registry import ComponentSpec, VariableStore, Workspace

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum import gradients
+from tf_accum import gradients, replicas
 from tf_accum.compiler.effects import UNKEPT
 from tf_accum.compiler.emit.program import Turn
 from tf_accum.compiler.emit.terms import NotLinear, Terms
@@ -38,7 +38,11 @@ class WatchedSink:
                 self._terms.add(self._dense.setdefault(i, own[0]))
             else:
                 self._sparse[i] = [self._lookup(schedule, *pair) for pair in lookups_in(*own)]
-        self._mask = self._usable_mask()
+        self._factor, mask = update.factor_and_mask()
+        self._mask = self._usable(mask)
+        if not self._terms.is_ready(self._factor):
+            raise NotLinear
+        self.wanted[self._factor] = None
         hooked = windows.hooks.places(windows.variables.index)
         # An optimizer that treats each slice apart gets them as they are, or as hooks leave them.
         self._kept = [i for i in self._sparse if windows.keeps_slices and i in hooked]
@@ -65,8 +69,7 @@ class WatchedSink:
         self._terms.add(ids)
         return values, ids, False
 
-    def _usable_mask(self) -> Value | None:
-        mask = None if self._update.mask is None else self._update.node.inputs[self._update.mask]
+    def _usable(self, mask: Value | None) -> Value | None:
         if not (mask and mask.dims and self._terms.is_ready(mask)):
             return None
         if not dims.are_expected_equal(mask.dims[0], self.loop.axis.length):
@@ -87,7 +90,11 @@ class WatchedSink:
         windows, (noise, *lists) = self._windows, states
         weight, total = self._weights(parts, turn)
         raw = windows.without_strays(self._gradients(parts, turn, weight / total))
-        grads = windows.hooked(raw, 1.0 if windows.summing else total / weight)
+        # Keras has divided a mean by the number of replicas.
+        factor = tf.where(parts[self._factor] != 0, parts[self._factor], 1)
+        grads = windows.hooked(
+            raw, 1.0 if windows.summing else total / weight * replicas.count() / factor
+        )
         batch, norm = MicroBatch(grads, weight, total / weight, measure=windows.measures), 0
         for i in (*self._passed, *self._kept):
             grad = grads[i]
@@ -111,7 +118,7 @@ class WatchedSink:
         if batch.measure:
             loss_scale = optimizers.loss_scale(windows.optimizer)
             sample = noise_scale.measurement(batch, added.squared_norm + norm, loss_scale)
-            noise += sample / tf.stack([1, total])
+            noise += sample / tf.stack([1, total * factor])
         # The last is announced with the update.
         windows.announce_micro_batch(added.count, when=turn.index < turn.count - 1)
         return [noise, *lists]

@@ -117,10 +117,9 @@ class Analysis:
             analysis._weighty.update(each.name for each in trace.graph.internal_captures)
             for tensor in trace.inputs:
                 analysis._add_root(tensor)
-            if trace.in_one_pass:
-                # It cuts all parts alike, so their lengths can be compared, as in take_along_axis.
-                parts = [name for name in analysis.roots if name not in analysis._guessed]
-                analysis.rows.update((name, analysis.rows[parts[0]]) for name in parts)
+            # All parts are cut alike, so their lengths can be compared, as in take_along_axis.
+            parts = [name for name in analysis.roots if name not in analysis._guessed]
+            analysis.rows.update((name, analysis.rows[parts[0]]) for name in parts)
             try:
                 analysis._run()
                 analysis._check_contained(exposed, None)

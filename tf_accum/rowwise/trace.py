@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import re
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,25 +12,15 @@ import tensorflow as tf
 
 from tf_accum import rows
 from tf_accum.compiler.causes import Cause
-from tf_accum.compiler.effects import Effect, effect_of
-from tf_accum.frameworks import kinds, models
-from tf_accum.gradients import is_differentiable
+from tf_accum.compiler.trace.recording import note_running
+from tf_accum.frameworks import models
+from tf_accum.frameworks.calls import declared
+from tf_accum.frameworks.calls.attributes import Attributes
+from tf_accum.frameworks.calls.naming import name_of
+from tf_accum.frameworks.calls.notes import is_composite, tensors_in
 from tf_accum.internals import copies, graphs, tapes
 from tf_accum.overrides import overriding
-from tf_accum.rowwise import declared, exchanges
-from tf_accum.rowwise.attributes import Attributes
-
-_GRAPHS: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
-
-
-def is_running() -> bool:
-    """Whether an op made now is in a `Trace`, which wants a layer's own ops and no others."""
-    return any(graph in _GRAPHS for graph in graphs.enclosing_graphs())
-
-
-def note_running() -> None:
-    """Makes `is_running` true within the current graph."""
-    _GRAPHS.add(tf.compat.v1.get_default_graph())
+from tf_accum.rowwise import exchanges
 
 
 @dataclasses.dataclass(eq=False)
@@ -74,9 +63,8 @@ class Trace:
         spans: In the order that they began.
     """
 
-    def __init__(self, layer: keras.Layer, *, in_one_pass: bool) -> None:
-        """`in_one_pass` says whether the code itself will run on micro-batches, or as blocks."""
-        self._layer, self.in_one_pass = layer, in_one_pass
+    def __init__(self, layer: keras.Layer) -> None:
+        self._layer = layer
         self.graph: Any = None
         self.spans: list[Span] = []
 
@@ -146,9 +134,6 @@ class Trace:
         self.spans.append(span)
         result = fn(*args, **kw)
         span.stop, span.outputs = graph.num_operations(), tensors_in(result, graph)
-        if span.is_trusted and not self.in_one_pass:
-            ops = graph.get_operations()[span.start :]
-            span.is_trusted = _suits_a_block(ops, [args, kw, result])
         return result
 
     def _noting(self, layer: keras.Layer) -> Callable[..., Any]:
@@ -156,26 +141,3 @@ class Trace:
         noting = functools.partial(self.within, name_of(layer), layer, call)
         wrapped = functools.wraps(call, updated=())(lambda *args, **kw: noting(*args, **kw))
         return tapes.hide_from_autograph(wrapped)
-
-
-def name_of(layer: keras.Layer) -> str:
-    return f"{'model' if kinds.is_a(layer, kinds.MODEL) else 'layer'} {layer.name!r}"
-
-
-def _suits_a_block(ops: Sequence[tf.Operation], values: Any) -> bool:
-    """A block cuts only dense tensors. And a `tf.py_function` keeps the tape of its latest run."""
-    return not any(map(is_composite, tf.nest.flatten(values))) and not any(
-        effect_of(op) == Effect.CALLS_OUT and any(map(is_differentiable, op.outputs)) for op in ops
-    )
-
-
-def is_composite(part: Any) -> bool:
-    return isinstance(part, tf.RaggedTensor | tf.SparseTensor)
-
-
-def tensors_in(result: Any, graph: tf.Graph) -> list[tf.Tensor]:
-    """The graph's tensors in a nest, and the masks and logits that Keras finds through them."""
-    leaves = [x for x in tf.nest.flatten(result) if isinstance(x, tf.Tensor) or is_composite(x)]
-    leaves += [note for leaf in leaves for note in models.notes_of(leaf) if note is not None]
-    flat = tf.nest.flatten(leaves, expand_composites=True)
-    return list({x.name: x for x in flat if tf.is_symbolic_tensor(x) and x.graph is graph}.values())

@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
+from tf_accum.compiler.trace.recording import is_running
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import tapes
 from tf_accum.internals.tapes import tensor_id
-from tf_accum.rowwise import trace
 from tf_accum.saved_tensors.backward import Backward
 from tf_accum.saved_tensors.ordering import wait
 from tf_accum.saved_tensors.packed import Packed, Pair, Saved
@@ -41,7 +41,7 @@ def run_block(pair: Pair, name: str, block: Callable[[], Any], arguments: Any) -
             f"Saved-tensor hooks cannot be nested, but {name} has hooks and was called inside "
             f"{outer.name}, which has too. Keep the hooks on one of them."
         )
-    if models.in_shape_inference() or trace.is_running() or not tapes.any_tape_active():
+    if models.in_shape_inference() or is_running() or not tapes.any_tape_active():
         return block()
     kind = EagerRecording if tf.executing_eagerly() else GraphRecording
     recording: Recording = kind(pair, name, _tensors_in(arguments))

@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_accum.frameworks import kinds, models, optimizers
+from tf_accum.frameworks.calls.attributes import Attributes, leaves
 from tf_accum.internals import graphs
 from tf_accum.overrides import overriding
-from tf_accum.rowwise.attributes import Attributes, leaves
 from tf_accum.sizing.journal import Journal
 
 _CODE = kinds.LAYER, kinds.LOSS, kinds.METRIC

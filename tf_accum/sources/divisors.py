@@ -64,6 +64,7 @@ class Share(NamedTuple):
             batch's over the trimmed micro-batch's.
         start: The rows of this replica's batch that come before the micro-batch.
         notes_masks: Whether terms are to have their masks.
+        pooling: Rescales the terms to the divisors of all replicas, if that may be wanted.
     """
 
     regularisers: Callable[[], tf.Tensor] | None = None
@@ -72,6 +73,7 @@ class Share(NamedTuple):
     stretches: Mapping[Any, tf.Tensor] = types.MappingProxyType({})
     start: Any = 0
     notes_masks: bool = False
+    pooling: Any = None
 
     def as_mean(self, total: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         """A sum over `rows` rows, as a mean that stands for the batch's sum."""
@@ -139,6 +141,7 @@ class WatchedLoss:
         is_stock = kinds.is_stock(type(loss).__call__)
         if seen and (own_mask := models.mask_of(seen[0])) is not None:
             mask = own_mask if mask is None else mask & own_mask
+        reduced = False
         if len(seen) != 1 or not is_stock or len(seen[0].shape) == 0:
             reduced = is_stock and sample_weight is None and mask is None
             result = self._guess(result, reduced, y_true)
@@ -149,6 +152,11 @@ class WatchedLoss:
             self._terms.append(term._replace(varies=term.varies or picks))
         if (stretch := self._share.stretches.get(len(self._terms) - 1)) is not None:
             result = self._stretch(result, stretch)
+        if (pooling := self._share.pooling) is not None and not is_summed(loss):
+            is_shared_out = not reduced or models.replicas_within(loss) == 1
+            self._terms[-1], result = pooling.term(
+                self._terms[-1], result, is_shared_out=is_shared_out
+            )
         if known is not None:
             return self._divide(result, known)
         return self._share.as_mean(result, self._rows) if is_summed(loss) else result
@@ -204,7 +212,7 @@ class WatchedLoss:
         self._terms.append(
             Term(self._name, own, summed, None if summed or self._is_judged else doubt)
         )
-        if reduced and not summed and replicas.count() > 1:
+        if reduced and not summed and replicas.count() > 1 and self._share.pooling is None:
             # Keras shares out a mean among the replicas only if it has taken that mean itself.
             share = result / models.replicas_within(self._loss)
             return tf.where(self._rows > 0, share, tf.zeros_like(result))

@@ -124,6 +124,11 @@ class LossWatcher:
         for layer in models.layers_of(self._model):
             if any(loss is added for added in models.added_losses(layer)):
                 term = _added_term(layer, record.rows, record.summing)
+                if pooling := record.share.pooling:
+                    pooling.is_possible &= term.doubt is None
+                    term, total = pooling.term(term, total, is_shared_out=True)
+                    record.terms.append(term)
+                    return total
                 record.terms.append(term)
                 if not term.summed:
                     # The layer's rows may be those of any part.

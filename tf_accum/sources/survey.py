@@ -16,11 +16,13 @@ from tf_accum import rows
 from tf_accum.compiler.causes import Cause
 from tf_accum.compiler.effects import Effect
 from tf_accum.frameworks import kinds, metrics, models, stock
+from tf_accum.frameworks.calls import declared
+from tf_accum.frameworks.calls.notes import tensors_in
 from tf_accum.internals import tapes
 from tf_accum.overrides import overriding
-from tf_accum.rowwise import declared, sums
+from tf_accum.rowwise import sums
 from tf_accum.rowwise.analysis import Analysis, is_counter
-from tf_accum.rowwise.trace import Span, Trace, Untraceable, tensors_in
+from tf_accum.rowwise.trace import Span, Trace, Untraceable
 from tf_accum.sources.divisors import StandIn, is_summed
 
 
@@ -82,7 +84,7 @@ class _Values:
 class _Surveyor:
     def __init__(self, model: keras.Model, *, training: bool, with_metrics: bool) -> None:
         self._model, self._training, self._with_metrics = model, training, with_metrics
-        self._trace = Trace(model, in_one_pass=True)
+        self._trace = Trace(model)
 
     def survey(self, data: Any) -> Survey:
         flat, trace = tf.nest.flatten(data), self._trace

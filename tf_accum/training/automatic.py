@@ -12,10 +12,10 @@ import keras
 import tensorflow as tf
 
 from tf_accum import rows
-from tf_accum.blocks.shelf import Shelf
 from tf_accum.frameworks import models, optimizers
 from tf_accum.internals import graphs
 from tf_accum.memory import Amount
+from tf_accum.runtime.shelf import Shelf
 from tf_accum.sizing import eager
 from tf_accum.sizing.fits import Way
 from tf_accum.sizing.sizer import Sizer

@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tf_accum import memory
-from tf_accum.blocks.splitter import Splitter
-from tf_accum.blocks.summary import Summary
 from tf_accum.compiler.causes import Cause
 from tf_accum.compiler.schedule.findings import Findings
+from tf_accum.frameworks.calls.splitter import Splitter
 from tf_accum.plans.plan import Batch
 from tf_accum.sizing.fits import Fit
 from tf_accum.sizing.shapes import Shape
@@ -49,8 +48,15 @@ class Choice:
         return cls(plan, is_forced, rows, causes, batch.splitter, findings, has_window)
 
     @property
+    def schedules(self) -> Mapping[str, Findings]:
+        """By what was compiled: the step, or the calls of some layers."""
+        if self.findings:
+            return {"the step": self.findings}
+        return self.splitter.findings if self.splitter else {}
+
+    @property
     def is_staged(self) -> bool:
-        return bool(self.findings.kept if self.findings else self.splitter and self.splitter.staged)
+        return any(each.kept for each in self.schedules.values())
 
 
 def describe(settings: Settings, choices: dict[str, Choice]) -> str:
@@ -132,48 +138,29 @@ def _choice(title: str, choice: Choice, size: int) -> list[str]:
         lines.append(f"  {lead}: {_listed(choice.causes)}.")
     elif not choice.is_forced:
         lines.append("  Why one: no micro-batch has to wait for the work on another.")
-    splitter, findings = choice.splitter, choice.findings
-    if splitter and choice.is_staged:
-        lines += _loops(findings, choice.rows) if findings else _stages(splitter, choice.rows)
-        if splitter.shelf:
-            limit = memory.in_words(splitter.shelf.limit)
-            lines.append(f"  What is kept past {limit} goes to the host or to disk.")
-    if held := findings.held if findings else splitter and list(splitter.causes.values()):
+    for name, each in choice.schedules.items():
+        if each.kept:
+            lines += [
+                f"  Stages: {name} runs in {each.stages:,}.",
+                f"  Kept: {_kept(each, choice.rows)}.",
+            ]
+    if choice.is_staged and choice.splitter and (shelf := choice.splitter.tiles.shelf):
+        lines.append(
+            f"  What is kept past {memory.in_words(shelf.limit)} goes to the host or to disk."
+        )
+    held = [cause for each in choice.schedules.values() for cause in each.held]
+    if held := [*held, *(choice.splitter.causes.values() if choice.splitter else ())]:
         lines.append(f"  The whole batch is held where {_listed(held)}.")
     return lines
 
 
-def _loops(findings: Findings, rows: int | None) -> list[str]:
+def _kept(findings: Findings, rows: int | None) -> str:
     count = len(findings.kept)
     text = f"{count:,} tensor{'s' * (count > 1)} between stages"
     if findings.bytes_for_a_row is not None:
         text += f", at most {memory.in_words(int(findings.bytes_for_a_row * (rows or 1)))} at once"
         text += " for each row" * (rows is None)
-    owners = _first(list(dict.fromkeys(findings.kept)), ", ")
-    return [f"  Stages: the step runs in {findings.stages:,}.", f"  Kept: {text}, from {owners}."]
-
-
-def _stages(splitter: Splitter, rows: int | None) -> list[str]:
-    lines = []
-    for name, summaries in splitter.staged.items():
-        for each in summaries:
-            back = f" forward and {each.backward:,} backward" * bool(each.backward)
-            lines.append(f"  Stages: {name} runs in {each.forward:,}{back}.")
-            lines.append(f"  Kept: {_kept(each, rows)}.")
-    return lines
-
-
-def _kept(summary: Summary, rows: int | None) -> str:
-    if not summary.crossing:
-        return "nothing, since each stage starts from the inputs"
-    text = f"{summary.crossing:,} tensor{'s' * (summary.crossing > 1)} between stages"
-    if summary.is_sized:
-        text += f", at most {memory.in_words(summary.peak * (rows or 1))} at once"
-        text += " for each row" * (rows is None)
-    if summary.backward and summary.held:
-        text += f"; {len(summary.held):,} held for the backward pass, from "
-        text += _first(list(dict.fromkeys(summary.held)), ", ")
-    return text
+    return f"{text}, from {_first(list(dict.fromkeys(findings.kept)), ', ')}"
 
 
 def _listed(causes: Sequence[Cause]) -> str:

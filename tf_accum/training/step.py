@@ -11,10 +11,10 @@ import keras
 import tensorflow as tf
 
 from tf_accum import memory, replicas, rows, tracing
-from tf_accum.blocks.shelf import Shelf
-from tf_accum.blocks.splitter import Splitter
 from tf_accum.compiler.causes import Cause
 from tf_accum.frameworks import models
+from tf_accum.frameworks.calls.splitter import Splitter
+from tf_accum.frameworks.calls.tiled import Tiles
 from tf_accum.frameworks.keras3 import tasks
 from tf_accum.frameworks.keras3.models import store_optimizer, taking_any_length
 from tf_accum.frameworks.keras3.optimizers import loss_scaler
@@ -28,6 +28,8 @@ from tf_accum.plans.two_passes import TwoPasses
 from tf_accum.plans.whole_batch import WholeBatch
 from tf_accum.registry import ComponentSpec, default_registry
 from tf_accum.registry.declared import DeclaredState
+from tf_accum.runtime.shelf import Shelf
+from tf_accum.saved_tensors.layers import has_hooks
 from tf_accum.sizing.fits import Way
 from tf_accum.sizing.meters import meter_for
 from tf_accum.sources import survey
@@ -119,8 +121,9 @@ class TrainStep:
             if way.size is None:
                 return tracing.call(step, data, jit_compile=compiles)
             splitter, data = self._splitter(PREDICT, predict_step, way), rows.as_tensors(data)
-            if compiling.can_compile(self.model):
-                if compiled := self._compile(lambda _, own: step(own), data, splitter, compiles):
+            if self._is_cut(data, splitter) and not compiling.obstacle_to(self.model, PREDICT):
+                compiled = self._compile(lambda _, own: step(own), data, splitter)
+                if compiled.obstacle is None:
                     return compiled.emit()
             with splitter.splitting():
                 return step(data)
@@ -137,29 +140,24 @@ class TrainStep:
     def _run_plan(
         self, name: str, step: Method, data: Any, to: Accumulation | None, splitter: Splitter | None
     ) -> Gathered:
-        data, most, cut = rows.as_tensors(data), None, False
+        data = rows.as_tensors(data)
         if to is not None:
             to.strays.is_compiled = self._compiles(step)
-        if splitter:
-            most, size = rows.most_known(data), splitter.size
-            cut = size != rows.ALL and (callable(size) or most is None or most > size)
-            # Replicas must all take one plan, whatever their own rows.
-            cut |= replicas.count() > 1
+        most = rows.most_known(data) if splitter else None
+        cut = splitter is not None and self._is_cut(data, splitter)
         trims, trimmed = self._trims(name), None
-        may_compile = (
-            cut and compiling.can_compile(self.model) and not self._forces(OnePass, WholeBatch)
+        # These run the model's own code on each micro-batch, if a survey shows that to be exact.
+        is_by_pieces = trims or self._forces(OnePass) or has_hooks(self.model)
+        is_by_pieces &= not self._forces(TwoPasses)
+        found = (
+            survey.of_step(self.model, name, data) if trims or (cut and is_by_pieces) else Survey()
         )
-        # These are served by running the model's own code on each micro-batch, where that is exact.
-        prefers_one_pass = trims or replicas.count() > 1
-        prefers_one_pass &= not self._forces(TwoPasses)
-        is_surveyed = trims or (cut and (prefers_one_pass or not may_compile))
-        found = survey.of_step(self.model, name, data) if is_surveyed else Survey()
         if to is None and name == TRAIN:
             found = Survey([Cause("the model", "has no optimizer"), *found.causes])
         if trims and splitter:
             compiles, obstacle = self._compiles(step), self._obstacle_to_trimming(to)
             trimmed = self.padding.cutter(
-                name, data, found, splitter.size, compiles=compiles, obstacle=obstacle
+                name, data, found, splitter.tiles.size, compiles=compiles, obstacle=obstacle
             )
             cut |= trimmed is not None
             found = found if cut else Survey()
@@ -174,11 +172,17 @@ class TrainStep:
         else:
             source = make(found, to.summing, to.diverting, to.keeps_slices)
         batch, causes = Batch(data, splitter, source, to, trimmed), found.causes
-        if splitter and may_compile and (causes or not prefers_one_pass):
-            run = functools.partial(run_deferring, batch)
-            batch = batch._replace(compiled=self._compile(run, data, splitter, source.compiles))
-            inner = Cause("the model's step", "calls layers in a loop or a branch")
-            causes = batch.compiled.findings.causes if batch.compiled else causes or [inner]
+        stays_by_pieces = self._forces(OnePass, WholeBatch) or (is_by_pieces and not causes)
+        if splitter and cut and not stays_by_pieces:
+            if (obstacle := compiling.obstacle_to(self.model, name)) is None:
+                compiled = self._compile(functools.partial(run_deferring, batch), data, splitter)
+                obstacle = compiled.obstacle
+            if obstacle is None:
+                # A replica with few rows has no loops, and so finds no causes.
+                causes = max(replicas.local_values(compiled.findings.causes), key=len)
+                batch = batch._replace(compiled=compiled)
+            else:
+                causes = [*(causes if is_by_pieces else ()), obstacle]
         plan, is_forced = self._choose(cut, causes)
         with taking_any_length(self.model) if trimmed else contextlib.nullcontext():
             gathered = self._plan.evaluate(batch)
@@ -187,11 +191,15 @@ class TrainStep:
             self.padding.watch(data)
         return gathered
 
-    def _compile(
-        self, run: Any, data: Any, splitter: Splitter, for_xla: bool
-    ) -> CompiledStep | None:
-        compiled = compiling.compile_step(self.model, run, data, splitter, for_xla=for_xla)
-        if compiled:
+    def _is_cut(self, data: Any, splitter: Splitter) -> bool:
+        """Replicas must all take one plan, whatever their own rows."""
+        most, size = rows.most_known(data), splitter.tiles.size
+        is_large = size != rows.ALL and (callable(size) or most is None or most > size)
+        return is_large or replicas.count() > 1
+
+    def _compile(self, run: Any, data: Any, splitter: Splitter) -> CompiledStep:
+        compiled = CompiledStep(self.model, run, data, splitter)
+        if compiled.obstacle is None:
             compiling.warn_if_futile(compiled, self._told)
         return compiled
 
@@ -242,7 +250,7 @@ class TrainStep:
             if way.shelf is not None:
                 self._shelf.limit = way.shelf
             size, compiles = self._size(name, way), self._compiles(step)
-            self._latest_splitter = Splitter(self.model, size, compiles=compiles, shelf=shelf)
+            self._latest_splitter = Splitter(self.model, Tiles(size, compiles, shelf))
         return self._latest_splitter
 
     def _compiles(self, step: Method) -> bool:

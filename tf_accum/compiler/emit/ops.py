@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -54,11 +54,9 @@ class Scope:
             return self.sizes.tensor(node.payload, value.dtype)
         if value in self.tensors and self.tiling.layout_of(value) in (None, Combine.SAME):
             return self.tensors[value]
-        is_small = node and node.kind == "Const" and value.shape.num_elements() <= _SMALL_CONSTANT
-        if self.outer and not is_small:
-            return self.outer.whole(value)
-        self.tensors[value] = copies.clone(node.op, []).outputs[0]
-        return self.tensors[value]
+        return (
+            copies.clone(node.op, []).outputs[0] if _is_on_demand(node) else self.outer.whole(value)
+        )  # type: ignore[union-attr]
 
     def part(self, value: Value, layout: Layout | None) -> tf.Tensor:
         """What a tile takes of a value: all of it, if there is no layout."""
@@ -73,10 +71,16 @@ class Scope:
             self._parts[value, layout] = shaped(part, value, layout, self.tile)
         return self._parts[value, layout]
 
-    def run(self, nodes: Sequence[Node]) -> None:
+    def run(self, nodes: Sequence[Node], wanted: Collection[Value] | None = None) -> None:
+        """Eagerly, it frees what the nodes make as soon as it can, if it is told what is `wanted`."""
+        last_users = (
+            {x: node for node in nodes for x in node.inputs}
+            if wanted is not None and tf.executing_eagerly()
+            else {}
+        )
         for node in nodes:
-            if node.kind in (ir.SIZES, "Const") and not node.after:
-                continue  # They are made on demand.
+            if _is_on_demand(node):
+                continue
             earlier = [self.done[each] for each in node.after if each in self.done]
             with contextlib.ExitStack() as stack:
                 if earlier:
@@ -84,6 +88,9 @@ class Scope:
                 if node.op.device and node.kind != ir.MARKER:
                     stack.enter_context(tf.device(node.op.device))
                 self._run(node)
+            for value in node.inputs if last_users else ():
+                if last_users[value] is node and value not in wanted:  # type: ignore[operator]
+                    self.tensors.pop(value, None)
 
     def _run(self, node: Node) -> None:
         cut = self.tiling.cuts.get(node)
@@ -111,16 +118,20 @@ class Scope:
         elif self._needs_xla(node):
             outputs = compiled(lambda: copies.clone(node.op, inputs).outputs)
         else:
-            self.done[node] = op = copies.clone(node.op, inputs)
+            op = copies.clone(node.op, inputs)
             outputs = op.outputs
+            self._note_done(node, op)
         for value, tensor in zip(node.outputs, outputs, strict=True):
             if tensor is None:
                 continue
-            self.done.setdefault(node, tensor)
+            self._note_done(node, tensor)
             layout = factor.outs.get(value.index)
             self.tensors[value] = shaped(tensor, value, layout, self.tile)
-            if not is_tiled and value.dtype == tf.resource:
+            if value.dtype == tf.resource and not tf.executing_eagerly():
                 copies.copy_handle_data(value.tensor, tensor)
+
+    def _note_done(self, node: Node, sign: Any) -> None:
+        self.done.setdefault(node, None if tf.executing_eagerly() else sign)
 
     def _needs_xla(self, node: Node) -> bool:
         is_other = self.for_xla and _OTHER_UNDER_XLA.fullmatch(node.kind)
@@ -130,6 +141,12 @@ class Scope:
         """Otherwise it can run its graphs as they were traced."""
         inner = (each for body in node.bodies for each in ir.within(body.nodes))
         return any(each.kind == ir.MARKER or self._needs_xla(each) for each in inner)
+
+
+def _is_on_demand(node: Node | None) -> bool:
+    if node is None or node.kind != "Const":
+        return node is not None and node.kind == ir.SIZES
+    return node.outputs[0].shape.num_elements() <= _SMALL_CONSTANT
 
 
 def compiled(fn: Callable[[], Any]) -> Any:

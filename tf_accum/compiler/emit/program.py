@@ -13,6 +13,7 @@ from tf_accum.compiler.graph import Node, Value, has_effect
 from tf_accum.compiler.rules.factor import Layout
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
 from tf_accum.compiler.schedule.tiling import Axis
+from tf_accum.internals import graphs
 
 
 class Turn(NamedTuple):
@@ -129,13 +130,15 @@ class _Program:
                 stretch = tf.maximum(total // tf.maximum(tf.cast(rows, tf.int32), 1), 1)
                 size = tf.minimum(tf.cast(size, tf.int32), total // stretch)
                 self._divisions[axis] = total, size * stretch
+            if graphs.under_xla():
+                self._divisions[axis] = _evenly(*self._divisions[axis])
         return self._divisions[axis]
 
     def _loop(self, loop: Loop) -> None:
         scope, tiling = self._scope, self._schedule.tiling
         total, size = self._division(loop.axis)
         turns = (total - 1) // size + 1
-        is_even = isinstance(size, int) and total % size == 0
+        is_even = graphs.under_xla() or (isinstance(size, int) and total % size == 0)
         sink = self._settings.sink
         sink = sink if sink and sink.loop is loop else None
         exits = [x for x in loop.exits if x in self._needed and not (sink and x in sink.supplies)]
@@ -160,7 +163,7 @@ class _Program:
             first, states = tf.identity(0), [result.begin(turns) for result in results]
             for place, value in zip(places, loop.kept, strict=True):
                 shape = shape_of(value, tiling.layout_of(value), Tile(0, None, None, scope.sizes))
-                states.append(place.begin(tf.TensorSpec(shape, value.dtype), turns, None))
+                states.append(place.begin(tf.TensorSpec(shape, value.dtype), turns))
             states += sink.begin(turns) if sink else []
         done, states = tf.while_loop(
             lambda turn, _: turn < turns,
@@ -201,7 +204,7 @@ class _Program:
         own = [value for value in wanted if value in made]
 
         def compute() -> list[tf.Tensor]:
-            scope.run(loop.nodes)
+            scope.run(loop.nodes, set(own))
             return [scope.tensors[value] for value in own]
 
         parts = {x: scope.part(x, layout) for x, layout in wanted.items() if x not in made}
@@ -212,3 +215,11 @@ class _Program:
             if isinstance(layout, int):
                 scope.part(value, layout)
         return parts | dict(zip(own, compiled(compute), strict=True))
+
+
+def _evenly(total: Any, size: Any) -> tuple[Any, Any]:
+    """A loop within XLA has one shape, so its tiles take the largest size that leaves no rest."""
+    if isinstance(size, int):
+        return total, max(each for each in range(1, size + 1) if total % each == 0)
+    sizes = tf.range(1, size + 1)
+    return total, tf.reduce_max(sizes * tf.cast(total % sizes == 0, sizes.dtype))

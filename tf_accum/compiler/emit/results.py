@@ -8,6 +8,7 @@ from tf_accum import gradients
 from tf_accum.compiler.emit.ops import shape_of
 from tf_accum.compiler.graph import Value
 from tf_accum.compiler.rules.factor import Combine, Layout
+from tf_accum.internals import graphs
 
 _COMBINING = {
     Combine.MAX: tf.maximum,
@@ -15,11 +16,21 @@ _COMBINING = {
     Combine.ALL: tf.logical_and,
     Combine.ANY: tf.logical_or,
 }
+_REDUCING = {
+    Combine.SUM: tf.reduce_sum,
+    Combine.MAX: tf.reduce_max,
+    Combine.MIN: tf.reduce_min,
+    Combine.ALL: tf.reduce_all,
+    Combine.ANY: tf.reduce_any,
+    Combine.SAME: lambda stacked, _: stacked[0],
+}
 
 
 def result_for(value: Value, layout: Layout) -> "Result":
     if isinstance(layout, int):
         return Joined(value, layout)
+    if graphs.under_xla():
+        return Stacked(value, layout)
     return {Combine.SUM: Summed, Combine.SAME: Result}.get(layout, Extreme)(value, layout)
 
 
@@ -63,6 +74,25 @@ class Extreme(Result):
 
     def add(self, state: Any, turn: tf.Tensor, part: tf.Tensor) -> Any:
         return _COMBINING[self._layout](state, part)
+
+
+class Stacked(Result):
+    """Within XLA a loop cannot change a shape, so this keeps every tile's value, or has its shape."""
+
+    def begin(self, turns: Any) -> Any:
+        shape = shape_of(self._value, None, None)
+        self._adds = self._layout == Combine.SUM and shape.is_fully_defined()
+        if self._adds:
+            return tf.zeros(shape, Summed(self._value, self._layout).begin(turns).dtype)
+        return tf.TensorArray(self._value.dtype, turns, element_shape=shape)
+
+    def add(self, state: Any, turn: tf.Tensor, part: tf.Tensor) -> Any:
+        return state + tf.cast(part, state.dtype) if self._adds else state.write(turn, part)
+
+    def end(self, state: Any) -> tf.Tensor:
+        if self._adds:
+            return tf.cast(state, self._value.dtype)
+        return _REDUCING[self._layout](state.stack(), 0)
 
 
 class Joined(Result):

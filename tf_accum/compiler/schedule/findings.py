@@ -5,6 +5,8 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
+import tensorflow as tf
+
 from tf_accum.compiler.causes import Cause
 from tf_accum.compiler.graph import MARKER, Node, Value
 from tf_accum.compiler.rules import dims
@@ -12,6 +14,7 @@ from tf_accum.compiler.rules.factor import REDUCED, Combine
 from tf_accum.compiler.rules.table import factors_of
 from tf_accum.compiler.schedule import keeping, lifetimes
 from tf_accum.compiler.schedule.costs import size_of
+from tf_accum.compiler.schedule.mixing import cause_of_joining, cause_of_reducing
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
 from tf_accum.compiler.trace.owners import STEP
 
@@ -62,11 +65,12 @@ def findings_of(schedule: Schedule, parts: int) -> Findings:
 
 def _waited_for(schedule: Schedule, loops: list[Loop]) -> Iterator[Cause]:
     """For each result of a pass that a later loop needs."""
-    tiling, feeding = schedule.tiling, set[Node]()
+    tiling, feeding, read = schedule.tiling, set[Node](), set[Value]()
     for node in reversed(schedule.graph.nodes):
         users = (user for value in node.outputs for user, _ in value.users)
-        if node in tiling.cuts or not feeding.isdisjoint(users):
+        if node in tiling.cuts or not (feeding.isdisjoint(users) and read.isdisjoint(node.inputs)):
             feeding.add(node)
+            read.update(each for each in node.inputs if each.dtype == tf.resource)
     first = next(i for i, loop in enumerate(loops) if loop.is_a_pass)
     for value in sorted(
         (x for loop in loops[first:] for x in loop.exits), key=lambda x: x.node.place
@@ -76,12 +80,9 @@ def _waited_for(schedule: Schedule, loops: list[Loop]) -> Iterator[Cause]:
             if user not in feeding or tiling.flows(user, place) or layout == Combine.SAME:
                 continue
             if layout in REDUCED:
-                deed = "sums over rows" if layout == Combine.SUM else "reduces the rows to one"
-                yield Cause(value.node.owner, deed, True)
-            elif user in tiling.cuts:
-                yield Cause(user.owner, "compares rows", True)
+                yield cause_of_reducing(value.node, layout)
             else:
-                yield _cause_of(user, place, layout) or Cause(user.owner, "compares rows")
+                yield cause_of_joining(user, place, layout, tiling)
 
 
 def _held(schedule: Schedule, loops: list[Loop], parts: int) -> Iterator[tuple[Cause, float]]:
@@ -101,24 +102,12 @@ def _held(schedule: Schedule, loops: list[Loop], parts: int) -> Iterator[tuple[C
         if node in tiling.cuts or node in for_update or not node.outputs:
             continue
         for place, value in enumerate(node.inputs):
-            if isinstance(layouts.get(value), int) and (
-                cause := _cause_of(node, place, layouts[value])
-            ):
-                yield cause, max(map(size_of, [value, *node.outputs]))
-
-
-def _cause_of(node: Node, place: int, layout: object) -> Cause | None:
-    """None for an op that could have been cut."""
-    along = [factor for factor in factors_of(node) if factor.ins.get(place) == layout]
-    if not along:
-        return Cause(
-            node.owner, f"uses {node.op.type} in a way that is not known to keep rows apart"
-        )
-    return (
-        None
-        if along[0].is_separable
-        else Cause(node.owner, f"compares rows in {node.op.type}", True)
-    )
+            if isinstance(layout := layouts.get(value), int):
+                along = (x for x in factors_of(node) if x.ins.get(place) == layout)
+                if not any(factor.is_separable for factor in along):
+                    cause = cause_of_joining(node, place, layout, tiling)
+                    deed = cause.deed + f" in {node.op.type}" * cause.is_certain
+                    yield cause._replace(deed=deed), max(map(size_of, [value, *node.outputs]))
 
 
 def _bytes_for_a_row(loops: list[Loop]) -> float | None:

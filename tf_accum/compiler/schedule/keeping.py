@@ -28,12 +28,13 @@ _MOST_PASSED_ON = 3
 _MOST_REDONE = 16
 
 
-def supply(loops: Sequence[Loop], tiling: Tiling, levels: Levels) -> None:
+def supply(loops: Sequence[Loop], tiling: Tiling, levels: Levels, *, for_xla: bool) -> None:
     """Fills in the loops of one axis, which have their roots and exits."""
     inputs = {
         x: tiling.flowing_into(x) for x, cut in tiling.cuts.items() if cut.axis is loops[0].axis
     }
     keeper = _Keeper(loops, tiling, levels, inputs)
+    keeper.hands_out_shapes = not for_xla  # XLA knows them without computing a tensor.
     keeper.run()
     if lives := lives_in(loops):
         alive = lifetimes.sizes_alive(lives, len(loops))
@@ -56,6 +57,8 @@ def lives_in(loops: Sequence[Loop]) -> list[Life]:
 
 
 class _Keeper:
+    hands_out_shapes = True
+
     def __init__(
         self, loops: Sequence[Loop], tiling: Tiling, levels: Levels, inputs: dict[Node, list[Value]]
     ) -> None:
@@ -151,7 +154,7 @@ class _Keeper:
         return node.kind in MEASURING_OPS and self._tiling.flows(node, place)
 
     def _is_shape(self, value: Value) -> bool:
-        return value.node.kind in MEASURING_OPS
+        return self.hands_out_shapes and value.node.kind in MEASURING_OPS
 
     def _is_overdue(self, value: Value) -> bool:
         """Whether a variable that it came from has changed since."""

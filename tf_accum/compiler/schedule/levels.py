@@ -175,7 +175,7 @@ class Levels:
     def _sum_of(self, node: Node, chains: list[list[Value]], axis: Axis, level: int) -> Node:
         terms, result = [chain[0] for chain in chains], node.outputs[0]
         total = Node("AddN", node.op, terms, node.owner)
-        total.outputs = [dataclasses.replace(result, node=total, users=[(node, 0)])]
+        total.outputs = [dataclasses.replace(result, node=total, users=[(node, 0)], key=None)]
         node.kind = "AddN"
         node.inputs = [total.outputs[0], *(each for each in node.inputs if each not in terms)]
         for each in [*(value.node for chain in chains for value in chain[:-1]), total]:

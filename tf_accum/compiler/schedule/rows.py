@@ -23,7 +23,6 @@ def cut_rows(graph: Graph, parts: int, size: int, options: Options) -> Tiling:
             for node in offenders:
                 tiling.remove(node)
         if len(excluded) == count:
-            _drop_idle_cuts(graph, tiling)
             return tiling
 
 
@@ -89,7 +88,7 @@ class _Rows:
         return axis
 
 
-def _drop_idle_cuts(graph: Graph, tiling: Tiling) -> None:
+def drop_idle_cuts(graph: Graph, tiling: Tiling) -> None:
     """Those that save nothing, since all that they take and give is held whole anyway."""
     busy = {cut.axis for node, cut in tiling.cuts.items() if is_costly(node)}
     for node, cut in list(tiling.cuts.items()):

@@ -9,7 +9,7 @@ from tf_accum.compiler.schedule import keeping
 from tf_accum.compiler.schedule.costs import size_of
 from tf_accum.compiler.schedule.levels import Levels
 from tf_accum.compiler.schedule.propagation import Options
-from tf_accum.compiler.schedule.rows import cut_rows
+from tf_accum.compiler.schedule.rows import cut_rows, drop_idle_cuts
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
 from tf_accum.compiler.schedule.tiling import Axis
 
@@ -27,6 +27,7 @@ def make_schedule(graph: Graph, parts: int, size: int, *, for_xla: bool = False)
     infer(graph)
     simplify(graph)
     tiling = cut_rows(graph, parts, size, Options(for_xla))
+    drop_idle_cuts(graph, tiling)
     levels = Levels(graph, tiling)
     loops: dict[tuple[Axis, int], Loop] = {}
     for node in sorted(levels.roots, key=lambda each: (levels.of[each], each.place)):
@@ -38,7 +39,7 @@ def make_schedule(graph: Graph, parts: int, size: int, *, for_xla: bool = False)
     for loop in loops.values():
         by_axis[loop.axis].append(loop)
     for own in by_axis.values():
-        keeping.supply(own, tiling, levels)
+        keeping.supply(own, tiling, levels, for_xla=for_xla)
     room = _SMALL * max(map(size_of, graph.inputs[:parts]), default=0)
     for loop in loops.values():
         is_alone = not (loop.is_a_pass or loop.fetched or loop.kept)

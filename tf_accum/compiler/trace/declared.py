@@ -56,7 +56,7 @@ def call(function: Any, tensors: Sequence[tf.Tensor], with_rows: int) -> list[tf
         if result.shape.rank:
             result.set_shape([tensors[0].shape[0], *result.shape[1:]])
     copies.watch_variables(function.graph)
-    given = [*tensors, *function.captured_inputs]
+    given = [*tensors, *map(tf.compat.v1.get_default_graph().capture, function.captured_inputs)]
     places = [i for i, each in enumerate(given) if is_differentiable(each)]
 
     def backward(grads: list[Any], wanted: Sequence[bool]) -> list[Any]:
@@ -72,7 +72,7 @@ def call(function: Any, tensors: Sequence[tf.Tensor], with_rows: int) -> list[tf
             own = seeds | dict(zip(seeded_rows, parts[len(tensors) :], strict=True))
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(sources := [inner[place] for place in asked])
-                outputs = function(*parts[: len(tensors)])
+                outputs = graphs.call_with_captures(function, inner)
             found = tape.gradient([outputs[i] for i in own], sources, list(own.values()))
             pairs = [(place, g) for place, g in zip(asked, found, strict=True) if g is not None]
             reached[:] = [place for place, _ in pairs]

@@ -1,7 +1,9 @@
 """Reads a traced TensorFlow graph into a `Graph`. Calls are inlined, and copies are dropped."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -10,7 +12,7 @@ from tf_accum.compiler.effects import Effect, effect_of
 from tf_accum.compiler.graph import Graph, Node, Value
 from tf_accum.compiler.trace import declared
 from tf_accum.compiler.trace.markers import Markers
-from tf_accum.compiler.trace.owners import STEP, Owners
+from tf_accum.compiler.trace.owners import BACKWARD, STEP, Owners
 from tf_accum.internals import copies
 
 # No gradient will be taken any more, so these only pass their inputs on.
@@ -32,130 +34,173 @@ _KINDS = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Past:
+    """What earlier runs of a trace have left, by `key`s: tensors, and the effects that are over."""
+
+    values: dict[Any, tf.Tensor] = dataclasses.field(default_factory=dict)
+    effects: set[Any] = dataclasses.field(default_factory=set)
+
+
+class _Place(NamedTuple):
+    """Where an op stands: within which calls, in whose code, and after which effects."""
+
+    key: tuple[str, ...]
+    owner: str
+    after: list[Node]
+
+
 class Importer:
     """Reads one trace."""
 
-    def __init__(self, markers: Markers, owners: Owners) -> None:
-        self._markers, self._owners = markers, owners
+    def __init__(self, markers: Markers, owners: Owners, past: Past | None = None) -> None:
+        self._markers, self._owners, self._past = markers, owners, past or Past()
+        self._recalled: list[Value] = []
 
     def read(self, traced: Any, outputs: Sequence[tf.Tensor], owner: str = STEP) -> Graph:
-        inputs, nodes = [Value(each, each.shape) for each in traced.inputs], list[Node]()
-        values = self._add(traced, inputs, nodes, owner, [])
-        graph = Graph(inputs, nodes, [values[each.name] for each in outputs])
+        return self._graph(traced, traced.inputs, outputs, traced.get_operations(), owner)
+
+    def read_part(
+        self, traced: Any, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor], start: int
+    ) -> Graph:
+        """The ops from the place `start` on, and what they need of those before.
+
+        The values that it takes from the past are further inputs.
+        """
+        graph = self._graph(traced, inputs, outputs, traced.get_operations()[start:], STEP)
+        used = [each for each in self._recalled if each.users or each in graph.outputs]
+        graph.inputs += used
+        return graph
+
+    def _graph(
+        self,
+        traced: Any,
+        inputs: Sequence[tf.Tensor],
+        outputs: Sequence[tf.Tensor],
+        ops: Any,
+        owner: str,
+    ) -> Graph:
+        values, nodes = {each.name: Value(each, each.shape) for each in inputs}, list[Node]()
+        graph = Graph(list(values.values()), nodes, [])
+        self._add(
+            traced, [*ops, *(each.op for each in outputs)], values, nodes, _Place((), owner, [])
+        )
+        graph.outputs = [values[each.name] for each in outputs]
         graph.prune()
         return graph
 
     def _add(
-        self, traced: Any, inputs: Sequence[Value], nodes: list[Node], owner: str, after: list[Node]
-    ) -> dict[str, Value]:
-        """Appends a graph's ops to `nodes`, each `after` some effects. Returns its values."""
-        values = {x.name: value for x, value in zip(traced.inputs, inputs, strict=True)}
+        self, traced: Any, ops: Any, values: dict[str, Value], nodes: list[Node], outer: _Place
+    ) -> None:
+        """Appends the ops of a graph to `nodes`, and their outputs to `values`."""
         # For each op, the effects that have happened once it has run.
         effects: dict[str, list[Node]] = {}
-        ops, names = traced.get_operations(), self._owners.of_ops(traced)
-        owner_of = dict(zip((op.name for op in ops), names, strict=True))
-        for op in _in_order(ops):
-            if op.outputs and op.outputs[0].name in values:
+        names = (op.name for op in traced.get_operations())
+        owner_of = dict(zip(names, self._owners.of_ops(traced), strict=True))
+        scopes = {name.rpartition("/")[0]: owner for name, owner in owner_of.items() if owner}
+        for op in copies.in_order(ops, known=set(values)):
+            if op.outputs and all(each.name in values for each in op.outputs):
                 continue
             given = [values[each.name] for each in op.inputs]
             earlier = [x for each in op.control_inputs for x in effects.get(each.name, ())]
-            own = owner_of[op.name] or _inherited(op, given) or owner
-            start = len(nodes)
-            outputs = self._op(op, given, nodes, own, earlier, after)
+            owner = owner_of[op.name] or _inherited(op, scopes) or outer.owner
+            start, place = len(nodes), _Place((*outer.key, op.name), owner, outer.after)
+            outputs = self._op(op, given, nodes, place, earlier)
             made = [node for node in nodes[start:] if node.effect]
             passed_on = op.inputs if op.type in _COPYING else ()
             made += [x for each in passed_on for x in effects.get(each.op.name, ())]
             effects[op.name] = list(dict.fromkeys(made + earlier))
             for tensor, value in zip(op.outputs, outputs, strict=False):
-                if value is not None:
-                    values[tensor.name] = value
-        return values
+                values.setdefault(tensor.name, value)
+
+    def _node(
+        self,
+        op: tf.Operation,
+        nodes: list[Node],
+        place: _Place,
+        earlier: list[Node],
+        kind: str,
+        inputs: list[Value],
+        outputs: Sequence[tf.Tensor],
+        **fields: Any,
+    ) -> list[Value]:
+        after = list(dict.fromkeys(earlier + place.after * bool(fields.get("effect"))))
+        node = Node(kind, op, inputs, place.owner, after=after, key=place.key, **fields)
+        node.outputs = [
+            Value(x, x.shape, node, i, key=(*place.key, x.name)) for i, x in enumerate(outputs)
+        ]
+        if node.key not in self._past.effects:
+            nodes.append(node)
+        results = list(node.outputs)
+        for i, value in enumerate(results):
+            if value.key in self._past.values:
+                results[i] = Value(value.tensor, value.shape, key=value.key)
+                self._recalled.append(results[i])
+        return results
 
     def _op(
         self,
         op: tf.Operation,
         given: list[Value],
         nodes: list[Node],
-        owner: str,
+        place: _Place,
         earlier: list[Node],
-        inherited: list[Node],
-    ) -> Sequence[Value | None]:
-        def add(
-            kind: str, inputs: list[Value], outputs: Sequence[tf.Tensor], **fields: Any
-        ) -> Node:
-            waits = earlier + inherited * bool(fields.get("effect"))
-            node = Node(kind, op, inputs, owner, after=list(dict.fromkeys(waits)), **fields)
-            node.outputs = [Value(x, x.shape, node, i) for i, x in enumerate(outputs)]
-            nodes.append(node)
-            return node
-
+    ) -> Sequence[Value]:
+        add = functools.partial(self._node, op, nodes, place, earlier)
         kind = _KINDS.get(op.type, op.type)
         if found := self._markers.find(op):
             marker, count = found
             fields = {"effect": Effect.ASSIGNS, "payload": marker}
             return [
                 *given[:count],
-                *add(ir.MARKER, given[:count], op.outputs[count:-1], **fields).outputs,
+                *add(ir.MARKER, given[:count], op.outputs[count:-1], **fields),
             ]
         if kind == "NoOp":
             return []
         if kind in _COPYING:
             if any(node.effect == Effect.CHECKS for node in earlier) and kind == "Identity":
-                return add(kind, given, op.outputs).outputs
+                return add(kind, given, op.outputs)
             for tensor, value in zip(op.outputs, given, strict=True):
                 if value.node and value.shape.is_compatible_with(tensor.shape):
                     value.shape = value.shape.merge_with(tensor.shape)
             return given
         if kind == "ShapeN":
             pairs = zip(given, op.outputs, strict=True)
-            return [add("Shape", [value], [shape]).outputs[0] for value, shape in pairs]
+            return [add("Shape", [value], [shape])[0] for value, shape in pairs]
         if kind == "Reshape" and (summed := _summed_for_broadcast(*given)):
-            return add(ir.SUM_TO, [summed, given[1]], op.outputs).outputs
+            return add(ir.SUM_TO, [summed, given[1]], op.outputs)
         if kind == ir.CALL and (counts := declared.counts_of(op)):
             effect = Effect.READS if any(x.dtype == tf.resource for x in given) else Effect.NONE
-            return add(ir.ROW_WISE, given, op.outputs, effect=effect, payload=counts).outputs
+            return add(ir.ROW_WISE, given, op.outputs, effect=effect, payload=counts)
         if kind not in _KINDS.values():
-            return add(kind, given, op.outputs, effect=_effect_of(op)).outputs
+            return add(kind, given, op.outputs, effect=_effect_of(op))
         functions = copies.inner_graphs(op)
         if kind == ir.CALL and not copies.must_compile(op):
             (function,) = functions
-            values = self._add(function, given, nodes, owner, earlier + inherited)
+            values = {x.name: value for x, value in zip(function.inputs, given, strict=False)}
+            inner = place._replace(after=earlier + place.after)
+            self._add(function, function.get_operations(), values, nodes, inner)
             return [values[each.name] for each in function.outputs[: len(op.outputs)]]
         # A gradient appends to the inputs and outputs of graphs that earlier ops still run.
         count = len(given) - (kind in (ir.IF, ir.CASE))
-        bodies = [self.read(x, x.outputs[: len(op.outputs)], owner) for x in functions]
+        reader = Importer(self._markers, self._owners)
+        bodies = [reader.read(x, x.outputs[: len(op.outputs)], place.owner) for x in functions]
         for body in bodies:
             del body.inputs[count:]
         effect = max((node.effect for body in bodies for node in body.nodes), default=Effect.NONE)
-        node = add(kind, given, op.outputs, effect=effect, bodies=bodies)
+        results = add(kind, given, op.outputs, effect=effect, bodies=bodies)
         if kind != ir.WHILE:
-            return node.outputs
-        carried = set(node.carried)
-        return [node.outputs[i] if i in carried else value for i, value in enumerate(given)]
+            return results
+        passed = zip(bodies[1].inputs, bodies[1].outputs, given, results, strict=True)
+        return [before if old is new else after for old, new, before, after in passed]
 
 
-def _in_order(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
-    """As they were made, except that a loop's gradient gives the loop inputs that are made later."""
-    ordered, seen = [], set()
-    pending = [(op, False) for op in reversed(ops)]
-    while pending:
-        op, is_ready = pending.pop()
-        if is_ready:
-            ordered.append(op)
-        elif op not in seen:
-            seen.add(op)
-            earlier = [*(each.op for each in op.inputs), *op.control_inputs]
-            pending += [(op, True), *((each, False) for each in earlier if each not in seen)]
-    return ordered
-
-
-def _inherited(op: tf.Operation, given: Sequence[Value]) -> str | None:
-    """An op of the backward pass goes by the forward pass's latest tensor that it takes."""
-    if not op.name.startswith("gradient_tape/"):
-        return None
-    makers = [each.node for each in given if each.node and each.node.owner != STEP]
-    forward = [node for node in makers if not node.op.name.startswith("gradient_tape/")]
-    return next((node.owner for node in forward + makers), None)
+def _inherited(op: tf.Operation, scopes: dict[str, str]) -> str | None:
+    """A tape names each op of the backward pass after the scope of the op that it is for."""
+    scope = op.name.removeprefix(BACKWARD) if op.name.startswith(BACKWARD) else ""
+    while scope and scope not in scopes:
+        scope = scope.rpartition("/")[0]
+    return scopes[scope] if scope else None
 
 
 def _effect_of(op: tf.Operation) -> Effect:

@@ -19,7 +19,7 @@ _NAME = "tf_accum_marker"
 
 
 def tensors_in(nest: Any) -> list[tf.Tensor]:
-    """The symbolic ones, with the parts of ragged and sparse tensors. A variable has none."""
+    """With the parts of ragged and sparse tensors. A variable has none."""
     found: list[tf.Tensor] = []
     with_tensors(nest, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
     return found
@@ -34,9 +34,9 @@ def with_tensors(nest: Any, replace: Callable[[tf.Tensor], Any]) -> Any:
         if isinstance(leaf, tf.Variable):
             return leaf
         parts = tf.nest.flatten(leaf, expand_composites=True)
-        if not any(map(tf.is_symbolic_tensor, parts)):
+        if not any(isinstance(each, tf.Tensor) for each in parts):
             return leaf
-        parts = [replace(each) if tf.is_symbolic_tensor(each) else each for each in parts]
+        parts = [replace(each) if isinstance(each, tf.Tensor) else each for each in parts]
         return tf.nest.pack_sequence_as(leaf, parts, expand_composites=True)
 
     return tf.nest.map_structure(in_leaf, nest)

@@ -9,6 +9,8 @@ import tensorflow as tf
 from tf_accum.internals import graphs
 
 STEP = "the model's step"
+# How a tape begins the names of its ops.
+BACKWARD = "gradient_tape/"
 
 
 class Owners:

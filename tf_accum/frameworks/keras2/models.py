@@ -99,6 +99,10 @@ def stock_model(model: Model) -> type:
     return Model
 
 
+def is_compiled(model: Model) -> bool:
+    return bool(model._is_compiled)
+
+
 def compiled_loss(model: Model) -> Any:
     return model.compiled_loss
 

@@ -125,6 +125,10 @@ def retrace(model: keras.Model) -> None:
         model.make_train_function(force=True)
 
 
+def is_compiled(model: keras.Model) -> bool:
+    return bool(model.compiled)
+
+
 def compiled_loss(model: keras.Model) -> Any:
     return model._compile_loss
 

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_accum import replicas
-from tf_accum.blocks.kept import Listed
-from tf_accum.blocks.shelf import Shelf
 from tf_accum.internals import copies, graphs, tapes
+from tf_accum.runtime.kept import Listed
+from tf_accum.runtime.shelf import Shelf
 
 
 def step(shelf: Shelf | None) -> contextlib.AbstractContextManager[Any]:
@@ -42,10 +42,10 @@ class Shelved(Listed):
     def __init__(self, shelf: Shelf) -> None:
         self._shelf = shelf
 
-    def begin(self, like: tf.Tensor, turns: tf.Tensor, example: tf.Tensor | None) -> Any:
+    def begin(self, like: tf.TensorSpec, turns: Any) -> tf.Tensor:
         opening = functools.partial(self._shelf.open, replicas.local_index(), is_on_host())
         self._number = _call(opening, dtype=tf.int64)
-        return super().begin(like, turns, example)
+        return super().begin(like, turns)
 
     def add(self, state: Any, turn: tf.Tensor, part: tf.Tensor) -> Any:
         def moved() -> tf.Tensor:

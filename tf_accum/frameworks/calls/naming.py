@@ -11,15 +11,26 @@ import tensorflow as tf
 from tf_accum.compiler.trace import declared as row_wise_op
 from tf_accum.compiler.trace.owners import Owners
 from tf_accum.frameworks import kinds, metrics, models, stock
+from tf_accum.frameworks.calls import attributes, declared
+from tf_accum.frameworks.calls.notes import Arguments, is_composite, tensors_in
 from tf_accum.internals import graphs, tapes
 from tf_accum.overrides import overriding
-from tf_accum.rowwise import attributes, declared
-from tf_accum.rowwise.trace import is_composite, name_of, tensors_in
+
+
+def name_of(layer: keras.Layer) -> str:
+    return f"{'model' if kinds.is_a(layer, kinds.MODEL) else 'layer'} {layer.name!r}"
 
 
 @contextlib.contextmanager
-def naming(model: keras.Model, owners: Owners) -> Iterator[None]:
-    """Meanwhile, the model's parts run just as they would, but for the declared ones."""
+def naming(
+    model: Any, owners: Owners, left: attributes.Attributes, *, with_losses: bool = False
+) -> Iterator[None]:
+    """Meanwhile, the parts of a model or layer run just as they would, but for the declared ones.
+
+    Args:
+        left: Is told of each part before it runs.
+        with_losses: Whether to name the compiled losses and metrics too.
+    """
 
     def named(name: str, owner: Any, method: Any, *, may_be_declared: bool = True) -> Any:
         call = models.as_called(owner, method)
@@ -29,6 +40,8 @@ def naming(model: keras.Model, owners: Owners) -> Iterator[None]:
         @tapes.hide_from_autograph
         @functools.wraps(method, updated=())
         def run(*args: Any, **kwargs: Any) -> Any:
+            if not models.in_shape_inference():
+                left.note(owner)
             with owners.naming(name):
                 return call(*args, **kwargs)
 
@@ -48,7 +61,7 @@ def naming(model: keras.Model, owners: Owners) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in models.layers_of(model):
             stack.enter_context(overriding(layer, call=named(name_of(layer), layer, layer.call)))
-        if getattr(model, "optimizer", None) is not None or getattr(model, "compiled", False):
+        if with_losses and models.is_compiled(model):
             if (compiled := models.compiled_loss(model)) is not None:
                 stack.enter_context(models.calling_losses_through(compiled, name_loss))
             stack.enter_context(metrics.overriding_each(model, of_metric))
@@ -57,12 +70,15 @@ def naming(model: keras.Model, owners: Owners) -> Iterator[None]:
 
 def _call_declared(owner: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """As one op, if a declaration can cover all that the code does. Otherwise as any other code."""
-    given = tf.nest.flatten([args, kwargs])
-    parts = [each for each in given if isinstance(each, tf.Tensor) and each.shape.rank]
-    parts += [note for each in parts for note in models.notes_of(each) if note is not None]
-    parts = list({id(each): each for each in parts}.values())
-    is_plain = parts and not any(map(is_composite, given)) and not models.in_shape_inference()
-    if not is_plain or tf.executing_eagerly() or len({x.shape[0] for x in parts} - {None}) > 1:
+    arguments = Arguments(args, kwargs)
+    parts = arguments.parts
+    is_plain = parts and not any(map(is_composite, parts)) and not models.in_shape_inference()
+    if (
+        not is_plain
+        or graphs.is_being_vectorized()
+        or tf.executing_eagerly()
+        or len({x.shape[0] for x in parts} - {None}) > 1
+    ):
         return call(*args, **kwargs)
     before = attributes.Attributes(
         models.layers_of(owner) if kinds.is_a(owner, kinds.LAYER) else []
@@ -71,14 +87,11 @@ def _call_declared(owner: Any, call: Callable[..., Any], /, *args: Any, **kwargs
     found: dict[str, Any] = {}
 
     def on_any_rows(*inner: tf.Tensor) -> list[tf.Tensor]:
-        stand_ins = {id(part): own for part, own in zip(parts, inner, strict=True)}
-        for part, own in zip(parts, inner, strict=True):
-            models.set_notes(own, *(stand_ins.get(id(note)) for note in models.notes_of(part)))
-        own_args, own_kwargs = keras.tree.map_structure(
-            lambda x: stand_ins.get(id(x), x), (args, kwargs)
-        )
-        found.update(graph=graphs.current_graph(), result=call(*own_args, **own_kwargs))
-        found["outputs"] = tensors_in(found["result"], found["graph"])
+        found.update(graph=graphs.current_graph(), result=None)
+        found["result"] = arguments.call(call, inner)
+        found["passed"] = dict(zip(map(id, inner), parts, strict=True))
+        made = tensors_in(found["result"], found["graph"])
+        found["outputs"] = [each for each in made if id(each) not in found["passed"]]
         return found["outputs"]
 
     try:
@@ -93,7 +106,9 @@ def _call_declared(owner: Any, call: Callable[..., Any], /, *args: Any, **kwargs
         return call(*args, **kwargs)
     outputs = found["outputs"]
     results = row_wise_op.call(function, parts, len(outputs))
-    outer = {id(own): result for own, result in zip(outputs, results, strict=True)}
+    outer = found["passed"] | {
+        id(own): result for own, result in zip(outputs, results, strict=True)
+    }
     for own, result in zip(outputs, results, strict=True):
         models.set_notes(result, *(outer.get(id(note)) for note in models.notes_of(own)))
     return tf.nest.map_structure(lambda each: outer.get(id(each), each), found["result"])

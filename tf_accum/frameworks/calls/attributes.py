@@ -1,6 +1,7 @@
 """What traced code leaves on its layer, loss or metric, such as `add_loss` terms or a count."""
 
 import numbers
+import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -8,12 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_accum.frameworks import kinds, models
+from tf_accum.frameworks import kinds, models, stock
 
 _TENSORS = tf.Tensor, tf.RaggedTensor, tf.SparseTensor
 _SCALARS = numbers.Number, np.generic, str, bytes, tf.DType, type(None)
 _DATA = *_TENSORS, *_SCALARS, np.ndarray, tf.TensorShape
-_OVERRIDDEN = "call", "update_state"
+_OVERRIDDEN = "call", "update_state", stock.METRIC_FUNCTION
 _VARIABLES = keras.Variable, tf.Variable, keras.random.SeedGenerator
 
 
@@ -162,3 +163,13 @@ def _tensors(value: Any, graph: tf.Graph | None) -> list[tf.Tensor]:
 
 def _is_of(leaf: Any, graph: tf.Graph | None) -> bool:
     return tf.is_symbolic_tensor(leaf) and leaf.graph is graph
+
+
+def python_generators() -> tuple[Any, Any]:
+    """The states of Python's and NumPy's, from which traced code may draw seeds."""
+    return random.getstate(), np.random.get_state()
+
+
+def set_python_generators(states: tuple[Any, Any]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])

@@ -3,8 +3,9 @@
 from typing import Any, TypeVar
 
 from tf_accum import rows
-from tf_accum.blocks.splitter import Splitter
 from tf_accum.frameworks import kinds, models
+from tf_accum.frameworks.calls.splitter import Splitter
+from tf_accum.frameworks.calls.tiled import Tiles
 from tf_accum.internals import tapes
 from tf_accum.overrides import override
 
@@ -49,6 +50,6 @@ class _Call:
     def __call__(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.size is None:
             return models.as_called(self._layer, original)(*args, **kwargs)
-        splitter = self._splitters.setdefault(self.size, Splitter(self._layer, self.size))
+        splitter = self._splitters.setdefault(self.size, Splitter(self._layer, Tiles(self.size)))
         with splitter.splitting():
             return splitter.call(self._layer, original, args, kwargs)

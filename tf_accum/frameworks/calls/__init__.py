@@ -1,0 +1,1 @@
+"""Traces the calls of layers, losses and metrics, in either Keras."""
