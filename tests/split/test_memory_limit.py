@@ -16,9 +16,9 @@ import tensorflow as tf
 
 import tf_accum
 from tests.split import coupled, normed
-from tests.split.comparing import Gauge, assert_fits_alike, pair, peak_bytes, slow
+from tests.split.comparing import Gauge, assert_fits_alike, most_rows, pair, peak_bytes, slow
 from tests.split.normed import images
-from tests.support import assert_same_weights, mirrored
+from tests.support import assert_same_weights, fit, mirrored
 from tf_accum import host, memory, spool
 from tf_accum.runtime import shelved
 from tf_accum.runtime.shelf import Shelf
@@ -132,7 +132,9 @@ def with_own_step(wrap):
             return {"loss": loss}
 
     stack = [x for _ in range(2) for x in (keras.layers.Dense(4, "tanh"), normed.Norm())]
-    return Own([keras.Input([2]), Gauge(), *stack, keras.layers.Dense(2)])
+    # TensorFlow cannot vectorize a gauge.
+    first = keras.layers.Identity() if wrap is scaled_by_jacobian else Gauge()
+    return Own([keras.Input([2]), first, *stack, keras.layers.Dense(2)])
 
 
 def in_function(loss_of, x):
@@ -166,7 +168,10 @@ def test_inner_graphs_wait_for_the_start_of_their_step(wrap, disk, monkeypatch):
     files_at_start = []
     monkeypatch.setattr(Shelf, "begin", late)
     twins = pair(lambda: with_own_step(wrap), memory_limit="1B")
-    assert_fits_alike(twins, Y, Y, batch_size=17, epochs=2)
+    for model in twins:
+        fit(model, (Y, Y), 17, epochs=2)
+    assert_same_weights(*twins)
+    assert wrap is scaled_by_jacobian or most_rows(twins[0]) == 4
     assert files_at_start == [0, len(disk.files) // 2] != [0, 0]
 
 

@@ -256,11 +256,14 @@ def test_a_deep_model_keeps_a_small_part_of_its_activations():
 def test_explain():
     def make():
         named = [layers.Dense(4, name="first"), Norm(), layers.Dense(8, name="second"), Norm()]
-        return keras.Sequential([keras.Input([2]), *named, layers.Dense(2)], name="net")
+        return keras.Sequential(
+            [keras.Input([2]), *named, layers.Dense(2, name="last")], name="net"
+        )
 
     model, _ = pair(make, mode="eager")
     model.train_on_batch(Y, Y)
     assert tf_accum.explain(model).splitlines()[2:4] == [
         "  Stages: the step runs in 7.",
-        "  Kept: 3 tensors between stages, at most 1.6 KiB at once, from layer 'first', layer 'second'.",
+        "  Kept: 4 tensors between stages, at most 1.6 KiB at once, from layer 'first', "
+        "layer 'second', layer 'last'.",
     ]

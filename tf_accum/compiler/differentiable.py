@@ -42,9 +42,8 @@ def run(
     recording: Recording, schedule: Schedule, scheduler: Scheduler, emitter: Emitter
 ) -> list[tf.Tensor]:
     """Returns the recording's outputs, as the tapes would have seen them made."""
-    given = dict(
-        zip((each.ref() for each in recording.traced.inputs), recording.arguments, strict=True)
-    )
+    pairs = zip(recording.traced.inputs, recording.arguments, strict=True)
+    given = {own.ref(): _captured(outer) for own, outer in pairs}
     parts = list(given)[: recording.parts]
     forward = _Run(recording, scheduler, emitter, given, parts, Past())
     return forward.emit(schedule, recording.arguments, recording.outputs)
@@ -167,6 +166,11 @@ class _Run:
             return self.emit(self.scheduler(graph, len(self.parts)), arguments, outputs)
 
 
+def _captured(tensor: tf.Tensor) -> tf.Tensor:
+    """The gradient of a loop or a branch can use only what its forward graph has captured."""
+    return tf.compat.v1.get_default_graph().capture(tensor) if tf.inside_function() else tensor
+
+
 def _runs_again(node: Node) -> bool:
     """Whether a gradient may need more of it than its outputs."""
     return bool(node.bodies or node.kind == ROW_WISE) and node.effect <= Effect.CHECKS
@@ -196,7 +200,7 @@ def _variables_in(tensors: Sequence[tf.Tensor]) -> list[tuple[tf.Tensor, tf.Tens
     """The handle and the value of each variable among them."""
     if isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy):
         return []  # No step updates them, and other workers share them.
-    dtypes = [(each, copies.variable_dtype(each)) for each in tensors]
+    dtypes = [(_captured(each), copies.variable_dtype(each)) for each in tensors]
     return copies.snapshot(handle for handle, dtype in dtypes if dtype)
 
 

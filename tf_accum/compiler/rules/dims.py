@@ -152,19 +152,22 @@ def multiple_of(dim: Dim | None, unit: Dim, seen: tuple[Symbol, ...] = ()) -> se
     Returns:
         The sizes that must equal `unit` for that to hold. They are checked when the graph runs.
     """
-    if dim is None or not is_whole(dim):
-        return set() if dim is not None and is_whole(over(dim, unit)) else None
-    if is_whole(over(dim, unit)):
-        return set()
+    if dim is None or is_whole(over(dim, unit)):
+        return None if dim is None else set()
     for symbol in symbols_in(dim):
-        if symbol in seen:  # A loop's size that is a multiple at first, and stays one.
+        rest = over(dim, symbol.dim)
+        if rest is None or symbol in symbols_in(rest):
+            continue
+        if symbol in seen and is_whole(rest):  # A loop's size that is a multiple, and stays one.
             return set()
-        if symbol.parts:
-            found = [multiple_of(each, unit, (*seen, symbol)) for each in symbol.parts]
+        if symbol.parts and symbol not in seen:
+            found = [multiple_of(times(rest, x), unit, (*seen, symbol)) for x in symbol.parts]
             if None not in found:
                 return set().union(*filter(None, found))
-        elif symbol.value is not None and are_expected_equal(symbol.dim, unit):
+        elif symbol.value is not None and is_whole(rest) and are_expected_equal(symbol.dim, unit):
             return {symbol.dim}
+    if not is_whole(dim):
+        return None
     number = dim if isinstance(dim, int) else dim.coefficient
     if own := symbol_of(unit):
         return next(({n} for n in sorted(own.family.numbers) if n > 1 and number % n == 0), None)

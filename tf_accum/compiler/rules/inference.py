@@ -72,8 +72,10 @@ class _Inference:
         if first == second or 1 in (first, second):
             return second if first == 1 else first
         dims.meet(first, second)
-        if isinstance(first, int) or isinstance(second, int):
-            return first if isinstance(first, int) else second
+        # A size that cannot be 1 is the result, or else the op fails.
+        for size in sorted((first, second), key=lambda each: not isinstance(each, int)):
+            if isinstance(size, int) or (dims.is_whole(size) and size.coefficient > 1):
+                return size
         symbols = map(dims.symbol_of, (first, second))
         nested = zip((first, second), symbols, strict=True)
         parts = dict.fromkeys(

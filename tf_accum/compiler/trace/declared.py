@@ -14,7 +14,7 @@ from tf_accum import rows
 from tf_accum.compiler.effects import Effect, effect_of
 from tf_accum.compiler.trace import ties
 from tf_accum.gradients import is_differentiable
-from tf_accum.internals import copies, tapes
+from tf_accum.internals import copies, graphs, tapes
 
 _NAME = "tf_accum_row_wise"
 # Running these twice does no more than running them once.
