@@ -131,7 +131,12 @@ def figures_of(case: str, is_split: bool) -> dict[str, Any]:
     model.fit(data, shuffle=False, verbose=0, callbacks=[watch])
     first, *later = watch.seconds
     is_one_pass = "OnePass" in tf_accum.explain(model)
-    return {"first": first, "step": statistics.median(later), "peak": watch.peak, "one": is_one_pass}
+    return {
+        "first": first,
+        "step": statistics.median(later),
+        "peak": watch.peak,
+        "one": is_one_pass,
+    }
 
 
 def in_own_process(cases: list[str], side: str, other: str) -> dict[str, Any]:
@@ -161,8 +166,12 @@ def compare(cases: list[str], rounds: int, other: str) -> None:
         print(f"\n{case}, in {PIECES} micro-batches")
         for side in runs:
             first, step, peak = (median(side, case, each) for each in ("first", "step", "peak"))
-            plan = "" if side == PLAIN else "one pass" if median(side, case, "one") else "two passes"
-            print(f"  {side:<19}first {first:5.1f} s, step {1000 * step:5.0f} ms, {peak / 2**20:6.1f} MiB  {plan}")
+            plan = (
+                "" if side == PLAIN else "one pass" if median(side, case, "one") else "two passes"
+            )
+            print(
+                f"  {side:<19}first {first:5.1f} s, step {1000 * step:5.0f} ms, {peak / 2**20:6.1f} MiB  {plan}"
+            )
         figure, target = ("first", START_TARGET) if case == NORMS else ("peak", PEAK_TARGET)
         ratio = median(OURS, case, figure) / median(PLAIN, case, figure)
         print(f"  {figure}, of plain Keras's: {at_most(ratio, target)}")

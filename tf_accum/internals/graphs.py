@@ -15,7 +15,7 @@ from tensorflow.python.distribute import sharded_variable
 from tensorflow.python.eager import cancellation, context
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import func_graph, tensor_util
-from tensorflow.python.ops import control_flow_ops, resource_variable_ops
+from tensorflow.python.ops import control_flow_ops, control_flow_util_v2, resource_variable_ops
 
 CancellationManager = cancellation.CancellationManager
 cancellable_by = cancellation.CancellationManagerContext
@@ -75,6 +75,11 @@ def call_with_captures(function: Any, inputs: list[tf.Tensor]) -> list[tf.Tensor
     """Calls a concrete function on its arguments, followed by stand-ins for what it has captured."""
     count = len(inputs) - len(function.captured_inputs)
     return list(function._call_flat(inputs[:count], inputs[count:]))
+
+
+def keep_as_function(loop: tf.Operation) -> None:
+    """Has a `While` op run its graphs as functions, which must then need only its own device."""
+    control_flow_util_v2.maybe_set_lowering_attr(loop, False)
 
 
 def is_being_vectorized() -> bool:

@@ -110,8 +110,14 @@ class WindowSink:
     def of(cls, windows: Any, schedule: Schedule, update: Update | None) -> "WindowSink | None":
         """For the loop that has the most to gather, if any has."""
         loops = [loop for loop in schedule.loops if not loop.is_small]
-        sinks = [each for loop in loops if (each := cls(windows, schedule, loop, update)).wanted]
-        return max(sinks, key=lambda each: sum(map(size_of, each.wanted)), default=None)
+        layout_of = schedule.tiling.layout_of
+        given = {value for own in update.values().values() for value in own} if update else set()
+
+        def amount(loop: Loop) -> float:
+            return sum(size_of(x) for x in loop.exits if x in given or layout_of(x) == Combine.SUM)
+
+        sink = cls(windows, schedule, max(loops, key=amount), update) if loops else None
+        return sink if sink and sink.wanted else None
 
     def _places_for_sums(self, schedule: Schedule) -> dict[int, Value]:
         free: dict[tuple[Any, ...], list[int]] = {}

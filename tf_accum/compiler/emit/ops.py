@@ -259,8 +259,7 @@ def _mean(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> li
     (mean,) = copies.clone(node.op, inputs).outputs
     if factor.outs[0] != Combine.SUM:
         return [mean]
-    wide = mean.dtype if mean.dtype.size > 2 else tf.float32
-    return [mean * tf.cast(tf.cast(tile.count, wide) / tf.cast(tile.total, wide), mean.dtype)]
+    return [mean * tile.fraction(mean.dtype)]
 
 
 def _measure(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> list[tf.Tensor]:

@@ -172,6 +172,9 @@ class _Program:
             (tf.TensorShape([]), [tf.TensorShape(None)] * len(states)),
             parallel_iterations=1,  # So a tile has freed its tensors before the next begins.
         )
+        if not tf.executing_eagerly() and _is_on_one_cpu(op := done.op.inputs[0].op):
+            # Lowered to switches and merges, hundreds of loops take TensorFlow long to optimize.
+            graphs.keep_as_function(op)
         self._done = [done]
         scope.done.update(dict.fromkeys(loop.roots, done))
         for value in loop.released:
@@ -215,6 +218,13 @@ class _Program:
             if isinstance(layout, int):
                 scope.part(value, layout)
         return parts | dict(zip(own, compiled(compute), strict=True))
+
+
+def _is_on_one_cpu(loop: tf.Operation) -> bool:
+    """Beside a GPU, some ops of a body need the host. Under a strategy, a variable may be remote."""
+    has_resources = any(each.dtype == tf.resource for each in loop.inputs)
+    is_spread = tf.distribute.has_strategy() and has_resources
+    return not (is_spread or tf.config.list_logical_devices("GPU"))
 
 
 def _evenly(total: Any, size: Any) -> tuple[Any, Any]:

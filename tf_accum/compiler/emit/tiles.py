@@ -86,6 +86,14 @@ class Tile:
         size = self._sizes.of(dim)
         return 1 if size is self.total else size // self.total
 
+    @_once_in_each_graph
+    def fraction(self, dtype: tf.DType) -> tf.Tensor:
+        """Its part of the whole."""
+        if isinstance(self.count, int) and isinstance(self.total, int):
+            return tf.constant(self.count / self.total, dtype)
+        wide = dtype if dtype.size > 2 else tf.float32
+        return tf.cast(tf.cast(self.count, wide) / tf.cast(self.total, wide), dtype)
+
     def shrunk(self, shape: Value, whole: Callable[[], tf.Tensor], entry: int) -> tf.Tensor:
         """A shape, with the tile's share of one entry. A -1 stays."""
         entries = None if shape.contents is None else tuple(shape.contents.flat)
