@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tf_accum.sizing import host
+from tf_accum import host
 
 
 @contextlib.contextmanager

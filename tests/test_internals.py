@@ -248,9 +248,8 @@ ATTRIBUTES = [
     ("models.py", lambda _: keras.activations.softmax(tf.ones([1, 2])), "_keras_logits"),
     ("models.py", lambda _: keras.layers.Dense(1), "_flatten_layers _losses"),
     ("metrics.py", trained_model, "_compile_metrics"),
-    ("metrics.py", lambda _: keras.metrics.MeanAbsoluteError(), "_fn _fn_kwargs"),
+    ("metrics.py", lambda _: keras.metrics.MeanAbsoluteError(), "_fn"),
     ("copies.py", graph, "_get_function _add_function_recursive _create_op_internal"),
-    ("copies.py", lambda _: graph(_).outputs[0].op, "_update_input _gradient_function"),
     ("copies.py", lambda _: graph(_).outputs[0].op, "_add_control_input"),
     ("handles.py", lambda _: graph(_).outputs[0].op, "_id"),
     ("graphs.py", seeded_context, "_rng config"),
@@ -269,7 +268,7 @@ ATTRIBUTES = [
         trained_model,
         "_aggregate_additional_loss _compile_config.config _compile_loss._flat_losses "
         "_symbolic_build _maybe_symbolic_build _get_metrics_result_or_logs _jit_compile "
-        "_functional _call_has_training_arg _compute_loss _assert_input_compatibility",
+        "_functional _call_has_training_arg _compute_loss",
     ),
     (
         "optimizers.py",

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.sizing.rigs import FakeGpu
-from tf_accum.sizing import meters
+from tf_accum.runtime import meters
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import tf_accum
 from tests.split.comparing import MODES, Diary, assert_same_logs
 from tests.support import assert_same_weights
 from tf_accum.internals import graphs
-from tf_accum.sizing import meters
+from tf_accum.runtime import meters
 
 MIB = 1 << 20
 

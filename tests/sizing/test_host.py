@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tf_accum import host
-from tf_accum.sizing import meters
+from tf_accum.runtime import meters
 
 GIB = 1 << 30
 

@@ -12,8 +12,8 @@ from tests.split.comparing import peak_bytes, slow
 from tests.split.test_inner_graphs import AllInHelper, Own, WithHelper
 from tests.split.test_tracing import Around, Warming, counting
 from tests.support import assert_same_weights, mirrored, regression
-from tf_accum.sizing import shapes, trials
-from tf_accum.sizing.shapes import Shape
+from tf_accum.training.sizing import shapes, trials
+from tf_accum.training.sizing.shapes import Shape
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 layers = keras.layers

@@ -10,7 +10,7 @@ from tests.sizing.rigs import Trap, Trapped, assert_fit_alike, network, size_of,
 from tests.split import coupled
 from tests.split.comparing import assert_same_logs, plan_of, slow
 from tests.support import assert_same_weights, mirrored, regression
-from tf_accum.sizing import trials
+from tf_accum.training.sizing import trials
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 layers = keras.layers

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tf_accum.sizing.fits import USABLE, Fit, Fits, Way, rounded
-from tf_accum.sizing.meters import Cost
-from tf_accum.sizing.search import DoesNotFit, Search
-from tf_accum.sizing.shapes import Shape
-from tf_accum.sizing.trials import CannotSample
+from tf_accum.runtime.meters import Cost
+from tf_accum.training.sizing.fits import USABLE, Fit, Fits, Way, rounded
+from tf_accum.training.sizing.search import DoesNotFit, Search
+from tf_accum.training.sizing.shapes import Shape
+from tf_accum.training.sizing.trials import CannotSample
 
 
 @dataclasses.dataclass

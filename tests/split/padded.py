@@ -13,21 +13,24 @@ ROWS, WIDTH, WORDS = 22, 12, 9
 
 @tf_accum.row_wise
 class Meter(layers.Layer):
-    """Counts, when it runs, the positions that it is given, and notes the most rows at once."""
+    """Notes, when it runs, the positions that it is given, and the most rows at once.
+
+    The backward pass runs it again. So each micro-batch has a place of its own, by its contents.
+    """
 
     def __init__(self, **options):
         super().__init__(**options)
         self.supports_masking = True
         with tf.init_scope():
-            vars(self).update(
-                seen=local_variable([0], tf.int64), most=local_variable([0], tf.int64)
-            )
+            seen = local_variable(np.zeros(2**16), tf.int64)
+            vars(self).update(seen=seen, most=local_variable([0], tf.int64))
 
     def call(self, x):
-        shape, first = tf.shape(x, tf.int64), tf.constant([0])
-        self.seen.scatter_add(tf.IndexedSlices(shape[:1] * shape[1:2], first))
-        self.most.scatter_max(tf.IndexedSlices(shape[:1], first))
-        return x
+        shape, x32 = tf.shape(x, tf.int64), tf.cast(x, tf.float32)
+        place = tf.bitcast(tf.reduce_sum(tf.sin(99 * x32)), tf.int32)[None] % 2**16
+        self.seen.scatter_max(tf.IndexedSlices(shape[:1] * shape[1:2], place))
+        self.most.scatter_max(tf.IndexedSlices(shape[:1], tf.constant([0])))
+        return tf.identity(x)
 
     def compute_output_shape(self, shape):
         return shape
@@ -40,10 +43,10 @@ def meter_of(model):
 def positions_in(model, run):
     """Those of a second run, which has no trial in it."""
     run()
-    meter_of(model).seen.assign([0])
+    meter_of(model).seen.assign(np.zeros(2**16))
     meter_of(model).most.assign([0])
     run()
-    return int(meter_of(model).seen[0])
+    return int(np.sum(meter_of(model).seen))
 
 
 def text(rows=ROWS, width=WIDTH, filler=0, seed=0):

@@ -7,7 +7,7 @@ import pytest
 import tf_accum
 from tests.split.comparing import assert_fits_alike, gauged, pair, peak_bytes, slow
 from tests.support import sentences
-from tf_accum.plans import buckets
+from tf_accum.training.plans import buckets
 
 
 @pytest.mark.parametrize("component", ["NativeAccumulator", slow("PortableAccumulator")])

@@ -80,14 +80,9 @@ def test_a_step_with_inner_graphs_is_split(kind, replicas):
     assert most_rows(model) == 4
 
 
-@pytest.mark.filterwarnings("ignore::tf_accum.InexactWarning")
-def test_one_pass_cannot_be_forced_on_them():
-    model, _ = pair(lambda: mlp(WithHelper), component="OnePass")
-    with (
-        pytest.warns(tf_accum.InexactWarning, match="but OnePass was asked for"),
-        pytest.raises(ValueError, match="computes its loss inside"),
-    ):
-        model.train_on_batch(X, Y)
+def test_one_pass_can_be_forced_on_them():
+    twins = pair(lambda: mlp(WithHelper), component="OnePass")
+    assert_fits_alike(twins, X, Y, batch_size=len(X))
 
 
 @pytest.mark.parametrize("kind", [Decorated, Guarded, AllInHelper])

@@ -347,6 +347,12 @@ def test_one_pass_warns_if_it_is_forced_against_a_cause():
     assert "May be inexact: the loss 'cox'" in tf_accum.explain(model)
 
 
+def test_one_pass_is_not_forced_on_state_that_needs_the_whole_batch():
+    twins = pair(lambda: gauged(layers.Dense(2), layers.BatchNormalization()), component="OnePass")
+    with pytest.warns(UserWarning, match="OnePass cannot be forced: layer 'batch_norm"):
+        assert plan_of(assert_fits_alike(twins, X, Y, batch_size=len(X))) == "TwoPasses"
+
+
 def test_a_batch_that_needs_no_splitting_is_plain_training():
     def make():
         return gauged(layers.Dense(2), layers.BatchNormalization())

@@ -20,9 +20,8 @@ from tests.split.comparing import Gauge, assert_fits_alike, most_rows, pair, pea
 from tests.split.normed import images
 from tests.support import assert_same_weights, fit, mirrored
 from tf_accum import host, memory, spool
-from tf_accum.runtime import shelved
+from tf_accum.runtime import meters, shelved
 from tf_accum.runtime.shelf import Shelf
-from tf_accum.sizing import meters
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning", "ignore:memory_limit=")
 X, Y = images()

@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
+from tests.compiler.compiling import Split, specs_of
 from tests.split.comparing import assert_fits_alike, gauged, pair, plan_of, slow
 from tests.support import mirrored, regression, sentences
-from tf_accum.rowwise import draws
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 layers = keras.layers
@@ -17,15 +17,20 @@ X, Y = regression(22)
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64", "int32", "int64"])
 def test_any_rows_of_a_draw_have_the_whole_draws_bits(dtype):
-    def draw(kind, rows):
-        bounds = (0, 99) if kind == "randint" else ()
-        return getattr(keras.random, kind)((rows, 3), *bounds, dtype=dtype, seed=1)
+    kinds = ["randint"] if "int" in dtype else ["uniform", "normal", "truncated_normal"]
+    bounds = (0, 99) * ("int" in dtype)
 
-    for kind in ["randint"] if "int" in dtype else ["uniform", "normal", "truncated_normal"]:
-        for start, count in ((0, 1), (1, 2), (2, 5), (5, 4), (7, 4)):
-            with draws.replacing([True], start, count):
-                part = draw(kind, count)
-            np.testing.assert_array_equal(part, draw(kind, 11)[start : start + count])
+    def draw(x):
+        found = [
+            getattr(keras.random, kind)(x.shape, *bounds, dtype=dtype, seed=1) for kind in kinds
+        ]
+        return [x + each for each in found]
+
+    zeros = tf.zeros([11, 3], dtype)
+    for size in (1, 2, 5):
+        split = Split(draw, specs_of([zeros]), size)
+        np.testing.assert_array_equal(split(zeros), draw(zeros))
+        assert sum("Stateless" in x.kind for x in split.schedule.tiling.cuts) == len(kinds)
 
 
 class Attending(layers.Layer):

@@ -15,8 +15,8 @@ from tests.split import padded
 from tests.split.comparing import Diary, assert_same_logs, pair, slow
 from tests.split.padded import ROWS, WIDTH, WORDS, Meter, labels, meter_of, positions_in, text
 from tests.support import assert_same_weights, mirrored
-from tf_accum.padding.layout import Layout
-from tf_accum.plans.trimmed import TrimmedPieces
+from tf_accum.training.padding.bands import Sorted
+from tf_accum.training.padding.layout import Layout
 
 pytestmark = pytest.mark.filterwarnings("error:Padding is not trimmed")
 ENTROPY = "sparse_categorical_crossentropy"
@@ -43,7 +43,8 @@ def assert_trims_alike(models, x, y, weights=None, *, share=0.6, batch_size=ROWS
         fit = functools.partial(model.fit, **data, **options, callbacks=[diary])
         seen.append(positions_in(model, fit))
     assert_same_weights(*models, 1e-5)
-    assert_same_logs(*(diary.entries[0 if logs else -1 :] for diary in diaries))
+    if logs:
+        assert_same_logs(*(diary.entries for diary in diaries))
     assert seen[0] <= share * seen[1]
     assert "Training is trimmed" in tf_accum.explain(models[0])
 
@@ -62,8 +63,7 @@ def test_a_loss_that_divides_by_the_padded_length_still_does(mode):
 @pytest.mark.parametrize("reduction", ["sum", "mean_with_sample_weight"])
 def test_other_reductions(reduction):
     models = twins(padded.Decoder, Entropy(reduction=reduction))
-    # The meter also runs when the divisors are counted.
-    assert_trims_alike(models, *padded.next_words(), share=0.6 if reduction == "sum" else 0.9)
+    assert_trims_alike(models, *padded.next_words())
 
 
 @pytest.mark.slow
@@ -167,8 +167,7 @@ def test_an_output_for_each_token_beside_one_for_each_row():
         return keras.Model(ids, [layers.Dense(3, "softmax", name="token")(x), whole])
 
     models = twins(make, [ENTROPY, ENTROPY], [["accuracy"], ["accuracy"]])
-    # The meter also runs when the divisors are counted.
-    assert_trims_alike(models, text(), [labels(ROWS, WIDTH), labels()], share=0.9)
+    assert_trims_alike(models, text(), [labels(ROWS, WIDTH), labels()])
 
 
 @pytest.mark.slow
@@ -222,7 +221,7 @@ def test_rounding_is_not_taken_for_a_difference(policy):
 @pytest.mark.slow
 def test_replicas_trim_their_own_rows():
     models = twins(padded.tagger, strategy=mirrored())
-    # Within an epoch, Keras logs the mean of the replicas' results.
+    # Keras logs the mean of the replicas' losses, which is not one device's.
     assert_trims_alike(models, text(), labels(ROWS, WIDTH), share=0.8, batch_size=21, logs=False)
 
 
@@ -253,21 +252,27 @@ def test_no_two_tokens_share_a_random_number_and_the_seeds_move_once():
     drawn = []
 
     @tf_accum.row_wise
+    class Noting(layers.Layer):
+        def call(self, noise):
+            noted = tf.numpy_function(lambda x: drawn.extend(x.ravel()) or x, [noise], noise.dtype)
+            return noise + 0 * tf.reshape(noted, tf.shape(noise))
+
     class Drawing(layers.Layer):
         def __init__(self):
             super().__init__()
             self.supports_masking, self.seeds = True, keras.random.SeedGenerator(0)
+            self.noting = Noting(dtype="float64")
 
         def call(self, x):
             noise = keras.random.uniform(ops.shape(x), dtype="float64", seed=self.seeds)
-            if tf.executing_eagerly():
-                drawn.extend(np.ravel(noise))
-            return x * ops.cast(noise, x.dtype)
+            return x * ops.cast(self.noting(noise), x.dtype)
 
-    ours, plain = twins(lambda: padded.pooled(Drawing()), mode="eager")
-    ours.fit(text(), labels(), verbose=0)
+    ours, plain = twins(lambda: padded.pooled(Drawing()))
+    for _ in range(2):
+        drawn.clear()
+        ours.fit(text(), labels(), verbose=0)
     assert 6 * np.count_nonzero(text()) <= len(set(drawn)) == len(drawn) < 4 * text().size
-    plain.fit(text(), labels(), verbose=0)
+    plain.fit(text(), labels(), epochs=2, verbose=0)
     assert np.array_equal(ours.layers[2].seeds.state, plain.layers[2].seeds.state)
 
 
@@ -304,18 +309,16 @@ def test_an_automatic_size_takes_more_rows_of_fewer_tokens():
     compiles=st.booleans(),
     by_tokens=st.booleans(),
 )
-def test_pieces_keep_every_token_within_the_size(lengths, size, fixed, compiles, by_tokens):
+def test_bands_keep_every_token_within_the_size(lengths, size, fixed, compiles, by_tokens):
     x = (np.arange(70) < np.reshape(lengths, [-1, 1])) * np.arange(1, len(lengths) + 1)[:, None]
-    layout, shapes = Layout({0: 0}, [0], 1, fixed=fixed), []
-    pieces = TrimmedPieces(tf.constant(x), size, layout, compiles=compiles, by_tokens=by_tokens)
-
-    def step(piece):
-        shapes.append(piece.shape)
-        return tf.pad(piece, [[0, 0], [0, 70 - piece.shape[1]]])
-
-    assert np.array_equal(pieces.predict(step, compiles=False), x)
+    layout = Layout({0: 0}, [0], 1, fixed=fixed)
+    own = Sorted([tf.constant(x)], size, layout, compiles=compiles, by_tokens=by_tokens)
+    order, edges, (widths,) = *own.bands[:2], own.bands.widths.values()
+    shapes = list(zip(np.diff(edges), widths.numpy(), strict=True))
+    assert sorted(order.numpy()) == list(range(len(x))) and edges[-1] == len(x)
+    assert np.all(np.take(lengths, order) <= np.repeat(widths, np.diff(edges)))
     assert len({width for _, width in shapes}) <= 16
-    assert int(pieces.tokens) == sum(rows * width for rows, width in shapes)
+    assert int(own.tokens) == sum(rows * width for rows, width in shapes)
     for rows, width in shapes:
         assert rows * (fixed + (1 - fixed) * width / 70 if by_tokens else 1) <= size + 1e-9
 

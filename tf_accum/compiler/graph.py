@@ -1,7 +1,7 @@
 """The compiler's own form of a traced graph, which it is free to rewrite."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,6 +12,7 @@ from tf_accum.compiler.effects import Effect
 MARKER = "Marker"  # Calls Python when it is emitted: an optimizer, or an exchange between replicas.
 SIZES = "Sizes"  # A small integer tensor that follows from the shapes of the inputs.
 SUM_TO = "SumTo"  # Sums its first input down to the shape in its second: a broadcast's gradient.
+SAVED = "Saved"  # An activation where the backward pass takes it up. It may wait there packed.
 # Those that run other graphs.
 CALL, IF, CASE, WHILE, ROW_WISE = "Call", "If", "Case", "While", "RowWise"
 
@@ -120,6 +121,13 @@ class Graph:
                 value.users = []
             for i, value in enumerate(node.inputs):
                 value.users.append((node, i))
+
+    def drop_effects(self, nodes: Iterable[Node]) -> None:
+        """Keeps those nodes only if their outputs are needed."""
+        for node in nodes:
+            if not any(value.users or value in self.outputs for value in node.outputs):
+                node.effect = Effect.NONE
+        self.prune()
 
     def replace(self, replacements: dict[Value, Value]) -> None:
         """Has each user of a key take its value."""

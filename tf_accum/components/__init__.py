@@ -1,9 +1,8 @@
 """The built-in components, and the types that one of your own needs. Importing registers them."""
 
-from tf_accum.plans.one_pass import OnePass
-from tf_accum.plans.plan import Batch, Gathered
-from tf_accum.plans.two_passes import TwoPasses
-from tf_accum.plans.whole_batch import WholeBatch
+from tf_accum.training.plans.plan import Batch, Gathered
+from tf_accum.training.plans.split import OnePass, TwoPasses
+from tf_accum.training.plans.whole_batch import WholeBatch
 from tf_accum.updates.generic import GenericUpdate
 from tf_accum.updates.replicated import ReplicatedUpdate
 from tf_accum.updates.rules import (

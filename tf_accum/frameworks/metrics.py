@@ -12,21 +12,12 @@ from tf_accum.overrides import overriding
 
 compiled_metrics = for_either(metrics.compiled_metrics)
 weighs_by_known_rows = for_either(metrics.weighs_by_known_rows)
-is_mean = for_either(metrics.is_mean)
-update_mean = for_either(metrics.update_mean)
 wraps_function = for_either(metrics.wraps_function)
-values_of = for_either(metrics.values_of)
-local_result = for_either(metrics.local_result)
 
 
 def metrics_of(model: Any) -> list[Any]:
     """All that the model has made so far, with those inside its compiled metrics."""
     return list({id(each): each for each in [*model.metrics, *_compiled(model)]}.values())
-
-
-def is_compiled(model: Any, metric: Any) -> bool:
-    """Whether it is one that was given to `compile`."""
-    return any(metric is each for each in _compiled(model))
 
 
 def is_of_losses_or_metrics(model: Any, metric: Any) -> bool:
@@ -60,11 +51,6 @@ def overriding_each(model: Any, methods: Callable[[Any], dict[str, Any]]) -> Ite
                 stack.enter_context(overriding(part, build=functools.partial(build, part.build)))
         override_new()
         yield
-
-
-def giving(metric: Any, values: Any) -> contextlib.AbstractContextManager[None]:
-    """The context in which an update takes these for its function's values."""
-    return overriding(metric, _fn=lambda *_, **__: values)
 
 
 def _compiled(model: Any) -> list[Any]:

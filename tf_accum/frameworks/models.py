@@ -5,8 +5,6 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import keras
-
 from tf_accum.frameworks.keras3 import models
 from tf_accum.frameworks.kinds import for_either
 from tf_accum.overrides import overriding
@@ -14,7 +12,6 @@ from tf_accum.overrides import overriding
 layers_of = for_either(models.layers_of)
 weights_of = for_either(models.weights_of)
 state_of = for_either(models.state_of)
-has_regularisers = for_either(models.has_regularisers)
 added_losses = for_either(models.added_losses)
 holder_of_added_losses = for_either(models.holder_of_added_losses)
 is_bookkeeping = for_either(models.is_bookkeeping)
@@ -22,7 +19,6 @@ as_called = for_either(models.as_called)
 splittable = for_either(models.splittable)
 forward = for_either(models.forward)
 loss_of = for_either(models.loss_of)
-output_count = for_either(models.output_count)
 is_compiled = for_either(models.is_compiled)
 stock_model = for_either(models.stock_model)
 compiled_loss = for_either(models.compiled_loss)
@@ -46,10 +42,10 @@ def has_own(model: Any, method: str) -> bool:
     return getattr(found, "__func__", found) is not inspect.unwrap(stock)
 
 
-def forward_loss(model: Any, data: Any, *, training: bool) -> None:
-    """The part of Keras's own steps that leads to the loss."""
-    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-    loss_of(model, x, y, forward(model, x, training=training), sample_weight, training=training)
+def own_method(model: Any, step: str) -> str | None:
+    """The first that the model has in place of those in Keras's step of that name."""
+    methods = [step] if step == "predict_step" else [step, "compute_loss", "compute_metrics"]
+    return next((each for each in methods if has_own(model, each)), None)
 
 
 @contextlib.contextmanager

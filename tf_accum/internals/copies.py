@@ -21,22 +21,6 @@ def is_stateful(op: tf.Operation) -> bool:
     return bool(op._is_stateful)
 
 
-def has_custom_gradient(op: tf.Operation) -> bool:
-    """Whether the op ends a `tf.custom_gradient`, or the like."""
-    if op.type not in ("Identity", "IdentityN"):
-        return False
-    return own_gradient(op) is not None or "_gradient_op_type" in op.node_def.attr
-
-
-def own_gradient(op: tf.Operation) -> Any:
-    """The gradient function that was set for this one op, if any."""
-    return op._gradient_function
-
-
-def replace_input(op: tf.Operation, place: int, tensor: tf.Tensor) -> None:
-    op._update_input(place, tensor)
-
-
 def wait_for(op: tf.Operation, earlier: tf.Operation) -> None:
     op._add_control_input(earlier)
 

@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from tf_accum.compiler.trace.recording import is_running
+from tf_accum.compiler.emit.ordering import wait
+from tf_accum.compiler.trace import recording as steps
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import tapes
 from tf_accum.internals.tapes import tensor_id
 from tf_accum.saved_tensors.backward import Backward
-from tf_accum.saved_tensors.ordering import wait
-from tf_accum.saved_tensors.packed import Packed, Pair, Saved
+from tf_accum.saved_tensors.packed import Packed, Pair, Saved, deferred
 from tf_accum.saved_tensors.recording import EagerRecording, GraphRecording, Recording
 
 
@@ -41,7 +41,8 @@ def run_block(pair: Pair, name: str, block: Callable[[], Any], arguments: Any) -
             f"Saved-tensor hooks cannot be nested, but {name} has hooks and was called inside "
             f"{outer.name}, which has too. Keep the hooks on one of them."
         )
-    if models.in_shape_inference() or is_running() or not tapes.any_tape_active():
+    step = steps.running()
+    if models.in_shape_inference() or (step and not step.is_of_step) or not tapes.any_tape_active():
         return block()
     kind = EagerRecording if tf.executing_eagerly() else GraphRecording
     recording: Recording = kind(pair, name, _tensors_in(arguments))
@@ -61,6 +62,7 @@ def run_block(pair: Pair, name: str, block: Callable[[], Any], arguments: Any) -
         return result
 
     detached = recording.detach()
+    pair = deferred(pair, step.markers) if step else pair
     aliases = _Gradient(pair, name, recording, outputs).attach(recording.sources, outputs)
     for reference in detached:
         if (tensor := reference()) is not None:

@@ -86,14 +86,6 @@ class _HookedCall:
                 vars(self._layer)["call"] = self._replaced
 
 
-def has_hooks(model: keras.Model) -> bool:
-    """Whether any layer of a model runs under hooks."""
-    return isinstance(model, keras.Model) and any(
-        isinstance(layer, HookedLayer) or isinstance(vars(layer).get("call"), _HookedCall)
-        for layer in models.layers_of(model)
-    )
-
-
 class ModelHooks:
     """The hooks on one model's layers."""
 

@@ -1,5 +1,6 @@
 """One activation in its packed form."""
 
+import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_accum import xla
+from tf_accum.compiler.trace.markers import Markers
 from tf_accum.internals import graphs
 from tf_accum.internals.tapes import tensor_id
 
@@ -90,6 +92,28 @@ class Packed:
                 f"{hook} returned {value.dtype.name} of shape {value.shape}, but the activation "
                 f"that was packed is {self._spec.dtype.name} of shape {self._spec.shape}."
             )
+
+
+def deferred(pair: Pair, markers: Markers) -> Pair:
+    """For a step that is traced whole: it only marks the activations, whose tiles `pair` will get."""
+    return Pair(tf.identity, _Marking(_Packer(pair), markers), pair.lossy)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Packer:
+    pair: Pair
+
+    def __call__(self, activation: tf.Tensor) -> Packed:
+        return Packed(self.pair, activation)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Marking:
+    packer: _Packer
+    markers: Markers
+
+    def __call__(self, activation: tf.Tensor) -> tf.Tensor:
+        return self.markers.saved(activation, self.packer)
 
 
 class Saved:

@@ -15,12 +15,12 @@ from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.hooks.gradient_hooks import MICRO_BATCH
 from tf_accum.internals.clusters import Workers
 from tf_accum.overrides import overriding
-from tf_accum.sizing.fits import Way
-from tf_accum.sizing.shapes import size_of
 from tf_accum.trainer.feed import Feed
 from tf_accum.trainer.jobs import Job, Jobs
 from tf_accum.trainer.runner import Runner
 from tf_accum.training.automatic import TRAIN
+from tf_accum.training.sizing.fits import Way
+from tf_accum.training.sizing.shapes import size_of
 from tf_accum.training.step import TrainStep
 from tf_accum.updates.step import Outcome, Result
 

@@ -14,9 +14,9 @@ import keras
 import tensorflow as tf
 
 from tf_accum.checkpoint import Checkpoint
+from tf_accum.distribute.peers import Peers
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import checkpoints, graphs
-from tf_accum.sizing.peers import Peers
 from tf_accum.trainer import choice, fused_batches
 from tf_accum.trainer.bundle import Bundle, Damaged
 from tf_accum.trainer.feed import Feed

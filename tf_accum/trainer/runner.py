@@ -7,14 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_accum.distribute.peers import Peers
 from tf_accum.frameworks.keras3.optimizers import calls_so_far, unwrapped
 from tf_accum.frameworks.models import has_own
 from tf_accum.replicas import per_replica, spans_processes, sum_over_replicas
-from tf_accum.sizing.fits import Way
-from tf_accum.sizing.peers import Peers
 from tf_accum.trainer.feed import Feed
 from tf_accum.training.automatic import TEST, TRAIN, Automatic
 from tf_accum.training.optimizer import accumulation_of
+from tf_accum.training.sizing.fits import Way
 from tf_accum.training.step import TrainStep
 
 # Ops that keep their random state in the kernel, where no checkpoint reaches it.

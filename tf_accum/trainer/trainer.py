@@ -18,7 +18,6 @@ from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import graphs
 from tf_accum.registry import Registry
 from tf_accum.replicas import process_of
-from tf_accum.sources import survey
 from tf_accum.trainer.coordinator import ParameterServerRunner, check_options
 from tf_accum.trainer.divergence import Divergence
 from tf_accum.trainer.feed import Feed, Source
@@ -28,6 +27,7 @@ from tf_accum.trainer.stops import Stops
 from tf_accum.training import fit
 from tf_accum.training.automatic import TRAIN
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, check_backend
+from tf_accum.training.weights import survey
 from tf_accum.training.window_size import Steps
 
 
@@ -374,7 +374,7 @@ class Trainer:
 def _build(model: keras.Model, spec: Any) -> None:
     """A checkpoint needs all weights before the first step."""
     is_whole = all(layer.built for layer in models.layers_of(model))
-    if not is_whole and survey.own_method(model, "train_step") == "compute_loss":
+    if not is_whole and models.own_method(model, "train_step") == "compute_loss":
         # That may call layers which the model does not, such as a tower for the targets.
         survey.of_training(model, tracing.stand_ins(spec))
     elif model.built and graphs.is_default(model.distribute_strategy):

@@ -1,6 +1,6 @@
 """The training step, and the two ways into it: `accumulate` and `AccumulatingOptimizer`."""
 
-from tf_accum.sources.exactness import InexactWarning
+from tf_accum.training.exactness import InexactWarning
 from tf_accum.training.fit import accumulate, explain
 from tf_accum.training.optimizer import AccumulatingOptimizer
 

@@ -21,10 +21,10 @@ from tf_accum.hooks.noise_scale import NoiseScale
 from tf_accum.internals import graphs
 from tf_accum.registry import ComponentSpec, Registry
 from tf_accum.registry.declared import DeclaredState
-from tf_accum.sources.exactness import InexactWarning
-from tf_accum.sources.source import Receiver
 from tf_accum.training.balance import Balance
+from tf_accum.training.exactness import InexactWarning
 from tf_accum.training.optimizer_call import OptimizerCalls
+from tf_accum.training.source import Receiver
 from tf_accum.training.stage import Stage, forced_stage
 from tf_accum.training.stray_ids import StrayIds
 from tf_accum.training.tokens import Tokens

@@ -16,13 +16,13 @@ from tf_accum.frameworks import models, optimizers
 from tf_accum.internals import graphs
 from tf_accum.memory import Amount
 from tf_accum.runtime.shelf import Shelf
-from tf_accum.sizing import eager
-from tf_accum.sizing.fits import Way
-from tf_accum.sizing.sizer import Sizer
-from tf_accum.sizing.trials import Refused
 from tf_accum.training import explanation, gates
 from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.explanation import Choice
+from tf_accum.training.sizing import eager
+from tf_accum.training.sizing.fits import Way
+from tf_accum.training.sizing.sizer import Sizer
+from tf_accum.training.sizing.trials import Refused
 
 STEPS = TRAIN, TEST, PREDICT = "train_step", "test_step", "predict_step"
 _FORMAT_VERSION = 1

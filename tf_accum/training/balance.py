@@ -15,7 +15,7 @@ from tf_accum.internals import graphs
 from tf_accum.overrides import overriding
 from tf_accum.registry import Workspace
 from tf_accum.registry.declared import DeclaredState
-from tf_accum.sources.exactness import Exactness
+from tf_accum.training.exactness import Exactness
 from tf_accum.training.stage import Stage
 from tf_accum.updates.generic import Update
 from tf_accum.updates.step import Outcome, Result, Step

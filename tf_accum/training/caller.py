@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_accum import replicas
 from tf_accum.frameworks.keras3 import models
-from tf_accum.sources.exactness import InexactWarning
+from tf_accum.training.exactness import InexactWarning
 
 
 class Form(enum.Flag):

@@ -8,10 +8,10 @@ from tf_accum import memory
 from tf_accum.compiler.causes import Cause
 from tf_accum.compiler.schedule.findings import Findings
 from tf_accum.frameworks.calls.splitter import Splitter
-from tf_accum.plans.plan import Batch
-from tf_accum.sizing.fits import Fit
-from tf_accum.sizing.shapes import Shape
 from tf_accum.training.accumulation import Settings
+from tf_accum.training.plans.plan import Batch
+from tf_accum.training.sizing.fits import Fit
+from tf_accum.training.sizing.shapes import Shape
 
 _MOST_NAMED = 5
 TITLES = {"train_step": "Training", "test_step": "Evaluation", "predict_step": "Prediction"}

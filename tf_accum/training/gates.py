@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_accum import gradients, replicas
 from tf_accum.distribute.placement import Contribution
 from tf_accum.internals import copies, graphs
-from tf_accum.sizing.journal import UPDATE, Journal
+from tf_accum.runtime.journal import UPDATE, Journal
 from tf_accum.training.accumulation import Accumulation
 from tf_accum.windows.window import Gradient, MicroBatch
 

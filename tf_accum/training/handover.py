@@ -14,8 +14,8 @@ from tf_accum.accumulators.base import unconverted
 from tf_accum.distribute.placement import Contribution
 from tf_accum.frameworks.keras2 import optimizers
 from tf_accum.overrides import Shared, overriding
-from tf_accum.sources.source import Receiver
 from tf_accum.training.accumulation import Accumulation, Settings
+from tf_accum.training.source import Receiver
 from tf_accum.windows.window import Gradient, MicroBatch
 
 Call = Callable[[Iterable[Gradient]], Any]
@@ -66,20 +66,8 @@ class Handover(Accumulation):
             yield
 
     def _intercepted(self) -> contextlib.AbstractContextManager[None]:
-        methods: dict[str, Callable[..., Any]] = {
-            "apply_gradients": self._apply_gradients,
-            "get_scaled_loss": self._scaled_loss,
-        }
-        own = {
-            name: functools.partial(method, getattr(self.optimizer, name))
-            for name, method in methods.items()
-            if hasattr(self.optimizer, name)
-        }
-        return overriding(self.optimizer, **own)
-
-    @unconverted
-    def _scaled_loss(self, original: Any, loss: Any) -> Any:
-        return original(loss if self.receiver is None else self.receiver.shrink(loss))
+        own = functools.partial(self._apply_gradients, self.optimizer.apply_gradients)
+        return overriding(self.optimizer, apply_gradients=own)
 
     @unconverted
     def _apply_gradients(self, original: Any, grads_and_vars: Any, *args: Any, **kw: Any) -> Any:

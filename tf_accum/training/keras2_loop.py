@@ -13,12 +13,12 @@ from tf_accum.frameworks.keras2.optimizers import is_optimizer
 from tf_accum.frameworks.keras3.models import batches_from
 from tf_accum.internals import graphs
 from tf_accum.overrides import override
-from tf_accum.sizing.fits import Way
-from tf_accum.sources.losses import reduction_of
 from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.handover import Handover
+from tf_accum.training.sizing.fits import Way
 from tf_accum.training.step import TrainStep
 from tf_accum.training.step_graphs import StepGraphs
+from tf_accum.training.weights.losses import reduction_of
 
 _KINDS = "train", "test", "predict"
 

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 
 from tf_accum.frameworks.keras3 import models
-from tf_accum.sizing.fits import VARIANTS
-from tf_accum.sizing.shapes import size_of
-from tf_accum.sizing.sizer import Sizer
+from tf_accum.training.sizing.fits import VARIANTS
+from tf_accum.training.sizing.shapes import size_of
+from tf_accum.training.sizing.sizer import Sizer
 
 
 def make(model: keras.Model, kind: str, sizer: Sizer, make_plain: Callable[[], Any]) -> Any:

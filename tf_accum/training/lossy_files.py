@@ -5,7 +5,7 @@ from typing import Any
 
 from tf_accum.frameworks.keras3 import task_files, tasks
 from tf_accum.overrides import override
-from tf_accum.sources.exactness import InexactWarning
+from tf_accum.training.exactness import InexactWarning
 from tf_accum.training.step import TrainStep
 
 _ADAPTERS = (

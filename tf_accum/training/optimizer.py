@@ -156,7 +156,7 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
         accumulation.calls.note(call)
         with turns.taking(accumulation, grads, self._caller.tell):
             if receiver is not None:
-                receiver.receive(grads, weight, trace, needs_update_within=call.has_tensors)
+                receiver.receive(grads, weight, trace, has_tensors=call.has_tensors)
             else:
                 scaled = loss_scaler(accumulation.optimizer) is not None
                 weighed = self._caller.weigh(weight, form, has_scaler=scaled)
@@ -278,12 +278,9 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
             self._accumulation.build(variables)
 
     def scale_loss(self, loss: Any) -> Any:
-        optimizer, receiver = self._accumulation.optimizer, self._accumulation.receiver
-        if receiver is None:
+        if self._accumulation.receiver is None:
             self._caller.note_scaling(loss)
-        elif loss_scaler(optimizer) or optimizer.loss_scale_factor:
-            loss = receiver.shrink(loss)
-        return optimizer.scale_loss(loss)
+        return self._accumulation.optimizer.scale_loss(loss)
 
     def finalize_variable_values(self, var_list: list[Any]) -> None:
         """Applies what is left in the window, then lets the wrapped optimizer finish."""

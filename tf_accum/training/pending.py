@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from tf_accum.frameworks.keras3 import models
 from tf_accum.overrides import override
-from tf_accum.sources.exactness import InexactWarning
-from tf_accum.sources.losses import reduction_of
+from tf_accum.training.exactness import InexactWarning
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of
+from tf_accum.training.weights.losses import reduction_of
 
 _WATCHERS = "_tf_accum_pending"
 _SETTERS = ("set_weights", "load_weights", "set_state_tree")

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_accum import replicas
 from tf_accum.overrides import override
 from tf_accum.registry import declared
-from tf_accum.sources.exactness import InexactWarning
+from tf_accum.training.exactness import InexactWarning
 from tf_accum.training.step import TrainStep
 from tf_accum.windows import stored
 

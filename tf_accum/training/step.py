@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -16,36 +17,33 @@ from tf_accum.frameworks import models
 from tf_accum.frameworks.calls.splitter import Splitter
 from tf_accum.frameworks.calls.tiled import Tiles
 from tf_accum.frameworks.keras3 import tasks
-from tf_accum.frameworks.keras3.models import store_optimizer, taking_any_length
+from tf_accum.frameworks.keras3.models import store_optimizer
 from tf_accum.frameworks.keras3.optimizers import loss_scaler
 from tf_accum.internals import graphs
 from tf_accum.overrides import override
-from tf_accum.plans.compiled import CompiledStep
-from tf_accum.plans.deferring import run_deferring
-from tf_accum.plans.one_pass import OnePass
-from tf_accum.plans.plan import Batch, Gathered, Plan
-from tf_accum.plans.two_passes import TwoPasses
-from tf_accum.plans.whole_batch import WholeBatch
 from tf_accum.registry import ComponentSpec, default_registry
 from tf_accum.registry.declared import DeclaredState
+from tf_accum.runtime.meters import meter_for
 from tf_accum.runtime.shelf import Shelf
-from tf_accum.saved_tensors.layers import has_hooks
-from tf_accum.sizing.fits import Way
-from tf_accum.sizing.meters import meter_for
-from tf_accum.sources import survey
-from tf_accum.sources.exactness import Exactness
-from tf_accum.sources.losses import LossWatcher, reduction_of
-from tf_accum.sources.source import GradientSource
-from tf_accum.sources.survey import Survey
 from tf_accum.training import compiling, gates
 from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.automatic import PREDICT, TEST, TRAIN, Automatic
 from tf_accum.training.balance import Balance
+from tf_accum.training.compiling import Compilation, Compiled
+from tf_accum.training.exactness import Exactness
 from tf_accum.training.explanation import Choice
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, caller_of
-from tf_accum.training.padding import Padding
+from tf_accum.training.padding.steps import Padding
 from tf_accum.training.pending import Pending
+from tf_accum.training.plans.deferring import run_deferring
+from tf_accum.training.plans.plan import Batch, Gathered, Plan
+from tf_accum.training.plans.split import OnePass
+from tf_accum.training.sizing.fits import Way
+from tf_accum.training.source import GradientSource
 from tf_accum.training.stage import Stage
+from tf_accum.training.weights import survey
+from tf_accum.training.weights.losses import LossWatcher, reduction_of
+from tf_accum.training.weights.survey import Survey
 
 Method = Callable[[Any], Any]
 
@@ -108,23 +106,16 @@ class TrainStep:
     def _predict(self, predict_step: Method, data: Any) -> Any:
         if (way := self._way(PREDICT)) is None:
             return predict_step(data)
-        step = graphs.inlined(predict_step)
-        compiles = self._compiles(predict_step) and not tf.executing_eagerly()
+        step, splitter = graphs.inlined(predict_step), self._splitter(PREDICT, predict_step, way)
         with self._journaling(PREDICT):
-            if self._trims(PREDICT):
+            if way.size is not None or self._trims(PREDICT):
                 data = rows.as_tensors(data)
-                found = survey.of_step(self.model, PREDICT, data)
-                size = self._size(PREDICT, way)
-                if trimmed := self.padding.cutter(PREDICT, data, found, size, compiles=compiles):
-                    with taking_any_length(self.model):
-                        return trimmed().predict(step, compiles=compiles)
+                compiled = self._compile(PREDICT, lambda _, own: step(own), data, splitter)
+                if compiled and compiled.step:
+                    return compiled.step.emit()
             if way.size is None:
+                compiles = splitter.tiles.compiles and not tf.executing_eagerly()
                 return tracing.call(step, data, jit_compile=compiles)
-            splitter, data = self._splitter(PREDICT, predict_step, way), rows.as_tensors(data)
-            if self._is_cut(data, splitter) and not compiling.obstacle_to(self.model, PREDICT):
-                compiled = self._compile(lambda _, own: step(own), data, splitter)
-                if compiled.obstacle is None:
-                    return compiled.emit()
             with splitter.splitting():
                 return step(data)
 
@@ -144,64 +135,60 @@ class TrainStep:
         if to is not None:
             to.strays.is_compiled = self._compiles(step)
         most = rows.most_known(data) if splitter else None
-        cut = splitter is not None and self._is_cut(data, splitter)
-        trims, trimmed = self._trims(name), None
-        # These run the model's own code on each micro-batch, if a survey shows that to be exact.
-        is_by_pieces = trims or self._forces(OnePass) or has_hooks(self.model)
-        is_by_pieces &= not self._forces(TwoPasses)
-        found = (
-            survey.of_step(self.model, name, data) if trims or (cut and is_by_pieces) else Survey()
-        )
-        if to is None and name == TRAIN:
-            found = Survey([Cause("the model", "has no optimizer"), *found.causes])
-        if trims and splitter:
-            compiles, obstacle = self._compiles(step), self._obstacle_to_trimming(to)
-            trimmed = self.padding.cutter(
-                name, data, found, splitter.tiles.size, compiles=compiles, obstacle=obstacle
-            )
-            cut |= trimmed is not None
-            found = found if cut else Survey()
-        is_inexact = to is not None and self._splits_calls
-        if is_inexact:
-            found = self._check_windows(data, found, cut)
-        is_loud = is_inexact or (to is not None and to.spans_batches and cut)
-        exactness = self.exactness if is_loud else Exactness(self.model, splits=False)
-        make = functools.partial(GradientSource, self.model, name, step, self._losses, exactness)
-        if to is None:
-            source = make(found, reduction_of(self.model) == "SUM")
-        else:
-            source = make(found, to.summing, to.diverting, to.keeps_slices)
-        batch, causes = Batch(data, splitter, source, to, trimmed), found.causes
-        stays_by_pieces = self._forces(OnePass, WholeBatch) or (is_by_pieces and not causes)
-        if splitter and cut and not stays_by_pieces:
-            if (obstacle := compiling.obstacle_to(self.model, name)) is None:
-                compiled = self._compile(functools.partial(run_deferring, batch), data, splitter)
-                obstacle = compiled.obstacle
-            if obstacle is None:
-                # A replica with few rows has no loops, and so finds no causes.
-                causes = max(replicas.local_values(compiled.findings.causes), key=len)
-                batch = batch._replace(compiled=compiled)
-            else:
-                causes = [*(causes if is_by_pieces else ()), obstacle]
-        plan, is_forced = self._choose(cut, causes)
-        with taking_any_length(self.model) if trimmed else contextlib.nullcontext():
-            gathered = self._plan.evaluate(batch)
+        may_cut = splitter is not None and (self._trims(name) or _is_cut(data, splitter))
+        source, found = self._source(name, step, data, to, may_cut)
+        batch = Batch(data, splitter, source, to)
+        run = functools.partial(run_deferring, batch)
+        compiled = splitter and self._compile(name, run, data, splitter, to)
+        causes = compiled.causes if compiled else found.causes
+        batch = batch._replace(compiled=compiled.step if compiled else None)
+        plan, is_forced = self._choose(compiled)
+        gathered = self._plan.evaluate(batch)
         self.choices[name] = Choice.of(plan, is_forced, most, causes, batch)
-        if name == TRAIN and splitter and not (trims or causes or self._rehearses(name)):
+        if (
+            name == TRAIN
+            and splitter
+            and not (self._trims(name) or causes or self._rehearses(name))
+        ):
             self.padding.watch(data)
         return gathered
 
-    def _is_cut(self, data: Any, splitter: Splitter) -> bool:
-        """Replicas must all take one plan, whatever their own rows."""
-        most, size = rows.most_known(data), splitter.tiles.size
-        is_large = size != rows.ALL and (callable(size) or most is None or most > size)
-        return is_large or replicas.count() > 1
+    def _source(
+        self, name: str, step: Method, data: Any, to: Accumulation | None, is_cut: bool
+    ) -> tuple[GradientSource, Survey]:
+        """Also warns of what keeps several batches from adding up to a large one."""
+        make = functools.partial(GradientSource, self.model, name, step, self._losses)
+        if to is None:
+            return make(Exactness(self.model, splits=False)), Survey()
+        is_loud = self._splits_calls or (to.spans_batches and is_cut)
+        found = self._survey(data) if is_loud else Survey()
+        if self._splits_calls:
+            self.exactness.check_layers()
+            self.exactness.check_causes(found.causes)
+        exactness = self.exactness if is_loud else Exactness(self.model, splits=False)
+        return make(exactness, found.judged, to.summing, to.diverting), found
 
-    def _compile(self, run: Any, data: Any, splitter: Splitter) -> CompiledStep:
-        compiled = CompiledStep(self.model, run, data, splitter)
-        if compiled.obstacle is None:
-            compiling.warn_if_futile(compiled, self._told)
-        return compiled
+    def _survey(self, data: Any) -> Survey:
+        # Only a built model can be called in a way that its own step may not call it.
+        if not self.model.built and models.has_own(self.model, "train_step"):
+            return Survey()
+        if not tf.executing_eagerly():
+            return survey.of_training(self.model, data)
+        self._eager_survey = self._eager_survey or survey.of_training(self.model, data)
+        return self._eager_survey
+
+    def _compile(
+        self, name: str, run: Any, data: Any, splitter: Splitter, to: Accumulation | None = None
+    ) -> Compiled | None:
+        """None if the batch runs whole."""
+        compilation = Compilation(self.model, name, run, data, splitter, self._told)
+        if self._trims(name):
+            obstacle = None if name == PREDICT else self._obstacle_to_trimming(to)
+            if trimmed := compilation.trimmed(self.padding, obstacle):
+                return trimmed
+        if not _is_cut(data, splitter):
+            return None
+        return compilation.with_padding(forces_one_pass=name != PREDICT and self._forces(OnePass))
 
     def _forces(self, *kinds: type) -> bool:
         name = self.settings.component
@@ -292,38 +279,32 @@ class TrainStep:
                 self.model, limit, lambda: self.accumulation, self._shelf, self.padding.trims
             )
 
-    def _check_windows(self, data: Any, found: Survey, cut: bool) -> Survey:
-        """Warns of what keeps several batches from adding up to a large one."""
-        self.exactness.check_layers()
-        # Only a built model can be called in a way that its own step may not call it.
-        if not self.model.built and models.has_own(self.model, "train_step"):
-            return found
-        training = self._eager_survey if tf.executing_eagerly() else None
-        training = training or survey.of_training(self.model, data)
-        if tf.executing_eagerly():
-            self._eager_survey = dataclasses.replace(training, counters=())
-        self.exactness.check_causes(training.causes)
-        return found if cut else training
-
-    def _choose(self, cut: bool, causes: Sequence[Cause]) -> tuple[str, bool]:
+    def _choose(self, compiled: Compiled | None) -> tuple[str, bool]:
         """Returns the plan's name, and whether it was forced."""
         settings, registry = self.settings, self.settings.registry
         if not any(isinstance(registry.create(name), Plan) for name in registry.names()):
             registry = default_registry
+        cause = next(iter(compiled.causes), None) if compiled else None
         options = {
             "model": self.model,
             "micro_batch_size": settings.micro_batch_size,
-            "cut": cut,
-            "coupling": str(causes[0]) if causes and cut else None,
+            "cut": compiled is not None,
+            "coupling": None if cause is None or (compiled and compiled.is_forced) else str(cause),
         }
         spec = ComponentSpec(f"{self.model.name}'s plan", "Plan", options=options)
         forced = settings.forced(spec)
-        if forced and options["coupling"] and isinstance(registry.create(forced), OnePass):
+        if compiled and compiled.is_forced:
             self.exactness.warn(
-                f"{options['coupling']}, but {forced} was asked for. Its result is exact only if "
-                "rows do not interact; if they do not, you may filter this warning."
+                f"{cause}, but {forced} was asked for. Its result is exact only if rows do not "
+                "interact; if they do not, you may filter this warning."
             )
-            options["coupling"] = None
+        elif cause and self._forces(OnePass):
+            if forced not in self._told:
+                self._told.add(str(forced))
+                warnings.warn(
+                    f"{forced} cannot be forced: {cause}. The result is exact.", stacklevel=2
+                )
+            forced = None
         self._plan.choose(registry, spec, forced)
         return self._plan.name, forced is not None
 
@@ -403,6 +384,14 @@ class TrainStep:
         if self.accumulation:
             self.accumulation.strays.warn()
         self.exactness.check_proportions(window_is_empty=held == 0)
+
+
+def _is_cut(data: Any, splitter: Splitter) -> bool:
+    """Replicas must all take one plan, whatever their own rows."""
+    if (size := splitter.tiles.size) == rows.ALL:
+        return replicas.count() > 1
+    most = rows.most_known(data)
+    return callable(size) or most is None or most > size or replicas.count() > 1
 
 
 def accumulating(optimizer: Any) -> AccumulatingOptimizer:

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum.sizing.fits import Way
+from tf_accum.training.sizing.fits import Way
 from tf_accum.training.step import TrainStep
 
 Step = Callable[[Any], Any]

@@ -13,8 +13,8 @@ import tensorflow as tf
 from tf_accum import replicas
 from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.internals import graphs
-from tf_accum.sources.exactness import USE_SPLIT_MODE
 from tf_accum.training.accumulation import Accumulation
+from tf_accum.training.exactness import USE_SPLIT_MODE
 from tf_accum.windows.window import Gradient
 
 # For each graph, replica and optimizer: the number of ops that there were after each of its calls.

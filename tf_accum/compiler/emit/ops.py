@@ -46,17 +46,23 @@ class Scope:
     tensors: dict[Value, tf.Tensor] = dataclasses.field(default_factory=dict)
     done: dict[Node, Any] = dataclasses.field(default_factory=dict)
     unused: set[tuple[Node, int]] = dataclasses.field(default_factory=set)
-    _parts: dict[tuple[Value, int], tf.Tensor] = dataclasses.field(default_factory=dict)
+    _parts: dict[tuple[Value, Any], tf.Tensor] = dataclasses.field(default_factory=dict)
 
     def whole(self, value: Value) -> tf.Tensor:
         node = value.node
         if node and node.kind == ir.SIZES:
             return self.sizes.tensor(node.payload, value.dtype)
-        if value in self.tensors and self.tiling.layout_of(value) in (None, Combine.SAME):
-            return self.tensors[value]
-        return (
-            copies.clone(node.op, []).outputs[0] if _is_on_demand(node) else self.outer.whole(value)
-        )  # type: ignore[union-attr]
+        if self._has_whole(value):
+            return self.tensors[value] if value in self.tensors else _constant(node)
+        assert self.outer is not None
+        if (value, None) not in self._parts:
+            whole = self.outer.whole(value)
+            self._parts[value, None] = self.tile.truncated(whole, value) if self.tile else whole
+        return self._parts[value, None]
+
+    def _has_whole(self, value: Value) -> bool:
+        is_whole = self.tiling.layout_of(value) in (None, Combine.SAME)
+        return (value in self.tensors and is_whole) or _is_on_demand(value.node)
 
     def part(self, value: Value, layout: Layout | None) -> tf.Tensor:
         """What a tile takes of a value: all of it, if there is no layout."""
@@ -67,17 +73,16 @@ class Scope:
         if not isinstance(layout, int):
             return self.whole(value)  # Zeros, which are a term of any sum.
         if (value, layout) not in self._parts:
-            part = self.tile.cut(self.whole(value), value, layout)
+            holder = self if self._has_whole(value) else self.outer or self
+            part = self.tile.cut(holder.whole(value), value, layout)
             self._parts[value, layout] = shaped(part, value, layout, self.tile)
         return self._parts[value, layout]
 
     def run(self, nodes: Sequence[Node], wanted: Collection[Value] | None = None) -> None:
         """Eagerly, it frees what the nodes make as soon as it can, if it is told what is `wanted`."""
-        last_users = (
-            {x: node for node in nodes for x in node.inputs}
-            if wanted is not None and tf.executing_eagerly()
-            else {}
-        )
+        last_users: dict[Value, Node] = {}
+        if wanted is not None and tf.executing_eagerly():
+            last_users = {x: n for n in nodes for x in self._inputs_of(n) if x not in wanted}
         for node in nodes:
             if _is_on_demand(node):
                 continue
@@ -88,9 +93,12 @@ class Scope:
                 if node.op.device and node.kind != ir.MARKER:
                     stack.enter_context(tf.device(node.op.device))
                 self._run(node)
-            for value in node.inputs if last_users else ():
-                if last_users[value] is node and value not in wanted:  # type: ignore[operator]
+            for value in node.inputs:
+                if last_users.get(value) is node:
                     self.tensors.pop(value, None)
+
+    def _inputs_of(self, node: Node) -> list[Value]:
+        return node.inputs
 
     def _run(self, node: Node) -> None:
         cut = self.tiling.cuts.get(node)
@@ -147,6 +155,10 @@ def _is_on_demand(node: Node | None) -> bool:
     if node is None or node.kind != "Const":
         return node is not None and node.kind == ir.SIZES
     return node.outputs[0].shape.num_elements() <= _SMALL_CONSTANT
+
+
+def _constant(node: Node) -> tf.Tensor:
+    return copies.clone(node.op, []).outputs[0]
 
 
 def compiled(fn: Callable[[], Any]) -> Any:
@@ -256,7 +268,7 @@ def _shape(node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def _mean(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> list[tf.Tensor]:
-    (mean,) = copies.clone(node.op, inputs).outputs
+    mean = tile.padded_mean(copies.clone(node.op, inputs).outputs[0], node)
     if factor.outs[0] != Combine.SUM:
         return [mean]
     return [mean * tile.fraction(mean.dtype)]

@@ -8,9 +8,11 @@ import tensorflow as tf
 
 from tf_accum.compiler.emit.ops import Scope, compiled, shape_of, shaped
 from tf_accum.compiler.emit.results import result_for
-from tf_accum.compiler.emit.tiles import Sizes, Tile
-from tf_accum.compiler.graph import Node, Value, has_effect
-from tf_accum.compiler.rules.factor import Layout
+from tf_accum.compiler.emit.saving import SavingScope
+from tf_accum.compiler.emit.tiles import Division, Sizes, Tile
+from tf_accum.compiler.emit.trimming import Bands, SortedDivision
+from tf_accum.compiler.graph import SAVED, Node, Value, has_effect
+from tf_accum.compiler.rules.factor import Combine, Layout
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
 from tf_accum.compiler.schedule.tiling import Axis
 from tf_accum.internals import graphs
@@ -56,6 +58,8 @@ class Settings:
         rows: Those of the batch. A longer axis, such as that of all its tokens, has as many tiles.
         compiles: Whether XLA compiles the work on a tile.
         keeping: Gives the list for one value's tiles between loops.
+        packs: Whether saved-tensor hooks run.
+        bands: Gives the tiles of a trimmed loop.
     """
 
     size: Any
@@ -63,6 +67,8 @@ class Settings:
     keeping: Callable[[Value], Any]
     compiles: bool = False
     sink: Sink | None = None
+    packs: bool = False
+    bands: Callable[[], Bands] | None = None
 
 
 def emit(schedule: Schedule, arguments: Sequence[tf.Tensor], settings: Settings) -> list[tf.Tensor]:
@@ -75,7 +81,7 @@ class _Program:
         self._schedule, self._settings = schedule, settings
         self._scope: Scope = Scope(Sizes(lambda value: self._scope.whole(value)), settings.compiles)
         self._kept: dict[Value, tuple[Any, tf.Tensor]] = {}
-        self._divisions: dict[Axis, tuple[Any, Any]] = {}
+        self._divisions: dict[Axis, Division] = {}
         # Is ready when the latest loop has ended.
         self._done: list[tf.Tensor] = []
 
@@ -113,32 +119,33 @@ class _Program:
         scope = self._scope
         return node in scope.done and all(x in scope.tensors for x in node.outputs if x.users)
 
-    def _division(self, axis: Axis) -> tuple[Any, Any]:
-        """The axis's units, and those of a tile. If a guard fails, the whole is one unit."""
-        if axis not in self._divisions:
-            scope, size, rows = self._scope, self._settings.size, self._settings.rows
-            if axis.source is None:
-                length = scope.sizes.of(axis.length)
-            else:
-                length = tf.shape(scope.whole(axis.source))[0]
-            guards = [scope.sizes.of(each) for each in self._schedule.tiling.guards_of(axis)]
-            if all(isinstance(each, int) for each in (length, size, rows)) and not guards:
-                self._divisions[axis] = length, min(size * max(length // max(rows, 1), 1), length)
-            else:
-                holds = [tf.equal(each, length) for each in guards] + [tf.greater(length, 0)]
-                total = tf.where(tf.reduce_all(holds), length, 1)
-                stretch = tf.maximum(total // tf.maximum(tf.cast(rows, tf.int32), 1), 1)
-                size = tf.minimum(tf.cast(size, tf.int32), total // stretch)
-                self._divisions[axis] = total, size * stretch
-            if graphs.under_xla():
-                self._divisions[axis] = _evenly(*self._divisions[axis])
-        return self._divisions[axis]
+    def _division(self, axis: Axis) -> Division:
+        """If a guard fails, the whole axis is one unit."""
+        scope, size, rows = self._scope, self._settings.size, self._settings.rows
+        if axis.source is None:
+            total = scope.sizes.of(axis.length)
+        else:
+            total = tf.shape(scope.whole(axis.source))[0]
+        guards = [scope.sizes.of(each) for each in self._schedule.tiling.guards_of(axis)]
+        if all(isinstance(each, int) for each in (total, size, rows)) and not guards:
+            return Division(total, min(size * max(total // max(rows, 1), 1), total), scope.sizes)
+        holds = [tf.equal(each, total) for each in guards] + [tf.greater(total, 0)]
+        total = tf.where(tf.reduce_all(holds), total, 1)
+        stretch = tf.maximum(total // tf.maximum(tf.cast(rows, tf.int32), 1), 1)
+        size = tf.minimum(tf.cast(size, tf.int32), total // stretch)
+        return Division(total, size * stretch, scope.sizes)
+
+    def _division_for(self, loop: Loop) -> Division:
+        if loop.axis not in self._divisions:
+            self._divisions[loop.axis] = self._division(loop.axis)
+        plain, bands = self._divisions[loop.axis], self._settings.bands
+        if loop.is_trimmed and bands:
+            return SortedDivision(plain, loop, self._schedule.graph.inputs, bands())
+        return plain
 
     def _loop(self, loop: Loop) -> None:
-        scope, tiling = self._scope, self._schedule.tiling
-        total, size = self._division(loop.axis)
-        turns = (total - 1) // size + 1
-        is_even = graphs.under_xla() or (isinstance(size, int) and total % size == 0)
+        scope, tiling, division = self._scope, self._schedule.tiling, self._division_for(loop)
+        turns = division.turns
         sink = self._settings.sink
         sink = sink if sink and sink.loop is loop else None
         exits = [x for x in loop.exits if x in self._needed and not (sink and x in sink.supplies)]
@@ -148,12 +155,16 @@ class _Program:
         wanted = (sink.wanted if sink else {}) | {x: tiling.layout_of(x) for x in carried}
 
         def body(turn: tf.Tensor, states: list[Any]) -> tuple[tf.Tensor, list[Any]]:
-            start = turn * size
-            count = size if is_even else tf.minimum(size, total - start)
-            tile = Tile(start, count, total, scope.sizes)
+            tile = division.tile(turn)
             parts = self._on_tile(loop, tile, turn, wanted)
+            padded = {
+                x: tile.padded(parts[x], x, layout)
+                for x, layout in wanted.items()
+                if x in exits or layout == Combine.SUM
+            }
+            parts |= {x: part for x, part in padded.items() if wanted[x] == Combine.SUM}
             each = zip([*results, *places], states, carried, strict=False)
-            own = [result.add(state, turn, parts[value]) for result, state, value in each]
+            own = [to.add(state, turn, padded.get(x, parts[x])) for to, state, x in each]
             if sink:
                 own += sink.add(states[len(own) :], parts, Turn(turn, turns, tile, scope))
             return turn + 1, own
@@ -180,7 +191,9 @@ class _Program:
         for value in loop.released:
             self._kept.pop(value)[0].release(after=[done])
         for value, result, state in zip(exits, results, states, strict=False):
-            scope.tensors[value] = shaped(result.end(state), value, None, None)
+            whole, layout = result.end(state), tiling.layout_of(value)
+            whole = division.in_order(whole, layout) if isinstance(layout, int) else whole
+            scope.tensors[value] = shaped(whole, value, None, None)
         for value, place, items in zip(loop.kept, places, states[len(exits) :], strict=False):
             self._kept[value] = place, items
         if sink:
@@ -190,7 +203,8 @@ class _Program:
         self, loop: Loop, tile: Tile, turn: tf.Tensor, wanted: dict[Value, Layout | None]
     ) -> dict[Value, tf.Tensor]:
         outer, tiling = self._scope, self._schedule.tiling
-        scope = Scope(outer.sizes, outer.for_xla, tiling, tile, outer)
+        packs = self._settings.packs and any(node.kind == SAVED for node in loop.nodes)
+        scope = (SavingScope if packs else Scope)(tile.sizes, outer.for_xla, tiling, tile, outer)
         for value in loop.fetched:
             place, items = self._kept[value]
             scope.tensors[value] = shaped(
@@ -198,12 +212,11 @@ class _Program:
             )
         made = {*loop.fetched, *(value for node in loop.nodes for value in node.outputs)}
         taken = [
-            (value, tiling.cuts[node].factor.ins.get(place))
+            (value, tiling.cuts[node].factor.ins.get(place) if node in tiling.cuts else None)
             for node in loop.nodes
             for place, value in enumerate(node.inputs)
-            if value not in made or not tiling.flows(node, place)
+            if value not in made or (value in tiling.spreads and not tiling.flows(node, place))
         ]
-
         own = [value for value in wanted if value in made]
 
         def compute() -> list[tf.Tensor]:
@@ -215,7 +228,7 @@ class _Program:
         if not self._settings.compiles or any(x.dtype in (tf.string, tf.variant) for x in crossing):
             return parts | dict(zip(own, compute(), strict=True))
         for value, layout in taken:  # XLA is handed only the tile.
-            if isinstance(layout, int):
+            if isinstance(layout, int) or (value.node and value.node.inputs):
                 scope.part(value, layout)
         return parts | dict(zip(own, compiled(compute), strict=True))
 
@@ -225,11 +238,3 @@ def _is_on_one_cpu(loop: tf.Operation) -> bool:
     has_resources = any(each.dtype == tf.resource for each in loop.inputs)
     is_spread = tf.distribute.has_strategy() and has_resources
     return not (is_spread or tf.config.list_logical_devices("GPU"))
-
-
-def _evenly(total: Any, size: Any) -> tuple[Any, Any]:
-    """A loop within XLA has one shape, so its tiles take the largest size that leaves no rest."""
-    if isinstance(size, int):
-        return total, max(each for each in range(1, size + 1) if total % each == 0)
-    sizes = tf.range(1, size + 1)
-    return total, tf.reduce_max(sizes * tf.cast(total % sizes == 0, sizes.dtype))

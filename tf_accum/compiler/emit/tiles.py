@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_accum.compiler.graph import Value
+from tf_accum.compiler.graph import Node, Value
 from tf_accum.compiler.rules import dims
 from tf_accum.compiler.rules.dims import Dim
+from tf_accum.compiler.rules.factor import Layout
 from tf_accum.internals import graphs
 
 
@@ -70,7 +71,7 @@ class Tile:
     def __init__(self, start: Any, count: Any, total: Any, sizes: Sizes) -> None:
         self.start, self.count, self.total = start, count, total
         self.cache: dict[Any, Any] = {}
-        self._sizes = sizes
+        self.sizes = sizes
 
     def known_share(self, dim: Dim) -> int | None:
         is_known = all(isinstance(each, int) for each in (dim, self.count, self.total))
@@ -83,7 +84,7 @@ class Tile:
 
     @_once_in_each_graph
     def _per_unit(self, dim: Dim) -> Any:
-        size = self._sizes.of(dim)
+        size = self.sizes.of(dim)
         return 1 if size is self.total else size // self.total
 
     @_once_in_each_graph
@@ -104,7 +105,7 @@ class Tile:
     @_once_in_each_graph
     def _shrunk(self, entries: Any, shape: tuple[int, ...], dtype: tf.DType, entry: int) -> Any:
         own = [
-            self.share(size) if i == entry and size != -1 else self._sizes.of(size)
+            self.share(size) if i == entry and size != -1 else self.sizes.of(size)
             for i, size in enumerate(entries)
         ]
         return packed(own, shape, dtype)
@@ -133,6 +134,17 @@ class Tile:
         rest = (1 << axis) - 1
         return tf.strided_slice(whole, *bounds, [1] * (axis + 1), begin_mask=rest, end_mask=rest)
 
+    def truncated(self, whole: tf.Tensor, value: Value) -> tf.Tensor:
+        """What it takes of a tensor that is not cut. This and the next two are for `trimming`."""
+        return whole
+
+    def padded(self, part: tf.Tensor, value: Value, layout: Layout | None) -> tf.Tensor:
+        """What it gives out."""
+        return part
+
+    def padded_mean(self, mean: tf.Tensor, node: Node) -> tf.Tensor:
+        return mean
+
     @_once_in_each_graph
     def _bounds_of(self, size: Dim, axis: int) -> tuple[Any, Any]:
         return self._bounds(self._per_unit(size), axis)
@@ -142,6 +154,33 @@ class Tile:
         if graphs.under_xla():
             return start, count
         return tf.stack([start] * (axis + 1)), tf.stack([start + count] * (axis + 1))
+
+
+class Division:
+    """Tiles of `size` of an axis's `total` units, in order. The last may have fewer."""
+
+    def __init__(self, total: Any, size: Any, sizes: Sizes) -> None:
+        self.total, self.sizes = total, sizes
+        self._size = _dividing(total, size) if graphs.under_xla() else size
+        self._is_even = graphs.under_xla() or (isinstance(size, int) and total % size == 0)
+        self.turns = (total - 1) // self._size + 1
+
+    def tile(self, turn: tf.Tensor) -> Tile:
+        start = turn * self._size
+        count = self._size if self._is_even else tf.minimum(self._size, self.total - start)
+        return Tile(start, count, self.total, self.sizes)
+
+    def in_order(self, joined: tf.Tensor, axis: int) -> tf.Tensor:
+        """The whole tensor, given its tiles side by side."""
+        return joined
+
+
+def _dividing(total: Any, size: Any) -> Any:
+    """A loop within XLA has one shape, so its tiles take the largest size that leaves no rest."""
+    if isinstance(size, int):
+        return max(each for each in range(1, size + 1) if total % each == 0)
+    sizes = tf.range(1, size + 1)
+    return tf.reduce_max(sizes * tf.cast(total % sizes == 0, sizes.dtype))
 
 
 def _times(factor: Any, size: Any) -> Any:

@@ -3,7 +3,7 @@
 import string
 from collections.abc import Sequence
 
-from tf_accum.compiler.graph import SUM_TO, Node
+from tf_accum.compiler.graph import SAVED, SUM_TO, Node
 from tf_accum.compiler.rules.factor import (
     Combine,
     Factor,
@@ -36,7 +36,7 @@ BROADCASTING = _names(
 )
 
 
-@rule(UNARY)
+@rule([*UNARY, SAVED])
 def _unary(node: Node, place: int = 0) -> list[Factor]:
     axes = range(rank_of(node.inputs[place]))
     return labelled([None] * place + [axes], [axes])

@@ -27,6 +27,8 @@ class Symbol:
         varies: Whether it may differ between the turns of a loop.
         leader: Another symbol that it has met in some op, and so is expected to equal.
         numbers: The known sizes that it and its followers have met.
+        width: Itself, if it is the width of some padded rows that will be trimmed. Or else such a
+            width that it has been broadcast with.
     """
 
     value: Any = None
@@ -36,6 +38,7 @@ class Symbol:
     varies: bool = False
     leader: "Symbol | None" = None
     numbers: set[int] = dataclasses.field(default_factory=set)
+    width: "Symbol | None" = None
 
     @property
     def family(self) -> "Symbol":
@@ -127,6 +130,28 @@ def meet(first: Dim, second: Dim) -> None:
     for dim, number, axes in ((first, second, own), (second, first, others)):
         if isinstance(number, int) and symbol_of(dim) and len(axes) == 1:
             axes[0].family.numbers.add(number)
+
+
+def meet_width(first: Dim, second: Dim) -> Symbol | None:
+    """For two sizes that are broadcast: the first, if it is a width. No width of 1 is trimmed."""
+    own, other = symbol_of(first), symbol_of(second)
+    if own is None or own.width is not own:
+        return None
+    if other and not follows_from_inputs(second):
+        other.width = other.width or own
+    return own
+
+
+def width_of(dim: Dim | None) -> Symbol | None:
+    """The width that it is, unless it is 1."""
+    return symbol.width if (symbol := symbol_of(dim)) else None
+
+
+def has_width(dim: Dim | None) -> bool:
+    """Whether a width is known to be among its factors."""
+    return any(
+        x.width or (x.is_broadcast and any(map(has_width, x.parts))) for x in symbols_in(dim)
+    )
 
 
 def are_expected_equal(first: Dim | None, second: Dim | None) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum.compiler.graph import ROW_WISE, SUM_TO, WHILE, Graph, Node, Value
+from tf_accum.compiler.graph import ROW_WISE, SAVED, SUM_TO, WHILE, Graph, Node, Value
 from tf_accum.compiler.rules import arithmetic, contents, dims, lists, movement
 from tf_accum.compiler.rules.dims import Dim, Symbol
 from tf_accum.compiler.rules.table import factors_of
@@ -22,7 +22,7 @@ _SPELLED = {
     "ScatterNd": 2,
     "Slice": 2,
 }
-_ELEMENTWISE = frozenset([*arithmetic.UNARY, *arithmetic.BROADCASTING])
+_ELEMENTWISE = frozenset([*arithmetic.UNARY, *arithmetic.BROADCASTING, SAVED])
 # What is known of a value: its dims and its contents.
 Known = tuple[Any, Any]
 
@@ -30,7 +30,7 @@ Known = tuple[Any, Any]
 def infer(graph: Graph) -> None:
     inference = _Inference()
     for value in graph.inputs:
-        inference.settle(value, None)
+        inference.settle(value, value.dims)
     inference.run(graph)
 
 
@@ -76,6 +76,8 @@ class _Inference:
         for size in sorted((first, second), key=lambda each: not isinstance(each, int)):
             if isinstance(size, int) or (dims.is_whole(size) and size.coefficient > 1):
                 return size
+        if width := dims.meet_width(first, second) or dims.meet_width(second, first):
+            return width.dim
         symbols = map(dims.symbol_of, (first, second))
         nested = zip((first, second), symbols, strict=True)
         parts = dict.fromkeys(
@@ -230,13 +232,15 @@ class _Inference:
         return given
 
     def _row_wise(self, node: Node) -> None:
-        """Its body is opaque, and runs on tiles as it was traced."""
-        rows, results = node.payload
+        """It runs on tiles as it was traced, whatever its body does."""
+        rows, results, body = node.payload
         sizes = [value.dims[0] for value in node.inputs[:rows] if value.dims]
         size = functools.reduce(self._broadcast, sizes, 1)
+        inner = self._enter(body, [(x.dims, None) for x in node.inputs]) if body else []
         for i, value in enumerate(node.outputs):
-            rank = value.shape.rank
-            self.settle(value, [size, *[None] * (rank - 1)] if i < results and rank else None)
+            shape = (inner and inner[i][0]) or [None] * (value.shape.rank or 0)
+            known = [each if dims.follows_from_inputs(each) else None for each in shape]
+            self.settle(value, [size, *known[1:]] if i < results and known else None)
 
 
 def _is_filler(node: Node | None) -> bool:

@@ -15,6 +15,8 @@ from tf_accum.compiler.schedule.propagation import Options
 from tf_accum.compiler.schedule.rows import cut_rows
 from tf_accum.compiler.schedule.tiling import Tiling
 
+COMPARES_ROWS = "compares rows"
+
 
 def mixing_in(graph: Graph, parts: int) -> Iterator[tuple[Node, Cause]]:
     """For a graph that has been through `infer`, whose first `parts` inputs are the batch."""
@@ -42,5 +44,5 @@ def cause_of_joining(node: Node, place: int, layout: object, tiling: Tiling) -> 
     """Why a node takes all rows of an input at once."""
     along = [factor for factor in factors_of(node) if factor.ins.get(place) == layout]
     if node in tiling.cuts or along:
-        return Cause(node.owner, "compares rows", node in tiling.cuts or not along[0].is_separable)
+        return Cause(node.owner, COMPARES_ROWS, node in tiling.cuts or not along[0].is_separable)
     return Cause(node.owner, f"uses {node.op.type} in a way that is not known to keep rows apart")

@@ -191,7 +191,7 @@ class Propagation:
 
 
 def _declared(node: Node) -> Factor:
-    inputs, results = node.payload
+    inputs, results, _ = node.payload
     outs = {i: 0 if i < results else Combine.SUM for i in range(len(node.outputs))}
     return Factor(dict.fromkeys(range(inputs), 0), outs)  # type: ignore[arg-type]
 

@@ -21,6 +21,7 @@ class Loop:
         kept: Those whose tiles it leaves for a later one.
         released: Those of `fetched` that no later loop needs.
         is_small: Whether its tensors are so small that it may as well have one tile.
+        is_trimmed: Whether its tiles are of sorted rows, without their padding.
     """
 
     axis: Axis
@@ -32,6 +33,7 @@ class Loop:
     kept: list[Value] = dataclasses.field(default_factory=list)
     released: list[Value] = dataclasses.field(default_factory=list)
     is_small: bool = False
+    is_trimmed: bool = False
 
     @property
     def is_a_pass(self) -> bool:
@@ -66,7 +68,8 @@ class Schedule:
             return "joined" if isinstance(own, int) else own.value
 
         length = loop.axis.length if isinstance(loop.axis.length, int) else "the"
-        lines = [f"loop over {length} rows{', in one tile' * loop.is_small}: {_kinds(loop.nodes)}"]
+        how = ", in one tile" * loop.is_small + ", trimmed" * loop.is_trimmed
+        lines = [f"loop over {length} rows{how}: {_kinds(loop.nodes)}"]
         exits = [f"{value} ({layout(value)})" for value in loop.exits]
         for verb, listed in (("fetches", loop.fetched), ("keeps", loop.kept), ("gives", exits)):
             lines += [f"  {verb} {', '.join(map(str, listed))}"] * bool(listed)

@@ -6,12 +6,13 @@ such op, which runs the code again.
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_accum import rows
 from tf_accum.compiler.effects import Effect, effect_of
+from tf_accum.compiler.graph import Graph
 from tf_accum.compiler.trace import ties
 from tf_accum.gradients import is_differentiable
 from tf_accum.internals import copies, graphs, tapes
@@ -21,11 +22,22 @@ _NAME = "tf_accum_row_wise"
 _IDEMPOTENT = frozenset({"ResourceScatterMax", "ResourceScatterMin"})
 
 
-def counts_of(op: tf.Operation) -> tuple[int, int] | None:
-    """For such an op: how many of its first inputs, and of its first outputs, have rows.
+class Declared(NamedTuple):
+    """What is known of such an op.
 
-    Its other outputs are sums over the rows.
+    Attributes:
+        inputs: How many of its first inputs have rows.
+        outputs: Likewise. Its other outputs are sums over the rows.
+        body: Its graph, which serves only to work out sizes.
     """
+
+    inputs: int
+    outputs: int
+    body: Graph | None
+
+
+def counts_of(op: tf.Operation) -> tuple[int, int] | None:
+    """The first two of those, if it is such an op."""
     found = re.search(rf"{_NAME}\.(\d+)\.(\d+)\.(_\d+)?/\w*PartitionedCall$", op.name)
     return (int(found[1]), int(found[2])) if found else None
 

@@ -24,6 +24,7 @@ _COPYING = frozenset(
         "PreventGradient",
         "Snapshot",
         "StopGradient",
+        "XlaOptimizationBarrier",
     ]
 )
 _KINDS = {
@@ -155,6 +156,8 @@ class Importer:
                 *given[:count],
                 *add(ir.MARKER, given[:count], op.outputs[count:-1], **fields),
             ]
+        if packer := self._markers.packer_of(op):
+            return add(ir.SAVED, given, op.outputs, payload=packer)
         if kind == "NoOp":
             return []
         if kind in _COPYING:
@@ -171,7 +174,8 @@ class Importer:
             return add(ir.SUM_TO, [summed, given[1]], op.outputs)
         if kind == ir.CALL and (counts := declared.counts_of(op)):
             effect = Effect.READS if any(x.dtype == tf.resource for x in given) else Effect.NONE
-            return add(ir.ROW_WISE, given, op.outputs, effect=effect, payload=counts)
+            payload = declared.Declared(*counts, self._body_for_sizes(op))
+            return add(ir.ROW_WISE, given, op.outputs, effect=effect, payload=payload)
         if kind not in _KINDS.values():
             return add(kind, given, op.outputs, effect=_effect_of(op))
         functions = copies.inner_graphs(op)
@@ -193,6 +197,13 @@ class Importer:
             return results
         passed = zip(bodies[1].inputs, bodies[1].outputs, given, results, strict=True)
         return [before if old is new else after for old, new, before, after in passed]
+
+    def _body_for_sizes(self, op: tf.Operation) -> Graph | None:
+        """That of a declared call, if its results have unknown sizes beside their rows."""
+        if all(each.shape[1:].is_fully_defined() for each in op.outputs):
+            return None
+        (function,) = copies.inner_graphs(op)
+        return Importer(self._markers, self._owners).read(function, function.outputs)
 
 
 def _inherited(op: tf.Operation, scopes: dict[str, str]) -> str | None:

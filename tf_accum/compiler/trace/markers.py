@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from tf_accum.internals import graphs, tapes
 
-_NAME = "tf_accum_marker"
+_NAME, _SAVED = "tf_accum_marker", "tf_accum_saved"
 
 
 def tensors_in(nest: Any) -> list[tf.Tensor]:
@@ -75,6 +75,7 @@ class Markers:
 
     def __init__(self) -> None:
         self._made: list[tuple[Marker, int]] = []
+        self._packers: list[Any] = []
 
     def defer(
         self, fn: Callable[..., Any], *arguments: Any, like: Any = (), uses_variables: bool = True
@@ -91,6 +92,16 @@ class Markers:
         """The marker that an op is, and its number of inputs."""
         found = re.search(rf"{_NAME}\.(\d+)\.$", op.name) if op.type == "IdentityN" else None
         return self._made[int(found[1])] if found else None
+
+    def saved(self, activation: tf.Tensor, packer: Any) -> tf.Tensor:
+        """A copy for the backward pass. See `emit.saving` for what `packer` must do."""
+        self._packers.append(packer)
+        return tf.identity(activation, f"{_SAVED}.{len(self._packers) - 1}.")
+
+    def packer_of(self, op: tf.Operation) -> Any:
+        """If the op is such a copy."""
+        found = re.search(rf"{_SAVED}\.(\d+)\.$", op.name) if op.type == "Identity" else None
+        return self._packers[int(found[1])] if found else None
 
     @contextlib.contextmanager
     def deferring_exchanges(self) -> Iterator[None]:

@@ -14,11 +14,16 @@ BACKWARD = "gradient_tape/"
 
 
 class Owners:
-    """Those of one trace."""
+    """Those of one trace.
+
+    Attributes:
+        failed: The innermost whose code has raised an error, if any has.
+    """
 
     def __init__(self) -> None:
         # For each graph, in the order that they began: a name, its first op and one past its last.
         self._spans: dict[tf.Graph, list[list]] = collections.defaultdict(list)
+        self.failed: str | None = None
 
     @contextlib.contextmanager
     def naming(self, name: str) -> Iterator[None]:
@@ -29,12 +34,15 @@ class Owners:
         self._spans[graph].append(span)
         try:
             yield
+        except Exception:
+            self.failed = self.failed or name
+            raise
         finally:
             span[2] = graph.num_operations()
 
     def of_ops(self, graph: tf.Graph) -> list[str | None]:
         """For each op of a graph in turn, the innermost name."""
-        names: list[str | None] = [None] * graph.num_operations()
+        names: list[str | None] = [None] * len(graph.get_operations())
         for name, start, stop in self._spans.get(graph, ()):
             names[start:stop] = [name] * (stop - start)
         return names

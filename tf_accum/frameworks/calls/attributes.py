@@ -54,13 +54,6 @@ class Attributes:
         for owner, name, value in self._changes():
             vars(owner)[name] = substituted(value, graph, replacement)
 
-    def with_new_state(self) -> list[Any]:
-        return [
-            owner
-            for owner, name, _ in self._changes()
-            if not ((id(owner), name) in self._losses or self._has_built(owner))
-        ]
-
     def restore(self, graph: tf.Graph | None) -> None:
         """Undoes a trace that will not run, or an eager run. What it has built stays."""
         built = {key for key, owner in self._owners.items() if self._has_built(owner)}

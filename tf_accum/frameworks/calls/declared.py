@@ -37,11 +37,6 @@ def row_wise(thing: T) -> T:
     return thing
 
 
-def is_trusted(thing: Any) -> bool:
-    """Whether a layer, loss or metric has been declared, or is one of Keras's that needs to be."""
-    return is_declared(thing) or stock.is_opaque_row_wise(thing)
-
-
 def is_declared(thing: Any) -> bool:
     function = stock.function_of(thing)
     candidates = thing, type(thing), getattr(function, "__func__", function)

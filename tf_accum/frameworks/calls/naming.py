@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import keras
@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tf_accum.compiler.trace import declared as row_wise_op
 from tf_accum.compiler.trace.owners import Owners
+from tf_accum.compiler.trace.recording import Recording
 from tf_accum.frameworks import kinds, metrics, models, stock
 from tf_accum.frameworks.calls import attributes, declared
 from tf_accum.frameworks.calls.notes import Arguments, is_composite, tensors_in
@@ -23,18 +24,24 @@ def name_of(layer: keras.Layer) -> str:
 
 @contextlib.contextmanager
 def naming(
-    model: Any, owners: Owners, left: attributes.Attributes, *, with_losses: bool = False
+    model: Any,
+    owners: Owners,
+    left: attributes.Attributes,
+    *,
+    with_losses: bool = False,
+    trusted: Container[str] = (),
 ) -> Iterator[None]:
     """Meanwhile, the parts of a model or layer run just as they would, but for the declared ones.
 
     Args:
         left: Is told of each part before it runs.
         with_losses: Whether to name the compiled losses and metrics too.
+        trusted: The names of parts that count as declared.
     """
 
     def named(name: str, owner: Any, method: Any, *, may_be_declared: bool = True) -> Any:
         call = models.as_called(owner, method)
-        if may_be_declared and declared.is_declared(owner):
+        if may_be_declared and (declared.is_declared(owner) or name in trusted):
             call = functools.partial(_call_declared, owner, call)
 
         @tapes.hide_from_autograph
@@ -66,6 +73,26 @@ def naming(
                 stack.enter_context(models.calling_losses_through(compiled, name_loss))
             stack.enter_context(metrics.overriding_each(model, of_metric))
         yield
+
+
+def record_aside(
+    model: Any, recording: Recording, fn: Callable[[Any], Any], data: Any, trimmed: Any = ()
+) -> None:
+    """Records what a model would do, and leaves no trace on it but what that builds."""
+    layers = models.layers_of(model)
+    left, is_built = attributes.Attributes(layers), all(layer.built for layer in layers)
+    generators = attributes.python_generators()
+
+    def run(own: Any) -> Any:
+        with naming(model, recording.owners, left, with_losses=True):
+            return fn(own)
+
+    try:
+        recording.record(run, data, trimmed)
+    finally:
+        left.restore(recording.traced)
+        if is_built:  # Otherwise the layers have drawn their seeds.
+            attributes.set_python_generators(generators)
 
 
 def _call_declared(owner: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

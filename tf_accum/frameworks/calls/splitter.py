@@ -89,7 +89,7 @@ def _can_split() -> bool:
     """An observer of ops, as saved-tensor hooks have, would miss the emitted ones."""
     is_aside = models.in_shape_inference() or models.in_stateless_scope()
     is_seen = tapes.op_observers() or graphs.is_being_vectorized()
-    return not (is_aside or is_seen or recordings.is_running())
+    return not (is_aside or is_seen or recordings.running())
 
 
 class _Attempt:

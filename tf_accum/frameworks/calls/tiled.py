@@ -35,23 +35,23 @@ class Tiles:
     compiles: bool = False
     shelf: Shelf | None = None
 
-    def recording(self) -> Recording:
-        return Recording(for_xla=self.compiles and not tf.executing_eagerly())
+    def recording(self, *, is_of_step: bool = False) -> Recording:
+        return Recording(self.compiles and not tf.executing_eagerly(), is_of_step)
 
     def schedule(self, graph: Graph, parts: int) -> Schedule:
         for_xla = graphs.under_xla() or (self.compiles and not tf.executing_eagerly())
         return make_schedule(graph, parts, 1 if callable(self.size) else self.size, for_xla=for_xla)
 
     def emit(
-        self, data: Any, schedule: Schedule, arguments: Sequence[tf.Tensor], sink: Any = None
+        self, data: Any, schedule: Schedule, arguments: Sequence[tf.Tensor], **options: Any
     ) -> list[tf.Tensor]:
-        """`data` is the batch, whose rows the size counts."""
+        """`data` is the batch, whose rows the size counts. `options` are further `Settings`."""
         settings = program.Settings(
             self.size() if callable(self.size) else self.size,
             _rows_of(data),
             self._place_for,
             self.compiles and not (tf.executing_eagerly() or graphs.under_xla()),
-            sink,
+            **options,
         )
         written = {x for n in schedule.graph.nodes if n.effect > Effect.CHECKS for x in n.inputs}
         pairs = zip(schedule.graph.inputs, arguments, strict=True)

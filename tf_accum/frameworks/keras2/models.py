@@ -38,10 +38,6 @@ def state_of(model: Model) -> list[Any]:
     return [*weights_of(model), *of_metrics, *seeds]
 
 
-def has_regularisers(model: Model) -> bool:
-    return any(layer._callable_losses for layer in layers_of(model))
-
-
 def added_losses(layer: Layer) -> list[Any]:
     return layer._eager_losses
 
@@ -86,13 +82,6 @@ def forward(model: Model, x: Any, *, training: bool) -> Any:
 
 def loss_of(model: Model, *arguments: Any, training: bool) -> Any:
     return model.compute_loss(*arguments)
-
-
-def output_count(model: Model) -> int | None:
-    compiled = model.compiled_loss
-    if compiled is None or compiled.built:
-        return len(compiled._losses) if compiled else 0
-    return len(model.outputs) if model.outputs else None
 
 
 def stock_model(model: Model) -> type:

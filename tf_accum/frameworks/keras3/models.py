@@ -50,10 +50,6 @@ def state_of(model: keras.Model) -> list[Any]:
     return [*model.variables, global_seed_generator().state]
 
 
-def has_regularisers(model: keras.Model) -> bool:
-    return any(variable.regularizer for variable in model.trainable_weights)
-
-
 def new_tally(model: Any, value: Any) -> tf.Variable:
     """A float64 variable beside the model's weights, which is neither stored nor mirrored."""
     weights = model.weights
@@ -192,24 +188,6 @@ def build_from_first_replica(model: keras.Model, original: Any, **source: Any) -
 def outside_xla(model: keras.Model) -> contextlib.AbstractContextManager[None]:
     """The context in which to make a step function that is not compiled as a whole."""
     return overriding(model, _jit_compile=False)
-
-
-@contextlib.contextmanager
-def taking_any_length(model: keras.Model) -> Iterator[None]:
-    """Has an eager call ignore the lengths that were declared, as a trace for any length does."""
-    with contextlib.ExitStack() as stack:
-        for layer in layers_of(model) if tf.executing_eagerly() else ():
-            stack.enter_context(overriding(layer, _assert_input_compatibility=lambda _: None))
-        yield
-
-
-def output_count(model: keras.Model) -> int | None:
-    """The number of outputs that have a compiled loss, or at most that; None if not known yet."""
-    compiled = compiled_loss(model)
-    if compiled is None or compiled.built:
-        return len(compiled._flat_losses) if compiled else 0
-    known = model._functional if isinstance(model, keras.Sequential) else model
-    return len(known.outputs) if isinstance(known, keras.Function) else None
 
 
 def forward(model: keras.Model, x: Any, *, training: bool) -> Any:

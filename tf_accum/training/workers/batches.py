@@ -8,10 +8,10 @@ import keras
 import tensorflow as tf
 
 from tf_accum import rows
+from tf_accum.distribute.peers import Peers
 from tf_accum.distribute.shares import any_rows, share_of
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import graphs
-from tf_accum.sizing.peers import Peers
 
 SAME_DATA = (
     "Give all workers the same data, in the same order: seed it, as keras.utils.set_random_seed "

@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
+from tf_accum.distribute.peers import Peers
 from tf_accum.frameworks.keras3 import workers
-from tf_accum.sizing.peers import Peers
 
 
 @contextlib.contextmanager

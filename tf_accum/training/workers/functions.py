@@ -6,11 +6,11 @@ from typing import Any
 import keras
 
 from tf_accum import replicas, rows
+from tf_accum.distribute.peers import Peers
 from tf_accum.distribute.shares import share_of
 from tf_accum.frameworks import models
 from tf_accum.frameworks.keras3 import workers
-from tf_accum.sizing.fits import Way
-from tf_accum.sizing.peers import Peers
+from tf_accum.training.sizing.fits import Way
 from tf_accum.training.step import TrainStep
 from tf_accum.training.step_graphs import StepGraphs
 from tf_accum.training.workers import batches, logs

@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_accum.distribute.peers import Peers
 from tf_accum.frameworks.keras3 import models, workers
 from tf_accum.overrides import override
 from tf_accum.replicas import spans_processes
-from tf_accum.sizing.peers import Peers
 from tf_accum.training.fit_callbacks import FitCall
 from tf_accum.training.step import TrainStep
 from tf_accum.training.workers import batches, callbacks, files

@@ -1,0 +1,167 @@
+"""A model's step, traced once with the batch's own shapes, and scheduled in tiles."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Container
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tf_accum import replicas
+from tf_accum.compiler.causes import Cause
+from tf_accum.compiler.emit.program import Sink
+from tf_accum.compiler.emit.trimming import Bands
+from tf_accum.compiler.graph import MARKER
+from tf_accum.compiler.schedule.findings import findings_of
+from tf_accum.compiler.schedule.mixing import mixing_in
+from tf_accum.compiler.schedule.trimming import trim
+from tf_accum.compiler.trace.markers import Markers, with_tensors
+from tf_accum.compiler.trace.owners import BACKWARD, STEP
+from tf_accum.frameworks import models
+from tf_accum.frameworks.calls import attributes, tiled
+from tf_accum.frameworks.calls.naming import naming
+from tf_accum.frameworks.calls.splitter import Splitter
+from tf_accum.internals import graphs
+from tf_accum.runtime import shelved
+from tf_accum.training.plans.gathering import Update, WindowSink
+from tf_accum.training.plans.watching import WatchedSink
+
+
+@dataclasses.dataclass
+class Deferred:
+    """What a step leaves to be done when it is emitted.
+
+    Attributes:
+        updates: Its calls of the model's optimizer, by the functions of their markers.
+        pools: Is set before then, if replicas are to give what one device would.
+    """
+
+    markers: Markers
+    updates: dict[Any, Update] = dataclasses.field(default_factory=dict)
+    pools: bool = False
+
+
+class Trimmed(NamedTuple):
+    """The places of the batch's tensors that have padding, and what sorts their rows."""
+
+    places: Collection[int]
+    bands: Callable[[], Bands]
+
+
+class CompiledStep:
+    """Making one runs the step's Python, and neither runs an op nor adds one to the current graph.
+
+    Attributes:
+        obstacle: Why it cannot be used, if it cannot. The trace has then been undone.
+        findings: Otherwise, what `explain` says of it.
+        has_window: Whether its gradients have gathered in the batch's window.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        step: Callable[[Deferred, Any], Any],
+        data: Any,
+        splitter: Splitter,
+        *,
+        trimmed: Trimmed | None = None,
+        trusted: Container[str] = (),
+    ) -> None:
+        """`trusted` names the layers and losses that are to count as declared row-wise."""
+        self._data, self._tiles, self._trimmed = data, splitter.tiles, trimmed
+        self._recording = recording = splitter.tiles.recording(is_of_step=True)
+        self._deferred, self.has_window = Deferred(recording.markers), False
+        self._left = attributes.Attributes(models.layers_of(model))
+        is_eager, self._generators = tf.executing_eagerly(), attributes.python_generators()
+
+        def run(own: Any) -> Any:
+            with naming(model, recording.owners, self._left, with_losses=True, trusted=trusted):
+                result = step(self._deferred, own)
+            # After an eager step, Python can read the tensors that it has left on a layer.
+            return result, self._left.tensors(recording.traced) if is_eager else []
+
+        try:
+            with splitter.splittable():
+                recording.record(run, data, trimmed.places if trimmed else ())
+        except Exception as error:
+            if not (is_eager or trimmed) and replicas.count() == 1:
+                raise
+            # It may need a tensor's value, or the result of a `merge_call`.
+            deed: str | None = f"cannot be traced as a whole ({type(error).__name__})"
+        else:
+            deed = tiled.obstacle_to(recording, self._left) if is_eager else None
+        self.obstacle = Cause(STEP, deed) if deed else self._scheduled()
+        if self.obstacle:
+            self.undo()
+
+    def _scheduled(self) -> Cause | None:
+        recording, trims = self._recording, self._trimmed is not None
+        tiles = dataclasses.replace(self._tiles, size=1) if trims else self._tiles
+        self.schedule = tiles.schedule(recording.graph, recording.parts)
+        self.findings = findings_of(self.schedule, recording.parts)
+        if tiled.leaves_layers_whole(self.schedule):
+            return Cause(STEP, "calls layers in a loop or a branch")
+        if trims:
+            return next(iter(self.findings.causes), None) or trim(self.schedule, recording.parts)
+        return None
+
+    def undo(self) -> None:
+        """For one that will not be emitted."""
+        self._left.restore(self._recording.traced)
+        attributes.set_python_generators(self._generators)
+
+    def emit(self, windows: Any = None, *, in_one_pass: bool = False) -> Any:
+        """Runs the step, or adds it to the current graph. Returns what the step returned."""
+        recording = self._recording
+        if replicas.count() > 1 and self._deferred.updates:
+            self._deferred.pools = all(
+                replicas.local_values(in_one_pass and self._keeps_rows_apart())
+            )
+        sink = self._sink(windows, in_one_pass)
+        self.has_window = sink is not None
+        options = {
+            "sink": sink,
+            "packs": in_one_pass,
+            "bands": self._trimmed and self._trimmed.bands,
+        }
+        with shelved.step(self._tiles.shelf):
+            outputs = iter(
+                self._tiles.emit(self._data, self.schedule, recording.arguments, **options)
+            )
+        tiled.carry_on_from(recording)
+        result, left = with_tensors(recording.result, lambda _: next(outputs))
+        if left:
+            wholes = dict(zip((each.name for each in recording.result[1]), left, strict=True))
+            self._left.replace(recording.traced, lambda each: wholes[each.name])
+        return result
+
+    def _keeps_rows_apart(self) -> bool:
+        """In the layers and losses, but for a loss's own mean."""
+        return not any(
+            (
+                node.owner.startswith(("layer", "model"))
+                or (node.owner.startswith("the loss") and node.kind != "Mean")
+            )
+            and not node.op.name.startswith(BACKWARD)
+            for node, _ in mixing_in(self.schedule.graph, self._recording.parts)
+        )
+
+    def _sink(self, windows: Any, in_one_pass: bool) -> Sink | None:
+        updates, schedule = self._deferred.updates, self.schedule
+        for node in schedule.graph.nodes:
+            if node.kind == MARKER and node.payload.fn in updates:
+                updates[node.payload.fn].node = node
+        if not updates:
+            return None
+        only = next((each for each in updates.values() if each.node and len(updates) == 1), None)
+        if not windows.watches_micro_batches:
+            return None if graphs.under_xla() else WindowSink.of(windows, schedule, only)
+        if (
+            only
+            and only.is_weighed()
+            and in_one_pass
+            and (sink := WatchedSink.of(windows, schedule, only))
+        ):
+            return sink
+        # A hook that gets the batch's gradient expects its slices.
+        return WindowSink.of(windows, schedule, None) if windows.gathers_any_sum else None

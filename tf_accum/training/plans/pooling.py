@@ -1,0 +1,78 @@
+"""Gives a step of one pass on several replicas the gradient that one device would give.
+
+Keras has each replica divide its loss by its own rows or tokens, and then averages the replicas.
+That is another mean where they have different numbers. So each term's gradient is rescaled to the
+divisor of all replicas together.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_accum import replicas
+from tf_accum.training.plans.compiled import Deferred
+from tf_accum.training.weights.divisors import Term, means_in
+
+
+class Pooling:
+    """For one trace. Whether it applies is known only once that has been scheduled.
+
+    Attributes:
+        is_possible: False once a term has turned up whose divisor is hidden.
+        factors: For each mean so far, what its gradient is multiplied by.
+    """
+
+    def __init__(self, deferred: Deferred, *, spans_batches: bool) -> None:
+        self._deferred, self._spans_batches = deferred, spans_batches
+        self.is_possible, self.factors = True, list[tf.Tensor]()
+
+    @property
+    def applies(self) -> bool:
+        return self.is_possible and self._deferred.pools
+
+    def evened(self, divisor: Any) -> tf.Tensor:
+        """The replicas' average."""
+
+        def average(own: tf.Tensor) -> tf.Tensor:
+            return replicas.all_sum([own])[0] / replicas.count() if self.applies else own
+
+        return self._later(average, tf.convert_to_tensor(divisor, tf.float64))
+
+    def term(self, term: Term, result: tf.Tensor, *, is_shared_out: bool) -> tuple[Term, tf.Tensor]:
+        """`is_shared_out` says whether Keras divides the term by the number of replicas."""
+        one, count = tf.constant(1, tf.float64), replicas.count()
+        if term.summed:
+            return term, _scaled(result, self._choice(count if is_shared_out else 1, 1), one)
+        if not (is_shared_out or means_in(result)):
+            return term, _scaled(
+                result, self._choice(1, 1 / count if self._spans_batches else 1), one
+            )
+        average = self.evened(term.divisor)
+        self.factors.append(
+            tf.where(average == term.divisor, one, tf.math.divide_no_nan(term.divisor, average))
+        )
+        share = (
+            one
+            if is_shared_out
+            else self._choice(1 / count, 1 / count if self._spans_batches else 1)
+        )
+        return term._replace(divisor=average), _scaled(result, share, self.factors[-1])
+
+    def _choice(self, if_applies: float, otherwise: float) -> tf.Tensor:
+        def choose(_: tf.Tensor) -> tf.Tensor:
+            return tf.constant(if_applies if self.applies else otherwise, tf.float64)
+
+        return self._later(choose, tf.constant(0, tf.float64))
+
+    def _later(self, fn: Any, given: tf.Tensor) -> tf.Tensor:
+        return self._deferred.markers.defer(fn, given, like=given, uses_variables=False)
+
+
+def _scaled(result: tf.Tensor, factor: tf.Tensor, of_gradient: tf.Tensor) -> tf.Tensor:
+    """`of_gradient` leaves the value, which Keras logs with a weight of its own."""
+
+    @tf.custom_gradient
+    def rescaled(x: tf.Tensor) -> Any:
+        return tf.identity(x), lambda grad: grad * tf.cast(of_gradient, grad.dtype)
+
+    return rescaled(result * tf.cast(factor, result.dtype))
