@@ -170,7 +170,8 @@ def compare(cases: list[str], rounds: int, other: str) -> None:
                 "" if side == PLAIN else "one pass" if median(side, case, "one") else "two passes"
             )
             print(
-                f"  {side:<19}first {first:5.1f} s, step {1000 * step:5.0f} ms, {peak / 2**20:6.1f} MiB  {plan}"
+                f"  {side:<19}first {first:5.1f} s, step {1000 * step:5.0f} ms, "
+                f"{peak / 2**20:6.1f} MiB  {plan}"
             )
         figure, target = ("first", START_TARGET) if case == NORMS else ("peak", PEAK_TARGET)
         ratio = median(OURS, case, figure) / median(PLAIN, case, figure)

@@ -56,7 +56,8 @@ _DTYPES = {
     tf.complex64: "Angle ComplexAbs Conj Imag Real",
     tf.int32: "BitwiseAnd BitwiseOr BitwiseXor Invert LeftShift RightShift TruncateDiv",
     tf.bool: "LogicalAnd LogicalNot LogicalOr",
-    tf.string: "StaticRegexReplace StringJoin StringLength StringLower StringStrip StringToHashBucketFast "
+    tf.string: "StaticRegexReplace StringJoin StringLength StringLower StringStrip "
+    "StringToHashBucketFast "
     "StringToHashBucketStrong StringToNumber StringUpper",
 }
 _SETTINGS = {

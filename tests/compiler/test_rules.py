@@ -62,9 +62,9 @@ def claims(graph):
             sizes = [value.dims[axis] for value, axis in axes if isinstance(axis, int)]
             if node.kind == "Tile" and factor.sizes:
                 sizes.append(node.inputs[1].contents[factor.sizes[1]])
-            if factor.is_separable and all(isinstance(size, int) for size in sizes):
-                if (total := math.gcd(*sizes)) > 1:
-                    yield node, factor, total
+            is_known = all(isinstance(size, int) for size in sizes)
+            if factor.is_separable and is_known and (total := math.gcd(*sizes)) > 1:
+                yield node, factor, total
 
 
 def on_tiles(node, factor, total, size, whole):

@@ -27,7 +27,10 @@ class Meter(layers.Layer):
 
     def call(self, x):
         shape, x32 = tf.shape(x, tf.int64), tf.cast(x, tf.float32)
-        place = tf.bitcast(tf.reduce_sum(tf.sin(99 * x32)), tf.int32)[None] % 2**16
+        place = (
+            tf.bitcast(tf.reduce_sum(tf.sin(tf.cumsum(tf.reshape(x32, [-1])))), tf.int32)[None]
+            % 2**16
+        )
         self.seen.scatter_max(tf.IndexedSlices(shape[:1] * shape[1:2], place))
         self.most.scatter_max(tf.IndexedSlices(shape[:1], tf.constant([0])))
         return tf.identity(x)

@@ -72,7 +72,7 @@ def captured_by(graph: Any) -> list[tf.Tensor]:
 
 
 def call_with_captures(function: Any, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Calls a concrete function on its arguments, followed by stand-ins for what it has captured."""
+    """Calls a concrete function on its arguments, followed by stand-ins for its captures."""
     count = len(inputs) - len(function.captured_inputs)
     return list(function._call_flat(inputs[:count], inputs[count:]))
 

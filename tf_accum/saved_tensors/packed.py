@@ -95,7 +95,7 @@ class Packed:
 
 
 def deferred(pair: Pair, markers: Markers) -> Pair:
-    """For a step that is traced whole: it only marks the activations, whose tiles `pair` will get."""
+    """For a step that is traced whole: marks the activations, whose tiles `pair` will get."""
     return Pair(tf.identity, _Marking(_Packer(pair), markers), pair.lossy)
 
 

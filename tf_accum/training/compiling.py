@@ -108,7 +108,7 @@ def _causes_of(step: CompiledStep) -> list[Cause]:
 
 @contextlib.contextmanager
 def rehearsing(model: keras.Model) -> Iterator[None]:
-    """Around a trace that plain Keras would not make. One that builds layers has drawn their seeds."""
+    """Around a trace that plain Keras would not make. One that builds layers keeps its draws."""
     generators = attributes.python_generators()
     is_built = all(layer.built for layer in models.layers_of(model))
     yield

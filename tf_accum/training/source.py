@@ -48,7 +48,7 @@ AtOnce = Callable[[Applied, tf.Tensor], None]
 
 
 class Report(NamedTuple):
-    """What a step did with a batch: its rows as a float64, its calls of the optimizer, its result."""
+    """A batch's rows as a float64, and the step's calls of the optimizer and its result."""
 
     rows: tf.Tensor
     applied: list[Applied]

@@ -139,7 +139,7 @@ class TrainStep:
         source, found = self._source(name, step, data, to, may_cut)
         batch = Batch(data, splitter, source, to)
         run = functools.partial(run_deferring, batch)
-        compiled = splitter and self._compile(name, run, data, splitter, to)
+        compiled = self._compile(name, run, data, splitter, to) if splitter else None
         causes = compiled.causes if compiled else found.causes
         batch = batch._replace(compiled=compiled.step if compiled else None)
         plan, is_forced = self._choose(compiled)

@@ -79,7 +79,7 @@ class Scope:
         return self._parts[value, layout]
 
     def run(self, nodes: Sequence[Node], wanted: Collection[Value] | None = None) -> None:
-        """Eagerly, it frees what the nodes make as soon as it can, if it is told what is `wanted`."""
+        """Eagerly, if it is told what is `wanted`, it frees the rest as soon as it can."""
         last_users: dict[Value, Node] = {}
         if wanted is not None and tf.executing_eagerly():
             last_users = {x: n for n in nodes for x in self._inputs_of(n) if x not in wanted}

@@ -234,7 +234,7 @@ class _Program:
 
 
 def _is_on_one_cpu(loop: tf.Operation) -> bool:
-    """Beside a GPU, some ops of a body need the host. Under a strategy, a variable may be remote."""
+    """Beside a GPU, some ops need the host. Under a strategy, a variable may be remote."""
     has_resources = any(each.dtype == tf.resource for each in loop.inputs)
     is_spread = tf.distribute.has_strategy() and has_resources
     return not (is_spread or tf.config.list_logical_devices("GPU"))

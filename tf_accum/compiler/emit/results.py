@@ -77,7 +77,7 @@ class Extreme(Result):
 
 
 class Stacked(Result):
-    """Within XLA a loop cannot change a shape, so this keeps every tile's value, or has its shape."""
+    """A loop within XLA cannot change a shape, so this starts from the right one or from a list."""
 
     def begin(self, turns: Any) -> Any:
         shape = shape_of(self._value, None, None)

@@ -179,7 +179,7 @@ def _tile(_: Node, x: np.ndarray, multiples: np.ndarray) -> Any:
 
 
 def _stitch(_: Node, *given: np.ndarray) -> Any:
-    count, found = len(given) // 2, {}
+    count, found = len(given) // 2, dict[int, Any]()
     for places, values in zip(_ints(*given[:count]), given[count:], strict=True):
         found.update(zip(places.ravel().tolist(), values.ravel(), strict=True))
     return [found.get(i) for i in range(max(found, default=-1) + 1)]

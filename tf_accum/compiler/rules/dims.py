@@ -1,7 +1,7 @@
 """Sizes that only a run can tell, as products of symbols.
 
-A batch of shape [rows, length, 8] that is reshaped to [-1, 4] has the size `2 * rows * length`. That
-is a multiple of `rows` whatever the length, which is what lets it be cut along with the batch.
+A batch of shape [rows, length, 8] that is reshaped to [-1, 4] has the size `2 * rows * length`.
+That is a multiple of `rows` whatever the length, which lets it be cut along with the batch.
 """
 
 import dataclasses
@@ -63,7 +63,7 @@ Dim: TypeAlias = int | Product
 
 def times(*factors: Dim) -> Dim:
     if all(isinstance(each, int) for each in factors):
-        return math.prod(factors)  # type: ignore[type-var]
+        return math.prod(factors)  # type: ignore[arg-type]
     return _product((each, 1) for each in factors)
 
 
@@ -195,7 +195,8 @@ def multiple_of(dim: Dim | None, unit: Dim, seen: tuple[Symbol, ...] = ()) -> se
         return None
     number = dim if isinstance(dim, int) else dim.coefficient
     if own := symbol_of(unit):
-        return next(({n} for n in sorted(own.family.numbers) if n > 1 and number % n == 0), None)
+        fitting = [n for n in own.family.numbers if n > 1 and number % n == 0]
+        return {min(fitting)} if fitting else None
     return None
 
 

@@ -107,13 +107,15 @@ class _Inference:
         for factor in factors_of(node):
             axes = [(node.inputs[i], a) for i, a in factor.ins.items() if isinstance(a, int)]
             sizes = [x.dims[a] for x, a in axes if x.dims and a < len(x.dims)]
-            size = functools.reduce(self._broadcast, sizes, 1) if sizes else None
+            size = functools.reduce(self._broadcast, sizes) if sizes else None
             size = 1 if not axes and node.kind in _ELEMENTWISE else size
-            for place, axis in factor.outs.items():
+            for place, axis in dict[int, Any](factor.outs).items():
                 value = node.outputs[place]
-                if size is not None and isinstance(axis, int) and value.dims:
-                    if not isinstance(value.dims[axis], int):
-                        value.dims = (*value.dims[:axis], size, *value.dims[axis + 1 :])
+                is_open = (
+                    isinstance(axis, int) and value.dims and not isinstance(value.dims[axis], int)
+                )
+                if size is not None and is_open:
+                    value.dims = (*value.dims[:axis], size, *value.dims[axis + 1 :])
 
     def _shape_of(self, node: Node) -> Any:
         """That of the first output, for the ops whose factors do not give it."""
@@ -133,11 +135,11 @@ class _Inference:
             return [limit if (start, step) == (0, 1) else None]
         if kind == "UnsortedSegmentSum" and None not in known and inputs[2].contents is not None:
             return [inputs[2].contents.item(), *known[0][len(known[1]) :]]
-        if kind in ("BatchToSpaceND", "SpaceToBatchND") and known[0]:
-            if contents.is_constant(inputs[1].contents):
-                scale = dims.times if kind == "SpaceToBatchND" else dims.over
-                rows = scale(known[0][0], dims.times(*inputs[1].contents))
-                return [rows, *[None] * (len(known[0]) - 1)]
+        dilates = kind in ("BatchToSpaceND", "SpaceToBatchND")
+        if dilates and known[0] and contents.is_constant(inputs[1].contents):
+            scale = dims.times if kind == "SpaceToBatchND" else dims.over
+            rows = scale(known[0][0], dims.times(*inputs[1].contents))
+            return [rows, *[None] * (len(known[0]) - 1)]
         return None
 
     def _list(self, node: Node) -> None:
@@ -235,10 +237,10 @@ class _Inference:
         """It runs on tiles as it was traced, whatever its body does."""
         rows, results, body = node.payload
         sizes = [value.dims[0] for value in node.inputs[:rows] if value.dims]
-        size = functools.reduce(self._broadcast, sizes, 1)
+        size = functools.reduce(self._broadcast, [1, *sizes])
         inner = self._enter(body, [(x.dims, None) for x in node.inputs]) if body else []
         for i, value in enumerate(node.outputs):
-            shape = (inner and inner[i][0]) or [None] * (value.shape.rank or 0)
+            shape: Any = (inner and inner[i][0]) or [None] * (value.shape.rank or 0)
             known = [each if dims.follows_from_inputs(each) else None for each in shape]
             self.settle(value, [size, *known[1:]] if i < results and known else None)
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tf_accum.compiler.effects import Effect
 from tf_accum.compiler.graph import Graph, Node, Value
 from tf_accum.compiler.rules import partial_sums
-from tf_accum.compiler.rules.factor import REDUCED, Combine, Layout
+from tf_accum.compiler.rules.factor import Combine, Layout
 from tf_accum.compiler.schedule.tiling import Tiling
 
 
@@ -56,9 +56,10 @@ def interleaved(graph: Graph, tiling: Tiling) -> set[Value]:
     """The values whose tiles do not lie side by side in the whole: those within a dilation."""
     found: set[Value] = set()
     for node in graph.nodes:
-        if node in tiling.cuts and node.kind != "BatchToSpaceND":
-            if node.kind == "SpaceToBatchND" or not found.isdisjoint(tiling.flowing_into(node)):
-                found.update(x for x in node.outputs if isinstance(tiling.layout_of(x), int))
+        if node not in tiling.cuts or node.kind == "BatchToSpaceND":
+            continue
+        if node.kind == "SpaceToBatchND" or not found.isdisjoint(tiling.flowing_into(node)):
+            found.update(x for x in node.outputs if isinstance(tiling.layout_of(x), int))
     return found
 
 
@@ -97,6 +98,5 @@ def _cutting_in_vain(tiling: Tiling) -> Iterator[Node]:
     for node, cut in tiling.cuts.items():
         for place, layout in cut.factor.ins.items():
             value = node.inputs[place]
-            if tiling.spreads.get(value) != (cut.axis, layout):
-                if layout in REDUCED or not _can_be_cut(value, layout):
-                    yield node
+            if tiling.spreads.get(value) != (cut.axis, layout) and not _can_be_cut(value, layout):
+                yield node

@@ -70,9 +70,10 @@ class Levels:
         """The plain whole nodes that lead to a cut one."""
         found, cuts = set[Node](), self._tiling.cuts
         for node in reversed(self._graph.nodes):
-            if node not in cuts and not node.effect and not node.bodies:
-                if any(x in cuts or x in found for value in node.outputs for x, _ in value.users):
-                    found.add(node)
+            is_plain = node not in cuts and not node.effect and not node.bodies
+            users = (user for value in node.outputs for user, _ in value.users)
+            if is_plain and any(user in cuts or user in found for user in users):
+                found.add(node)
         return found
 
     def _take_in_sizes(self, node: Node) -> None:
@@ -158,7 +159,7 @@ class Levels:
         self._graph.prune()
 
     def _chain_from_sum(self, value: Value) -> list[Value]:
-        """From a value back through linear ops to a loop's sum, if nothing else uses any of them."""
+        """From a value back through linear ops to a loop's sum, if nothing else uses them."""
         chain = [value]
         while len(value.users) == 1 and value.node and value not in self._graph.outputs:
             if value in self._tiling.spreads:

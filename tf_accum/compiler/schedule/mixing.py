@@ -30,9 +30,14 @@ def mixing_in(graph: Graph, parts: int) -> Iterator[tuple[Node, Cause]]:
                 yield node, cause_of_joining(node, place, layout, tiling)
         if cut and (reduced := REDUCED.intersection(cut.factor.outs.values())):
             yield node, cause_of_reducing(node, next(iter(reduced)))
-        elif node.effect > Effect.CALLS_OUT and node.effect != Effect.DRAWS and node.kind != MARKER:
-            if any(each.dtype.is_floating for each in node.inputs):  # A seed is an integer.
-                yield node, Cause(node.owner, "keeps state that moves with each batch", True)
+        elif _moves_state(node):
+            yield node, Cause(node.owner, "keeps state that moves with each batch", True)
+
+
+def _moves_state(node: Node) -> bool:
+    """A seed is an integer, and does not count."""
+    writes = node.effect in (Effect.SCATTERS, Effect.ASSIGNS) and node.kind != MARKER
+    return writes and any(each.dtype.is_floating for each in node.inputs)
 
 
 def cause_of_reducing(node: Node, layout: object) -> Cause:

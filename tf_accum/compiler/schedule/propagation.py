@@ -166,10 +166,10 @@ class Propagation:
         for factor in [_declared(node)] if node.kind == ROW_WISE else self._options.factors(node):
             is_as_asked = all(each == (axis, factor.outs.get(i)) for i, each in asked.items())
             others = [factor.outs.get(i) for i in used - asked.keys()]
-            if is_as_asked and (node.kind == ROW_WISE or not others):
-                if cut := self._options.cut(node, axis, factor):
-                    self.tiling.add(node, cut)
-                    return
+            suits = is_as_asked and (node.kind == ROW_WISE or not others)
+            if suits and (cut := self._options.cut(node, axis, factor)):
+                self.tiling.add(node, cut)
+                return
 
     def _asked_of(self, value: Value) -> Spread | None:
         """The spread that some user wants of a whole tensor, if all of them could take it."""

@@ -1,8 +1,8 @@
 """Has the main loop of a schedule leave out the padding at the end of each tile's rows.
 
 Within that loop a *width* is the tile's own. What comes in from outside is truncated to match, and
-what goes out is padded with zeros again. Scalars stay those of the whole batch, so a loss divides by
-what it would have. That is right only if the padding adds nothing to any sum, which no graph shows.
+what goes out is padded with zeros again. Scalars stay those of the whole batch, so a loss divides
+as it would have. That is right only if the padding adds nothing to any sum, which no graph shows.
 """
 
 import tensorflow as tf
@@ -31,7 +31,7 @@ def trim(schedule: Schedule, parts: int) -> Cause | None:
     loop = max(loops, key=lambda each: (each.is_a_pass, len(each.nodes)))
     offender = _Boundary(schedule, loop, parts).offender()
     loop.is_small, loop.is_trimmed = False, offender is None
-    return offender and Cause(offender.owner, _UNKNOWN)
+    return Cause(offender.owner, _UNKNOWN) if offender else None
 
 
 def tokens_within(size: Dim, rows: Dim) -> Symbol | None:
@@ -56,7 +56,7 @@ class _Boundary:
                 self._from_widths.update(node.outputs)
 
     def offender(self) -> Node | None:
-        """Moves into the loop what each tile must compute for its own width, such as `width - 1`."""
+        """Moves into the loop what each tile computes for its own width, such as `width - 1`."""
         loop, tiling = self._loop, self._tiling
         if shared := loop.fetched + loop.kept:
             return shared[0].node

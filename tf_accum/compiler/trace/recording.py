@@ -79,7 +79,8 @@ class Recording:
 
     def read(self, outputs: Sequence[tf.Tensor]) -> Graph:
         """A new graph, of the effects and of whatever those outputs need."""
-        graph, symbols = Importer(self.markers, self.owners).read(self.traced, outputs), {}
+        graph = Importer(self.markers, self.owners).read(self.traced, outputs)
+        symbols: dict[Any, Symbol] = {}
         for place, size in self._widths.items():
             value = graph.inputs[place]
             width = symbols.setdefault(size or value, Symbol(value, 1))

@@ -128,7 +128,7 @@ class Probe:
         return self._function(self._results, self._results, trims=True)
 
     def _function(self, nest: Any, results: Results, *, trims: bool = False) -> Callable[..., Any]:
-        """Computes a nest of traced tensors. What the step would write joins the `results` in it."""
+        """Computes a nest of traced tensors. What the step would write joins its `results`."""
         recording = self._recording
         graph = recording.read(tensors := tf.nest.flatten(nest))
         writers = _without_effects(graph, keeps_values=results is self._results)
@@ -202,7 +202,7 @@ class Probe:
 
     @contextlib.contextmanager
     def _noting_calls(self) -> Any:
-        graph: Any = graphs.current_graph()
+        graph = tf.compat.v1.get_default_graph()
         self.spans: list[Span] = []
 
         def noting(name: str, call: Callable[..., Any]) -> Callable[..., Any]:

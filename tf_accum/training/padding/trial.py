@@ -118,7 +118,7 @@ class Trial:
         return dataclasses.replace(guess, fixed=float(fixed))
 
     def _compared(self, probe: Probe, row: list[Any], lengths: dict[int, int]) -> float:
-        """Checks the model on the short row, and then the trimmed step. Returns the memory's share."""
+        """Checks the model on the short row, then the trimmed step. Returns the share of memory."""
         short = [x[:, : lengths[i]] if i in lengths else x for i, x in enumerate(row)]
         whole, cut = self._whole.run(row, _REFUSES), probe.run(short, FIXED_LENGTH)
         if not self._comparison.agree(whole.outputs, cut.outputs, in_part=True):

@@ -1,6 +1,7 @@
 """What is known of the padding in one of a model's steps."""
 
 import contextlib
+import functools
 import warnings
 from typing import Any
 
@@ -9,6 +10,8 @@ import tensorflow as tf
 
 from tf_accum import rows, tracing
 from tf_accum.compiler.causes import Cause
+from tf_accum.compiler.trace.recording import Recording
+from tf_accum.frameworks.calls.naming import record_aside
 from tf_accum.frameworks.keras3 import models
 from tf_accum.frameworks.models import own_method
 from tf_accum.internals import graphs
@@ -41,6 +44,7 @@ class Trimming:
         if obstacle := self._obstacle(data) or obstacle:
             self.verdict, self._spec = obstacle, None
         elif self._is_new(data):
+            self._build(data)
             self.verdict = self._judge()
         if isinstance(self.verdict, Cause):
             self.refuse(self.verdict)
@@ -100,6 +104,13 @@ class Trimming:
         if tf.executing_eagerly():
             self._spec = rows.common_specs(self._spec, before)
         return repr(self._spec) != repr(before)
+
+    def _build(self, data: Any) -> None:
+        """With the batch's own shapes, since a trial needs the weights."""
+        model, (x, _, _) = self._model, keras.utils.unpack_x_y_sample_weight(data)
+        if not all(layer.built for layer in models.layers_of(model)):
+            call = functools.partial(models.forward, model, training=self._name == "train_step")
+            record_aside(model, Recording(), call, x)
 
     def _judge(self) -> Layout | Cause:
         try:

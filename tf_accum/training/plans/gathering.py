@@ -42,7 +42,7 @@ class Update:
 
     def places(self) -> dict[int, range]:
         """For each gradient, those of its inputs."""
-        found, start = {}, 0
+        found, start = dict[int, range](), 0
         for i, kind in enumerate(self.kinds):
             count = {Kind.NONE: 0, Kind.DENSE: 1, Kind.SPARSE: 2}[Kind(kind)]
             found |= {i: range(start, start + count)} if count else {}
