@@ -4,8 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := "$(BIN)/python" -m pytest
 ECOSYSTEM ?= .venv-ecosystem
-BENCHMARKS ?= accumulators updates fit split auto two_towers stages stage_errors saved_tensors \
-	input_pipeline distributed scaling
+BENCHMARKS ?= accumulators updates fit split auto whole_steps two_towers stages stage_errors \
+	saved_tensors input_pipeline distributed scaling
 DEMO_CLUSTER := tests/test_cli.py::test_the_demos_cluster_listens_only_in_a_network_of_its_own
 CC_SOURCES = $(shell find cc benchmarks tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
@@ -32,7 +32,7 @@ test: library
 # The plain allocator does not count its memory.
 split: library
 	TF_CPU_ALLOCATOR_USE_BFC=true $(PYTEST) --numprocesses=2 --dist=worksteal -m slow \
-		tests/split tests/sizing $(ARGS)
+		tests/compiler tests/split tests/sizing $(ARGS)
 
 # Tests that share a cluster are in one group.
 faults: library
@@ -60,8 +60,8 @@ installs: $(VENV)/.installed
 
 slow: library
 	$(PYTEST) -m slow --ignore=tests/distributed --ignore=tests/stress --ignore=tests/split \
-		--ignore=tests/sizing --ignore=tests/training --ignore=tests/native/test_install.py \
-		--deselect=$(DEMO_CLUSTER) $(ARGS)
+		--ignore=tests/compiler --ignore=tests/sizing --ignore=tests/training \
+		--ignore=tests/native/test_install.py --deselect=$(DEMO_CLUSTER) $(ARGS)
 
 matrix:
 	.ci/matrix $(ARGS)

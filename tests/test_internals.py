@@ -261,7 +261,7 @@ ATTRIBUTES = [
     ("workers.py", trained_model, "_distribute_strategy _initial_epoch _non_trainable_variables"),
     ("workers.py", lambda _: keras.callbacks.BackupAndRestore(str(_)), "_save_model"),
     ("workers.py", lambda _: keras.callbacks.CallbackList(), "_async_train"),
-    ("graphs.py", graph, "outer_graph building_function"),
+    ("graphs.py", graph, "outer_graph building_function _add_control_dependencies"),
     ("graphs.py", lambda _: graph(_).outputs[0], "op._is_stateful"),
     (
         "models.py",

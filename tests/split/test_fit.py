@@ -335,6 +335,39 @@ def test_saved_tensor_hooks():
     assert_fits_alike(twins, X[:20], Y[:20], batch_size=10)
 
 
+@pytest.mark.parametrize("mode", ["graph", slow("eager")])
+def test_a_hooked_function_packs_each_micro_batch(mode):
+    packed = []
+
+    def pack(x):
+        with tf.control_dependencies([tf.numpy_function(packed.append, [tf.shape(x)[0]], [])]):
+            return -x
+
+    hooked = tf_accum.saved_tensors_hooks(pack, tf.negative)(tf.tanh)
+    twins = pair(
+        lambda: gauged(layers.Dense(3), layers.Activation(hooked), layers.Dense(2)), mode=mode
+    )
+    twins[1].layers[2].activation = tf.tanh
+    assert_fits_alike(twins, X[:10], Y[:10], batch_size=10, epochs=1)
+    assert packed == [4, 4, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("hooks", "share"), [("save_as_int8", 0.6), ("save_on_disk", 0.4)])
+def test_saved_tensor_hooks_shrink_a_micro_batch(hooks, share):
+    x, peaks = np.ones([4096, 64], "float32"), []
+    for is_hooked in (True, False):
+        model = keras.Sequential(
+            [keras.Input([64]), *(layers.Dense(64, "tanh") for _ in range(32))]
+        )
+        model.compile("sgd", "mse")
+        if is_hooked:
+            getattr(tf_accum, hooks)().apply_to(model)
+        tf_accum.accumulate(model, micro_batch_size=2048)
+        peaks.append(peak_bytes(model.train_on_batch, x, x))
+    assert peaks[0] < share * peaks[1]
+
+
 def test_each_plan_can_be_forced():
     for plan in ("OnePass", "TwoPasses"):
         twins = pair(mlp, component=plan, mode="eager")

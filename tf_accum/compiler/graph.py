@@ -12,6 +12,7 @@ from tf_accum.compiler.effects import Effect
 MARKER = "Marker"  # Calls Python when it is emitted: an optimizer, or an exchange between replicas.
 SIZES = "Sizes"  # A small integer tensor that follows from the shapes of the inputs.
 SUM_TO = "SumTo"  # Sums its first input down to the shape in its second: a broadcast's gradient.
+AFTER = "After"  # Gives its first input once its second has been computed.
 SAVED = "Saved"  # An activation where the backward pass takes it up. It may wait there packed.
 # Those that run other graphs.
 CALL, IF, CASE, WHILE, ROW_WISE = "Call", "If", "Case", "While", "RowWise"

@@ -60,8 +60,14 @@ def _within(marker: Any) -> Iterator[None]:
 
 def traced_graph(fn: Callable[..., None], specs: list[tf.TensorSpec]) -> Any:
     """Calls `fn` once, in a graph of its own. Variables that it makes are the enclosing trace's."""
+
+    def run(*arguments: tf.Tensor) -> None:
+        # Branches and loops ask this whether to run and order their effects by themselves.
+        tf.compat.v1.get_default_graph()._add_control_dependencies = True
+        fn(*arguments)
+
     return func_graph.func_graph_from_py_func(
-        "step", fn, tuple(specs), {}, add_control_dependencies=False
+        "step", run, tuple(specs), {}, add_control_dependencies=False
     )
 
 

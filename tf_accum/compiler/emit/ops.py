@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tf_accum.compiler import graph as ir
 from tf_accum.compiler.emit import draws
+from tf_accum.compiler.emit.ordering import wait
 from tf_accum.compiler.emit.tiles import Sizes, Tile
 from tf_accum.compiler.graph import Graph, Node, Value
 from tf_accum.compiler.rules import movement
@@ -322,6 +323,7 @@ def _ensured(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) ->
 
 
 _OWN_KINDS: dict[str, Callable[[Node, list[tf.Tensor]], Any]] = {
+    ir.AFTER: lambda _, inputs: wait(inputs[:1], inputs[1:])[0],
     ir.SUM_TO: _sum_to,
     "Shape": _shape,
     "AddN": lambda _, inputs: [tf.raw_ops.AddN(inputs=inputs)],

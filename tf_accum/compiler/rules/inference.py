@@ -206,9 +206,11 @@ class _Inference:
         self._loops += 1
         changing: dict[tuple[int, int], Symbol] = {}
         filled: set[int] = set()
-        is_stable = False
+        is_stable, first = False, list(given)
+        tensors = [i for i in carried if body.inputs[i].dtype != tf.variant]
         while not is_stable:
             results, is_stable = self._enter(body, given), True
+            before = [given[i][0] for i in tensors]
             for i in carried:
                 (shape, held), (new, new_held) = given[i], results[i]
                 if body.inputs[i].dtype == tf.variant and new is None:
@@ -229,6 +231,9 @@ class _Inference:
                 common = _common(held, new_held)
                 is_stable &= wider == shape and _listed(common) == _listed(held)
                 given[i] = wider, common
+            if before != [given[i][0] for i in tensors]:  # What the lists hold is now outdated.
+                given = [given[i] if i in tensors else each for i, each in enumerate(first)]
+                filled.clear()
         self._enter(condition, given)
         self._loops -= 1
         return given

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tf_accum.compiler.graph import Node
+from tf_accum.compiler.graph import AFTER, Node
 from tf_accum.compiler.rules import arithmetic, lists, movement, networks  # noqa: F401 (the rules)
 from tf_accum.compiler.rules.contents import MEASURING_OPS, Unknown
 from tf_accum.compiler.rules.factor import RULES, Combine, Factor, rank_of, rule
@@ -21,3 +21,8 @@ def _measuring(node: Node) -> list[Factor]:
     if node.inputs[0].dtype == tf.variant:
         return []
     return [Factor({0: axis}, {0: Combine.SAME}) for axis in range(rank_of(node.inputs[0]))]
+
+
+@rule(AFTER)
+def _after(node: Node) -> list[Factor]:
+    return [Factor({1: axis}, {0: Combine.SAME}) for axis in range(rank_of(node.inputs[1]))]

@@ -103,8 +103,10 @@ def _held(schedule: Schedule, loops: list[Loop], parts: int) -> Iterator[tuple[C
             continue
         for place, value in enumerate(node.inputs):
             if isinstance(layout := layouts.get(value), int):
-                along = (x for x in factors_of(node) if x.ins.get(place) == layout)
-                if not any(factor.is_separable for factor in along):
+                along = [x for x in factors_of(node) if x.ins.get(place) == layout]
+                if idle := [each for each in along if each.is_separable]:
+                    layouts |= {node.outputs[i]: own for i, own in idle[0].outs.items()}
+                else:
                     cause = cause_of_joining(node, place, layout, tiling)
                     deed = cause.deed + f" in {node.op.type}" * cause.is_certain
                     yield cause._replace(deed=deed), max(map(size_of, [value, *node.outputs]))

@@ -103,10 +103,12 @@ class Importer:
             if op.outputs and all(each.name in values for each in op.outputs):
                 continue
             given = [values[each.name] for each in op.inputs]
-            earlier = [x for each in op.control_inputs for x in effects.get(each.name, ())]
+            # A constant waits for nothing, but hands its control inputs on to its users.
+            before = [*op.control_inputs, *(x.op for x in op.inputs if x.op.type == "Const")]
+            earlier = [x for each in before for x in effects.get(each.name, ())]
             owner = owner_of[op.name] or _inherited(op, scopes) or outer.owner
             start, place = len(nodes), _Place((*outer.key, op.name), owner, outer.after)
-            outputs = self._op(op, given, nodes, place, earlier)
+            outputs = self._op(op, given, nodes, place, [] if op.type == "Const" else earlier)
             made = [node for node in nodes[start:] if node.effect]
             passed_on = op.inputs if op.type in _COPYING else ()
             made += [x for each in passed_on for x in effects.get(each.op.name, ())]
@@ -172,6 +174,8 @@ class Importer:
             return [add("Shape", [value], [shape])[0] for value, shape in pairs]
         if kind == "Reshape" and (summed := _summed_for_broadcast(*given)):
             return add(ir.SUM_TO, [summed, given[1]], op.outputs)
+        if kind == "SelectV2" and op.outputs[0].shape == [] and (awaited := _awaited_by_recomputation(given[0])):
+            return add(ir.AFTER, [given[1], awaited], op.outputs)
         if kind == ir.CALL and (counts := declared.counts_of(op)):
             effect = Effect.READS if any(x.dtype == tf.resource for x in given) else Effect.NONE
             payload = declared.Declared(*counts, self._body_for_sizes(op))
@@ -236,3 +240,16 @@ def _summed_for_broadcast(tensor: Value, shape: Value) -> Value | None:
     own = axes.node.inputs[axes.index]
     own = own.node.inputs[0] if own.node and own.node.kind == "StridedSlice" else own
     return tensor.node.inputs[0] if shape in (own, axes.node.inputs[axes.index]) else None
+
+
+def _awaited_by_recomputation(condition: Value) -> Value | None:
+    """`tf.recompute_grad` waits for a gradient by comparing its first element with itself."""
+    node = condition.node
+    if not (node and node.kind == "Equal" and node.inputs[0] is node.inputs[1]):
+        return None
+    value = node.inputs[0]
+    for kind in ("Cast", "Max", "StridedSlice", "Reshape") if value.dtype == tf.bool else ("",):
+        if not (value.node and value.node.kind == kind):
+            return None
+        value = value.node.inputs[0]
+    return value

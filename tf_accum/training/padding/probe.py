@@ -209,7 +209,7 @@ class Probe:
             @tapes.hide_from_autograph
             @functools.wraps(call, updated=())
             def run(*args: Any, **kwargs: Any) -> Any:
-                if graphs.current_graph() is not graph:
+                if tf.compat.v1.get_default_graph() is not graph:
                     return call(*args, **kwargs)
                 self.spans.append(span := Span(name, graph.num_operations()))
                 result = call(*args, **kwargs)
