@@ -35,7 +35,7 @@ def test_the_size_comes_from_what_is_free_and_is_said_once(gpu, caplog):
     ]
     assert tf_accum.explain(pair[0]).splitlines()[:3] == [
         "Training batches of 64 run as 6 micro-batches of 12, in one pass (OnePass).",
-        "  Why one: every layer, loss and metric works row by row.",
+        "  Why one: no micro-batch has to wait for the work on another.",
         "  Why 12: 16 would need 21.3 MiB, and the GPU has 18.0 MiB to spare.",
     ]
     predicted = (model.predict(X, batch_size=70, verbose=0) for model in pair)

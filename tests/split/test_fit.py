@@ -15,6 +15,7 @@ from tests.split.comparing import (
     mlp,
     most_rows,
     pair,
+    peak_bytes,
     plan_of,
     slow,
     tagger,
