@@ -18,9 +18,9 @@ def name_of(fn: Any) -> str:
     return getattr(fn, "__qualname__", None) or repr(fn)
 
 
-def refusal(culprit: str, deed: str) -> RuntimeError:
+def refusal(culprit: str, reason: str) -> RuntimeError:
     return RuntimeError(
-        f"{culprit} {deed}, but XLA cannot call Python or the host. Have it compute with "
+        f"{culprit} {reason}, but XLA cannot call Python or the host. Have it compute with "
         "TensorFlow ops and keep its results in variables, or turn jit_compile off."
     )
 

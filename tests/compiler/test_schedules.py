@@ -2,6 +2,7 @@
 
 import itertools
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -189,3 +190,11 @@ def test_cudnns_rnn_and_its_gradient_share_a_loop(kind, time_major):
     (loop,) = schedule.loops
     assert {"CudnnRNNV3", "CudnnRNNBackpropV3"} <= {node.kind for node in loop.nodes}
     assert {schedule.tiling.layout_of(value) for value in loop.exits} == {Combine.SUM}
+
+
+def test_take_along_axis_is_cut_for_any_rows():
+    def loss(x, places):
+        return tf.reduce_sum(keras.ops.take_along_axis(x @ W, places[..., None], 1) ** 2)
+
+    split = checked(with_gradients(loss, [W]), floats(10, 5, 3), ids(5, 10, 2), unknown=2)
+    assert (split.passes, split.joined) == (1, [])

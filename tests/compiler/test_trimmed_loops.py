@@ -56,6 +56,12 @@ LOSSES = {
     "sliced positions": lambda ids, y: tf.reduce_sum(
         y * pooled(ids, positions=lambda width: POSITIONS[:width])
     ),
+    "a gather within each row": lambda ids, y: tf.reduce_sum(
+        y[:, None] * tf.gather(hidden(ids), tf.stack([ids[:, 0] * 0] * 2, 1), batch_dims=1)
+    ),
+    "a range of floats": lambda ids, y: tf.reduce_sum(
+        y * pooled(ids, positions=lambda width: tf.range(tf.cast(width, tf.float32))[:, None] / 9)
+    ),
     "flattened tokens": lambda ids, y: tf.reduce_mean(tf.reshape(hidden(ids), [-1, 3]) @ W),
     "a size that each tile works out": lambda ids, y: tf.reduce_sum(
         tf.pad(hidden(ids), [[0, 0], [1, 0], [0, 0]])

@@ -102,7 +102,7 @@ def running_out(rig):
             return x
         is_due = (tf.shape(x)[0] > 4) & (built[0].optimizer.iterations > 0) & (rig.index == 1)
         size = tf.where(is_due, tf.constant(2**44), 1)
-        return x + tf.random.stateless_uniform([size], [0, 0])[0]
+        return x + tf.fill([size], 0.0)[0]
 
     def make():
         trap = tf_accum.row_wise(keras.layers.Lambda(hungry, lambda shape: shape))

@@ -178,10 +178,7 @@ def running_out(folder, kind):
             return x
         is_due = (tf.shape(x)[0] > 4) & (trainer.optimizer.iterations > 0)
         is_due &= kind == "servers" or strategy.cluster_resolver.task_id == 1
-        return x + tf.cast(
-            tf.random.stateless_uniform([tf.where(is_due, tf.constant(2**44), 1)], [0, 0])[0],
-            x.dtype,
-        )
+        return x + tf.fill([tf.where(is_due, tf.constant(2**44), 1)], tf.zeros([], x.dtype))[0]
 
     def make():
         trap = tf_accum.row_wise(keras.layers.Lambda(hungry, lambda shape: shape))
@@ -199,7 +196,7 @@ def gauged_tagger():
         with tf.control_dependencies([tf.debugging.assert_less_equal(tf.shape(x)[0], 3)]):
             return tf.identity(x)
 
-    gauge = keras.layers.Lambda(at_most_three_rows, lambda shape: shape)
+    gauge = keras.layers.Lambda(tf_accum.row_wise(at_most_three_rows), lambda shape: shape)
     return keras.Sequential([keras.Input([8], dtype="int32"), gauge, *tagger().layers])
 
 

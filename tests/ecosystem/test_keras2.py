@@ -137,12 +137,16 @@ def with_layer(make):
         (with_layer(Router), "mse"),
         (with_layer(Branching), "mse"),
         (with_layer(layers.BatchNormalization), "mse"),
-        (lambda: mlp(activity_regularizer="l2"), "mse"),
     ],
-    ids=["loss", "add_loss", "branch", "norm", "activity"],
+    ids=["loss", "add_loss", "branch", "norm"],
 )
 def test_rows_that_interact_take_two_passes(make, loss, mode):
     model = assert_fits_alike(make, lambda: {"loss": loss, **mode}, X, Y, plan="TwoPasses")
+    assert most_rows(model) == 4
+
+
+def test_an_activity_regulariser_takes_one_pass():
+    model = assert_fits_alike(lambda: mlp(activity_regularizer="l2"), mse(), X, Y, plan="OnePass")
     assert most_rows(model) == 4
 
 

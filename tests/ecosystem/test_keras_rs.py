@@ -97,7 +97,7 @@ def test_a_trainer_builds_the_tower_that_only_the_loss_calls(loss):
         ("own", None, "compute_loss compares rows"),
         ("compiled", None, "compute_loss compares rows"),
         ("compiled", 3, "compute_loss compares rows"),
-        ("static", None, "compute_loss cannot be traced for an unknown number of rows"),
+        ("static", None, "compute_loss compares rows"),
     ],
 )
 def test_a_window_warns_of_negatives_from_the_batch(loss, size, cause):

@@ -72,7 +72,9 @@ def penalty_in_the_gradient(s, h):
 
 def by_the_static_rows(s, h):
     flat = tf.reshape(h, [ROWS * TOKENS, 8])
-    return tf.reshape(flat - tf.reduce_mean(flat, 0) if h.shape[0] == ROWS else 0 * flat, tf.shape(h))
+    return tf.reshape(
+        flat - tf.reduce_mean(flat, 0) if h.shape[0] == ROWS else 0 * flat, tf.shape(h)
+    )
 
 
 def recomputed(s, h):

@@ -8,15 +8,15 @@ class Cause(NamedTuple):
 
     Attributes:
         culprit: Such as "the loss 'info_nce'".
-        deed: Such as "compares rows".
+        reason: Such as "compares rows".
         is_certain: Whether micro-batches are known to give something else.
         layer: The culprit, if it is one.
     """
 
     culprit: str
-    deed: str
+    reason: str
     is_certain: bool = False
     layer: Any = None
 
     def __str__(self) -> str:
-        return f"{self.culprit} {self.deed}"
+        return f"{self.culprit} {self.reason}"

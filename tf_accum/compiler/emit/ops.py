@@ -289,9 +289,16 @@ def _draw(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> li
 
 def _segment_sum(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> Any:
     values, ids, segments = inputs
-    if factor.sizes:
-        count, start = (tf.cast(each, segments.dtype) for each in (tile.count, tile.start))
-        ids -= tf.cast(segments // count * start, ids.dtype)
+    if (
+        factor.sizes
+    ):  # Each row has a range of segments, which moves to the row's place in the tile.
+        count = tf.cast(tile.count, ids.dtype)
+        stride = tf.maximum(tf.cast(segments, ids.dtype) // count, 1)
+        rows = tf.range(count)[:, None]
+        ids = tf.reshape(
+            tf.reshape(ids, [count, tf.size(ids, ids.dtype) // count]) % stride + rows * stride,
+            [-1],
+        )
     return copies.clone(node.op, [values, ids, segments]).outputs
 
 

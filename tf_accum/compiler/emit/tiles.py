@@ -40,6 +40,8 @@ class Sizes:
         if (symbol := dims.symbol_of(dim)) is None:
             factors = [self.of(each.dim) for each, power in dim.powers for _ in range(power)]
             return functools.reduce(tf.multiply, factors) * int(dim.coefficient)
+        if symbol.is_maximum:
+            return tf.maximum(*map(self.of, symbol.parts))
         if symbol.is_broadcast:
             parts = map(self.of, symbol.parts)
             return functools.reduce(lambda a, b: tf.where(tf.equal(a, 1), b, a), parts)

@@ -126,7 +126,7 @@ def _on_numbers(fn: Callable[[int, int], int], neutral: int | None = None) -> Ca
     def apply(a: Any, b: Any) -> Any:
         if isinstance(a, int) and isinstance(b, int):
             return fn(a, b)
-        return a if b == neutral or (a == b and fn in (min, max)) else None
+        return a if b == neutral or (a == b and fn is min) else None
 
     return _each(apply)
 
@@ -215,7 +215,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "Neg": lambda node, x: _on_numbers(operator.sub)(node, 0, x),
     "Mul": _each(dims.times),
     "FloorDiv": _each(_floor_quotient),
-    "Maximum": _on_numbers(max),
+    "Maximum": _each(dims.maximum),
     "Minimum": _on_numbers(min),
     "AddV2": _on_numbers(operator.add, 0),
     "Sub": _on_numbers(operator.sub, 0),

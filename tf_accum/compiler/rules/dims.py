@@ -24,6 +24,7 @@ class Symbol:
         value, axis: Where it can be read, if that is outside every loop and branch.
         parts: If it equals one of some other sizes: those.
         is_broadcast: Whether it is the one of its `parts` that is not 1.
+        is_maximum: Whether it is the largest of them, as in `take_along_axis`'s own broadcast.
         varies: Whether it may differ between the turns of a loop.
         leader: Another symbol that it has met in some op, and so is expected to equal.
         numbers: The known sizes that it and its followers have met.
@@ -35,6 +36,7 @@ class Symbol:
     axis: int = 0
     parts: list["Dim"] = dataclasses.field(default_factory=list)
     is_broadcast: bool = False
+    is_maximum: bool = False
     varies: bool = False
     leader: "Symbol | None" = None
     numbers: set[int] = dataclasses.field(default_factory=set)
@@ -44,6 +46,11 @@ class Symbol:
     def family(self) -> "Symbol":
         """The same for all symbols that are expected to be equal."""
         return self.leader.family if self.leader else self
+
+    @property
+    def operands(self) -> list["Dim"]:
+        """Its parts, if it can be worked out from them."""
+        return self.parts if self.is_broadcast or self.is_maximum else []
 
     @functools.cached_property
     def dim(self) -> "Product":
@@ -103,8 +110,8 @@ def follows_from_inputs(dim: Dim | None) -> bool:
     """Whether it can be worked out from the shapes of the graph's inputs."""
 
     def is_known(symbol: Symbol) -> bool:
-        if symbol.is_broadcast:
-            return all(map(follows_from_inputs, symbol.parts))
+        if symbol.operands:
+            return all(map(follows_from_inputs, symbol.operands))
         return symbol.value is not None and symbol.value.node is None
 
     return is_whole(dim) and all(map(is_known, symbols_in(dim)))
@@ -132,6 +139,17 @@ def meet(first: Dim, second: Dim) -> None:
             axes[0].family.numbers.add(number)
 
 
+def maximum(first: Dim, second: Dim) -> Dim | None:
+    """None for a number and a symbol."""
+    if isinstance(first, int) and isinstance(second, int):
+        return max(first, second)
+    if first == second or isinstance(first, int) or isinstance(second, int):
+        return first if first == second else None
+    meet(first, second)
+    varies = any(each.varies for each in symbols_in(first) + symbols_in(second))
+    return Symbol(parts=[first, second], is_maximum=True, varies=varies).dim
+
+
 def meet_width(first: Dim, second: Dim) -> Symbol | None:
     """For two sizes that are broadcast: the first, if it is a width. No width of 1 is trimmed."""
     own, other = symbol_of(first), symbol_of(second)
@@ -149,9 +167,7 @@ def width_of(dim: Dim | None) -> Symbol | None:
 
 def has_width(dim: Dim | None) -> bool:
     """Whether a width is known to be among its factors."""
-    return any(
-        x.width or (x.is_broadcast and any(map(has_width, x.parts))) for x in symbols_in(dim)
-    )
+    return any(x.width or any(map(has_width, x.operands)) for x in symbols_in(dim))
 
 
 def are_expected_equal(first: Dim | None, second: Dim | None) -> bool:
@@ -168,7 +184,7 @@ def are_expected_equal(first: Dim | None, second: Dim | None) -> bool:
 
 def _is_one_axis(dim: Dim) -> bool:
     symbol = symbol_of(dim)
-    return symbol is not None and all(_is_one_axis(x) for x in symbol.parts if symbol.is_broadcast)
+    return symbol is not None and all(map(_is_one_axis, symbol.operands))
 
 
 def multiple_of(dim: Dim | None, unit: Dim, seen: tuple[Symbol, ...] = ()) -> set[Dim] | None:

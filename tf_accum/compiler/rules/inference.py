@@ -130,8 +130,8 @@ class _Inference:
         if kind == "Tile" and known[0] is not None and inputs[1].contents is not None:
             pairs = zip(known[0], inputs[1].contents, strict=True)
             return [None if count is None else dims.times(size, count) for size, count in pairs]
-        if kind == "Range" and all(each.contents is not None for each in inputs):
-            start, limit, step = (each.contents.item() for each in inputs)
+        if kind == "Range":
+            start, limit, step = map(_count_in, inputs)
             return [limit if (start, step) == (0, 1) else None]
         if kind == "UnsortedSegmentSum" and None not in known and inputs[2].contents is not None:
             return [inputs[2].contents.item(), *known[0][len(known[1]) :]]
@@ -248,6 +248,22 @@ class _Inference:
             shape: Any = (inner and inner[i][0]) or [None] * (value.shape.rank or 0)
             known = [each if dims.follows_from_inputs(each) else None for each in shape]
             self.settle(value, [size, *known[1:]] if i < results and known else None)
+
+
+def _count_in(scalar: Value) -> Any:
+    """Its contents, also after a cast to a float that holds them exactly. None if unknown."""
+    node = scalar.node
+    if scalar.contents is not None:
+        return scalar.contents.item()
+    if node is None or scalar.dtype not in (tf.float32, tf.float64):
+        return None
+    if node.kind == "Const":
+        return (
+            int(number)
+            if (number := float(tf.get_static_value(scalar.tensor))).is_integer()
+            else None
+        )
+    return _count_in(node.inputs[0]) if node.kind == "Cast" else None
 
 
 def _is_filler(node: Node | None) -> bool:

@@ -108,8 +108,8 @@ def _held(schedule: Schedule, loops: list[Loop], parts: int) -> Iterator[tuple[C
                     layouts |= {node.outputs[i]: own for i, own in idle[0].outs.items()}
                 else:
                     cause = cause_of_joining(node, place, layout, tiling)
-                    deed = cause.deed + f" in {node.op.type}" * cause.is_certain
-                    yield cause._replace(deed=deed), max(map(size_of, [value, *node.outputs]))
+                    reason = cause.reason + f" in {node.op.type}" * cause.is_certain
+                    yield cause._replace(reason=reason), max(map(size_of, [value, *node.outputs]))
 
 
 def _bytes_for_a_row(loops: list[Loop]) -> float | None:

@@ -35,14 +35,16 @@ def mixing_in(graph: Graph, parts: int) -> Iterator[tuple[Node, Cause]]:
 
 
 def _moves_state(node: Node) -> bool:
-    """A seed is an integer, and does not count."""
+    """A seed is an integer, and does not count. Nor does the first value of a new variable."""
+    if any(each.node and each.node.kind == "VarIsInitializedOp" for each in node.inputs):
+        return False
     writes = node.effect in (Effect.SCATTERS, Effect.ASSIGNS) and node.kind != MARKER
     return writes and any(each.dtype.is_floating for each in node.inputs)
 
 
 def cause_of_reducing(node: Node, layout: object) -> Cause:
-    deed = "sums over rows" if layout == Combine.SUM else "reduces the rows to one"
-    return Cause(node.owner, deed, True)
+    reason = "sums over rows" if layout == Combine.SUM else "reduces the rows to one"
+    return Cause(node.owner, reason, True)
 
 
 def cause_of_joining(node: Node, place: int, layout: object, tiling: Tiling) -> Cause:

@@ -70,7 +70,9 @@ class _Boundary:
                 node, layout = value.node, cut and cut.factor.ins.get(place)
                 if node in nodes or (node and node.kind == SIZES):
                     continue
-                if self._is_a_size(value) or not self._can_truncate(value, layout):
+                if self._is_a_size(value, of_whole=cut is None) or not self._can_truncate(
+                    value, layout
+                ):
                     is_ours = tiling.flows(user, place) or value not in self._from_batch
                     if not (node and is_ours and node.effect <= Effect.READS):
                         return user
@@ -79,9 +81,10 @@ class _Boundary:
         loop.nodes = sorted(nodes, key=lambda each: each.place)
         return None
 
-    def _is_a_size(self, value: Value) -> bool:
-        is_small = value.contents is not None and value not in self._from_batch
-        return is_small and value in self._from_widths
+    def _is_a_size(self, value: Value, *, of_whole: bool) -> bool:
+        """A float counts only as an input of an op that has been moved in, such as a range."""
+        is_small = value.contents is not None or (of_whole and value.dims == ())
+        return is_small and value in self._from_widths and value not in self._from_batch
 
     def _can_truncate(self, value: Value, layout: Layout | None) -> bool:
         if value not in self._from_widths:

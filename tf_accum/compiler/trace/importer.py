@@ -174,10 +174,14 @@ class Importer:
             return [add("Shape", [value], [shape])[0] for value, shape in pairs]
         if kind == "Reshape" and (summed := _summed_for_broadcast(*given)):
             return add(ir.SUM_TO, [summed, given[1]], op.outputs)
-        if kind == "SelectV2" and op.outputs[0].shape == [] and (awaited := _awaited_by_recomputation(given[0])):
+        if (
+            kind == "SelectV2"
+            and op.outputs[0].shape == []
+            and (awaited := _awaited_by_recomputation(given[0]))
+        ):
             return add(ir.AFTER, [given[1], awaited], op.outputs)
         if kind == ir.CALL and (counts := declared.counts_of(op)):
-            effect = Effect.READS if any(x.dtype == tf.resource for x in given) else Effect.NONE
+            effect = min(effect_of(op), Effect.CHECKS)  # It may run again, but it must run.
             payload = declared.Declared(*counts, self._body_for_sizes(op))
             return add(ir.ROW_WISE, given, op.outputs, effect=effect, payload=payload)
         if kind not in _KINDS.values():

@@ -115,11 +115,11 @@ class _Attempt:
         try:
             recording.record(call, self._parts)
         except Exception as error:  # If it is the layer's own, the plain call raises it again.
-            deed: str | None = f"cannot be traced ({type(error).__name__})"
+            reason: str | None = f"cannot be traced ({type(error).__name__})"
         else:
-            deed = self._scheduled()
-        self.obstacle = None if deed is None else Cause(name_of(layer), deed)
-        if deed is not None:
+            reason = self._scheduled()
+        self.obstacle = None if reason is None else Cause(name_of(layer), reason)
+        if reason is not None:
             self._left.restore(recording.traced)
             attributes.set_python_generators(generators)
 
@@ -127,8 +127,8 @@ class _Attempt:
         recording = self._recording
         if kind := attributes.foreign_type(self._result):
             return f"gives out a {kind.__name__}"
-        if deed := tiled.obstacle_to(recording, self._left):
-            return deed
+        if reason := tiled.obstacle_to(recording, self._left):
+            return reason
         if not differentiable.is_repeatable(recording.graph):
             return "has side effects in a branch or a loop"
         if copies.has_tangents(recording.arguments):

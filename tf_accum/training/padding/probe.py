@@ -96,13 +96,13 @@ class Probe:
         try:
             record_aside(model, self._recording, self._step, data, places)
         except Exception as error:
-            deed = f"cannot be traced for an unknown number of rows ({type(error).__name__})"
+            reason = f"cannot be traced for an unknown number of rows ({type(error).__name__})"
             if cut:
-                deed = f"{FIXED_LENGTH}: it may use x.shape[1] in place of keras.ops.shape(x)[1]"
-            raise Fails(Cause(self._recording.owners.failed or STEP, deed)) from error
+                reason = f"{FIXED_LENGTH}: it may use x.shape[1] in place of keras.ops.shape(x)[1]"
+            raise Fails(Cause(self._recording.owners.failed or STEP, reason)) from error
 
     def run(self, flat: Sequence[Any], failure: str) -> Reading:
-        """`failure` is the deed of a layer that raises an error."""
+        """`failure` is the reason of a layer that raises an error."""
         return self._reading(flat, failure)
 
     def calls(self, flat: Sequence[Any], failure: str) -> list[list[Any]]:

@@ -74,7 +74,7 @@ class Trial:
             except Fails as failure:
                 causes.append(failure.cause)
         # A wrong guess fails on shapes, so a result that differs says more.
-        telling = [cause for cause in causes if not cause.deed.startswith(FIXED_LENGTH)]
+        telling = [cause for cause in causes if not cause.reason.startswith(FIXED_LENGTH)]
         raise Fails([*telling, *causes, NO_MASK][0])
 
     def _runs(self, row: list[Any]) -> bool:

@@ -87,10 +87,10 @@ class CompiledStep:
             if not (is_eager or trimmed) and replicas.count() == 1:
                 raise
             # It may need a tensor's value, or the result of a `merge_call`.
-            deed: str | None = f"cannot be traced as a whole ({type(error).__name__})"
+            reason: str | None = f"cannot be traced as a whole ({type(error).__name__})"
         else:
-            deed = tiled.obstacle_to(recording, self._left) if is_eager else None
-        self.obstacle = Cause(STEP, deed) if deed else self._scheduled()
+            reason = tiled.obstacle_to(recording, self._left) if is_eager else None
+        self.obstacle = Cause(STEP, reason) if reason else self._scheduled()
         if self.obstacle:
             self.undo()
 

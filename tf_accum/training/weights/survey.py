@@ -98,7 +98,7 @@ class _Surveyor:
         row_wise, causes = _needed_by(graph, len(recording.result[0])), []
         for node, cause in mixing_in(graph, recording.parts):
             # Any loss ends in a sum over rows. A term of the model's own has its own warning.
-            matters = (node in row_wise and node.op not in means) or cause.deed == COMPARES_ROWS
+            matters = (node in row_wise and node.op not in means) or cause.reason == COMPARES_ROWS
             if matters and cause.is_certain and (self._is_own or cause.culprit != STEP):
                 culprit = "compute_loss" if cause.culprit == STEP else cause.culprit
                 causes.append(cause._replace(culprit=culprit, layer=layers.get(culprit)))
