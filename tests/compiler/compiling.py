@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tf_accum.compiler.emit.program import Settings, emit
+from tf_accum.compiler.emit.program import EmitOptions, emit
 from tf_accum.compiler.schedule.scheduler import make_schedule
 from tf_accum.compiler.trace.markers import with_tensors
 from tf_accum.compiler.trace.recording import Recording
@@ -40,7 +40,7 @@ class Split:
             recording = Recording(xla).record(lambda given: fn(*given), parts)
             self.schedule = make_schedule(recording.graph, recording.parts, size, for_xla=xla)
             rows = parts[0].shape[0] or tf.shape(parts[0])[0]
-            settings = Settings(size, rows, lambda _: Listed(), xla)
+            settings = EmitOptions(size, rows, lambda _: Listed(), xla)
             outputs = iter(emit(self.schedule, recording.arguments, settings))
             return with_tensors(recording.result, lambda _: next(outputs))
 

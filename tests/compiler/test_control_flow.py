@@ -91,7 +91,9 @@ def test_those_cases_cut_every_op_on_lists():
 
 
 def centred_in_a_loop(x):
-    body = lambda i, h: (i + 1, layer(h - tf.reduce_mean(h, 0)))
+    def body(i, h):
+        return i + 1, layer(h - tf.reduce_mean(h, 0))
+
     return tf.while_loop(lambda i, _: i < 2, body, (0, x))[1]
 
 
@@ -123,7 +125,9 @@ def test_state_that_a_loop_moves_moves_once():
     turns = tf.Variable(0)
 
     def counting(x):
-        body = lambda i, h: (i + 1, layer(h) * tf.cast(turns.assign_add(1), h.dtype))
+        def body(i, h):
+            return i + 1, layer(h) * tf.cast(turns.assign_add(1), h.dtype)
+
         return tf.while_loop(lambda i, _: i < 2, body, (0, x), parallel_iterations=1)[1]
 
     checked(step_of(counting), floats(10, 5, 3), state=[turns])

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests.compiler.compiling import assert_close, floats, weight, with_gradients
-from tf_accum.compiler.emit.program import Settings, emit
+from tf_accum.compiler.emit.program import EmitOptions, emit
 from tf_accum.compiler.emit.trimming import Bands
 from tf_accum.compiler.schedule.scheduler import make_schedule
 from tf_accum.compiler.schedule.trimming import trim
@@ -26,7 +26,7 @@ def trimmed(step, *parts, rows=7):
         recording = Recording().record(lambda own: step(*own), given, [0])
         schedule = make_schedule(recording.graph, recording.parts, 1)
         causes.append(trim(schedule, recording.parts))
-        settings = Settings(3, tf.shape(given[0])[0], None, bands=lambda: BANDS)
+        settings = EmitOptions(3, tf.shape(given[0])[0], None, bands=lambda: BANDS)
         outputs = iter(emit(schedule, recording.arguments, settings))
         return with_tensors(recording.result, lambda _: next(outputs))
 

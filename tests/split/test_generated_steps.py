@@ -1,4 +1,4 @@
-"""Steps with wide outputs, code of their own, state and draws equal plain Keras's, in less memory."""
+"""Steps with wide outputs, code of their own, state and draws: exact, and in less memory."""
 
 import random
 import warnings
@@ -16,7 +16,19 @@ ROWS, TOKENS, CLASSES, SIZE = 48, 16, 1500, 3
 _data = np.random.default_rng(0)
 X = _data.normal(size=[ROWS, TOKENS, 4]).astype("float32")
 Y = _data.integers(CLASSES, size=[ROWS, TOKENS], dtype="int32")
-DTYPES = "int32 float16 bool float32 int64 uint8 float64 bfloat16 int8 complex64 int16".split()
+DTYPES = [
+    "int32",
+    "float16",
+    "bool",
+    "float32",
+    "int64",
+    "uint8",
+    "float64",
+    "bfloat16",
+    "int8",
+    "complex64",
+    "int16",
+]
 
 
 class Remembering(layers.Layer):

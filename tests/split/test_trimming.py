@@ -43,8 +43,7 @@ def assert_trims_alike(models, x, y, weights=None, *, share=0.6, batch_size=ROWS
         fit = functools.partial(model.fit, **data, **options, callbacks=[diary])
         seen.append(positions_in(model, fit))
     assert_same_weights(*models, 1e-5)
-    if logs:
-        assert_same_logs(*(diary.entries for diary in diaries))
+    assert_same_logs(*(diary.entries[0 if logs else -1 :] for diary in diaries))
     assert seen[0] <= share * seen[1]
     assert "Training is trimmed" in tf_accum.explain(models[0])
 
@@ -221,7 +220,7 @@ def test_rounding_is_not_taken_for_a_difference(policy):
 @pytest.mark.slow
 def test_replicas_trim_their_own_rows():
     models = twins(padded.tagger, strategy=mirrored())
-    # Keras logs the mean of the replicas' losses, which is not one device's.
+    # Within an epoch, Keras logs the mean of the replicas' results.
     assert_trims_alike(models, text(), labels(ROWS, WIDTH), share=0.8, batch_size=21, logs=False)
 
 

@@ -17,7 +17,6 @@ _READING = frozenset(
         "VariableShape",
     ]
 )
-ASSIGNING = frozenset({"AssignAddVariableOp", "AssignSubVariableOp", "AssignVariableOp"})
 
 # The name scope of writes that need no undoing when a step is run again.
 UNKEPT = "tf_accum_unkept"

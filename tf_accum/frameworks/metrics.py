@@ -11,7 +11,6 @@ from tf_accum.frameworks.kinds import for_either
 from tf_accum.overrides import overriding
 
 compiled_metrics = for_either(metrics.compiled_metrics)
-weighs_by_known_rows = for_either(metrics.weighs_by_known_rows)
 wraps_function = for_either(metrics.wraps_function)
 
 
@@ -21,8 +20,8 @@ def metrics_of(model: Any) -> list[Any]:
 
 
 def is_of_losses_or_metrics(model: Any, metric: Any) -> bool:
-    """Whether it only repeats what the losses or other metrics say."""
-    return metric is compiled_metrics(model) or weighs_by_known_rows(model, metric)
+    """For Keras 3: whether it only repeats what the losses or other metrics say."""
+    return metric is compiled_metrics(model) or metrics.tracks_a_loss(model, metric)
 
 
 def update_compiled(model: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> None:

@@ -25,7 +25,6 @@ compiled_loss = for_either(models.compiled_loss)
 way_to_compiled_loss = for_either(models.way_to_compiled_loss)
 swap_losses = for_either(models.swap_losses)
 replicas_within = for_either(models.replicas_within)
-needs_batch_divisors = for_either(models.needs_batch_divisors)
 
 # Both keep masks and logits on tensors under the same names, and broadcast weights alike.
 mask_of, logits_of = models.mask_of, models.logits_of

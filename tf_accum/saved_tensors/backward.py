@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_accum.gradients import values_of
 from tf_accum.internals import tapes
 from tf_accum.saved_tensors.analysis import ancestors, fragile_inputs
-from tf_accum.saved_tensors.recording import SHAPE_OPS, Recording
+from tf_accum.saved_tensors.recording import SHAPE_OPS, BlockRecording
 
 
 class Backward:
@@ -21,7 +21,7 @@ class Backward:
 
     @classmethod
     def trace(
-        cls, recording: Recording, outputs: Sequence[tf.Tensor]
+        cls, recording: BlockRecording, outputs: Sequence[tf.Tensor]
     ) -> tuple["Backward", list[tf.Tensor], list[bool]]:
         """Traces the backward pass from `outputs`.
 

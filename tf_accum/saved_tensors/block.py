@@ -13,7 +13,7 @@ from tf_accum.internals import tapes
 from tf_accum.internals.tapes import tensor_id
 from tf_accum.saved_tensors.backward import Backward
 from tf_accum.saved_tensors.packed import Packed, Pair, Saved, deferred
-from tf_accum.saved_tensors.recording import EagerRecording, GraphRecording, Recording
+from tf_accum.saved_tensors.recording import BlockRecording, EagerRecording, GraphRecording
 
 
 def running_pair() -> Pair | None:
@@ -22,9 +22,9 @@ def running_pair() -> Pair | None:
     return outer.pair if outer else None
 
 
-def _running_recording() -> Recording | None:
+def _running_recording() -> BlockRecording | None:
     owners = (getattr(observer, "__self__", None) for observer in tapes.op_observers())
-    return next((owner for owner in owners if isinstance(owner, Recording)), None)
+    return next((owner for owner in owners if isinstance(owner, BlockRecording)), None)
 
 
 def run_block(pair: Pair, name: str, block: Callable[[], Any], arguments: Any) -> Any:
@@ -45,7 +45,7 @@ def run_block(pair: Pair, name: str, block: Callable[[], Any], arguments: Any) -
     if models.in_shape_inference() or (step and not step.is_of_step) or not tapes.any_tape_active():
         return block()
     kind = EagerRecording if tf.executing_eagerly() else GraphRecording
-    recording: Recording = kind(pair, name, _tensors_in(arguments))
+    recording: BlockRecording = kind(pair, name, _tensors_in(arguments))
     with recording.observe():
         result = block()
     if recording.paused:
@@ -77,7 +77,7 @@ class _Gradient:
     """Stands for a whole block on the tapes."""
 
     def __init__(
-        self, pair: Pair, name: str, recording: Recording, outputs: Sequence[tf.Tensor]
+        self, pair: Pair, name: str, recording: BlockRecording, outputs: Sequence[tf.Tensor]
     ) -> None:
         self._name = name
         self._backward, needed, exact = Backward.trace(recording, outputs)

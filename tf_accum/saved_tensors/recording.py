@@ -36,7 +36,7 @@ def _is_view(op_type: str, inputs: Sequence[Any]) -> bool:
     return order is not None and list(order) == list(range(len(order)))
 
 
-class Recording(abc.ABC):
+class BlockRecording(abc.ABC):
     """One forward pass.
 
     Attributes:
@@ -123,7 +123,7 @@ class Recording(abc.ABC):
             self._probabilities[made[0]] = self._probabilities[used[0]]
 
 
-class GraphRecording(Recording):
+class GraphRecording(BlockRecording):
     """A forward pass inside `tf.function`."""
 
     def __init__(self, pair: Pair, name: str, arguments: Sequence[tf.Tensor]) -> None:
@@ -173,7 +173,7 @@ class GraphRecording(Recording):
         self.paused |= not tapes.any_tape_entered()
 
 
-class EagerRecording(Recording):
+class EagerRecording(BlockRecording):
     """An eager forward pass, kept on a tape of its own."""
 
     def __init__(self, pair: Pair, name: str, arguments: Sequence[tf.Tensor]) -> None:

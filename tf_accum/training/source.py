@@ -110,7 +110,7 @@ class GradientSource:
     def run(self, data: Any, share: Share) -> Report:
         return tracing.call(lambda inner: self._run(inner, share), data, jit_compile=self.compiles)
 
-    def run_through(self, data: Any, share: Share, at_once: AtOnce) -> Any:
+    def run_through(self, data: Any, share: Share, at_once: AtOnce | None) -> Any:
         """Has `at_once` update the weights from within the step, and returns the logs."""
         return self._run(data, share, at_once).logs
 

@@ -17,7 +17,7 @@ from tf_accum.frameworks import models
 from tf_accum.frameworks.calls.splitter import Splitter
 from tf_accum.frameworks.calls.tiled import Tiles
 from tf_accum.frameworks.keras3 import tasks
-from tf_accum.frameworks.keras3.models import store_optimizer
+from tf_accum.frameworks.keras3.models import divides_by_weights, store_optimizer
 from tf_accum.frameworks.keras3.optimizers import loss_scaler
 from tf_accum.internals import graphs
 from tf_accum.overrides import override
@@ -358,7 +358,7 @@ class TrainStep:
         reduction = "SUM" if accumulation.must_sum else reduction
         accumulation.configure(dataclasses.replace(self.settings, reduction=reduction))
         caller_of(optimizer).serve(model)
-        if models.needs_batch_divisors(model) and accumulation.balance is None:
+        if divides_by_weights(model) and accumulation.balance is None:
             accumulation.balance = Balance(accumulation.placement, accumulation.declared)
         if accumulation.balance:
             accumulation.balance.exactness = self.exactness

@@ -50,7 +50,7 @@ class Sink(Protocol):
 
 
 @dataclasses.dataclass
-class Settings:
+class EmitOptions:
     """How a schedule runs.
 
     Attributes:
@@ -71,13 +71,15 @@ class Settings:
     bands: Callable[[], Bands] | None = None
 
 
-def emit(schedule: Schedule, arguments: Sequence[tf.Tensor], settings: Settings) -> list[tf.Tensor]:
+def emit(
+    schedule: Schedule, arguments: Sequence[tf.Tensor], settings: EmitOptions
+) -> list[tf.Tensor]:
     """Returns the outputs of the schedule's graph, given its inputs."""
     return _Program(schedule, settings).run(arguments)
 
 
 class _Program:
-    def __init__(self, schedule: Schedule, settings: Settings) -> None:
+    def __init__(self, schedule: Schedule, settings: EmitOptions) -> None:
         self._schedule, self._settings = schedule, settings
         self._scope: Scope = Scope(Sizes(lambda value: self._scope.whole(value)), settings.compiles)
         self._kept: dict[Value, tuple[Any, tf.Tensor]] = {}

@@ -26,15 +26,15 @@ _REDUCING = {
 }
 
 
-def result_for(value: Value, layout: Layout) -> "Result":
+def result_for(value: Value, layout: Layout) -> "Combiner":
     if isinstance(layout, int):
         return Joined(value, layout)
     if graphs.under_xla():
         return Stacked(value, layout)
-    return {Combine.SUM: Summed, Combine.SAME: Result}.get(layout, Extreme)(value, layout)
+    return {Combine.SUM: Summed, Combine.SAME: Combiner}.get(layout, Extreme)(value, layout)
 
 
-class Result:
+class Combiner:
     """This class keeps the last tile's value. A loop carries `state` from turn to turn."""
 
     def __init__(self, value: Value, layout: Any) -> None:
@@ -50,7 +50,7 @@ class Result:
         return state
 
 
-class Summed(Result):
+class Summed(Combiner):
     """16-bit terms are added in float32."""
 
     def begin(self, turns: Any) -> Any:
@@ -64,7 +64,7 @@ class Summed(Result):
         return tf.cast(state, self._value.dtype)
 
 
-class Extreme(Result):
+class Extreme(Combiner):
     def begin(self, turns: Any) -> Any:
         dtype = self._value.dtype
         if dtype == tf.bool:
@@ -76,7 +76,7 @@ class Extreme(Result):
         return _COMBINING[self._layout](state, part)
 
 
-class Stacked(Result):
+class Stacked(Combiner):
     """A loop within XLA cannot change a shape, so this starts from the right one or from a list."""
 
     def begin(self, turns: Any) -> Any:
@@ -95,7 +95,7 @@ class Stacked(Result):
         return _REDUCING[self._layout](state.stack(), 0)
 
 
-class Joined(Result):
+class Joined(Combiner):
     def begin(self, turns: Any) -> Any:
         shape = shape_of(self._value, None, None).as_list()
         del shape[self._layout]

@@ -136,8 +136,9 @@ class Levels:
                 needed_at[value.node] = min(needed_at[value.node], needed_at[node])
         best: dict[Node, int] = {}
         for node in filter(tiling.cuts.__contains__, nodes):
-            own = needed_at[node] if needed_at[node] != _NEVER and is_costly(node) else 0
-            best[node] = max([own, *(best[value.node] for value in tiling.flowing_into(node))])
+            sources = [value.node for value in tiling.flowing_into(node)]
+            own = [needed_at[x] for x in [node, *sources] if is_costly(node)]
+            best[node] = max([0, *(x for x in own if x != _NEVER), *(best[x] for x in sources)])
         return {node: min(best[node], latest[node]) for node in self.roots}
 
     def _add_up_within_loops(self) -> None:

@@ -11,7 +11,7 @@ from tf_accum.compiler.effects import Effect
 from tf_accum.compiler.graph import MARKER, Graph, Node
 from tf_accum.compiler.rules.factor import REDUCED, Combine
 from tf_accum.compiler.rules.table import factors_of
-from tf_accum.compiler.schedule.propagation import Options
+from tf_accum.compiler.schedule.propagation import PossibleCuts
 from tf_accum.compiler.schedule.rows import cut_rows
 from tf_accum.compiler.schedule.tiling import Tiling
 
@@ -20,7 +20,7 @@ COMPARES_ROWS = "compares rows"
 
 def mixing_in(graph: Graph, parts: int) -> Iterator[tuple[Node, Cause]]:
     """For a graph that has been through `infer`, whose first `parts` inputs are the batch."""
-    tiling = cut_rows(graph, parts, 1, Options())
+    tiling = cut_rows(graph, parts, 1, PossibleCuts())
     batch = {each for each in graph.inputs[:parts] if each.dims and each.dims[0] != 1}
     for node in graph.nodes:
         cut = tiling.cuts.get(node)

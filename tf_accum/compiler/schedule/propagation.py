@@ -20,7 +20,7 @@ from tf_accum.compiler.schedule.tiling import Axis, Cut, Spread, Tiling
 
 
 @dataclasses.dataclass
-class Options:
+class PossibleCuts:
     """The cuts that the nodes of a graph and of its bodies allow.
 
     Attributes:
@@ -87,7 +87,11 @@ class Propagation:
     """
 
     def __init__(
-        self, graph: Graph, options: Options, excluded: Container[Node] = (), is_body: bool = False
+        self,
+        graph: Graph,
+        options: PossibleCuts,
+        excluded: Container[Node] = (),
+        is_body: bool = False,
     ) -> None:
         self.tiling = Tiling()
         self.offers: dict[Value, Spread] = {}
@@ -199,7 +203,7 @@ def _declared(node: Node) -> Factor:
 class _Bodies:
     """Finds layouts for a node's inputs and outputs on which all of its bodies agree."""
 
-    def __init__(self, node: Node, axis: Axis, options: Options) -> None:
+    def __init__(self, node: Node, axis: Axis, options: PossibleCuts) -> None:
         self._node, self._axis, self._options = node, axis, options
         self._skipped = len(node.inputs) - len(node.arguments)
         self._bodies = node.bodies[node.kind == WHILE :]

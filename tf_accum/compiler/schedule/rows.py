@@ -6,13 +6,13 @@ from tf_accum.compiler.rules.dims import Dim
 from tf_accum.compiler.rules.factor import REDUCED
 from tf_accum.compiler.schedule import legality
 from tf_accum.compiler.schedule.costs import is_costly
-from tf_accum.compiler.schedule.propagation import Options, Propagation
+from tf_accum.compiler.schedule.propagation import PossibleCuts, Propagation
 from tf_accum.compiler.schedule.tiling import Axis, Spread, Tiling
 
 _VIEWS = frozenset({"ExpandDims", "Reshape", "Squeeze"})
 
 
-def cut_rows(graph: Graph, parts: int, size: int, options: Options) -> Tiling:
+def cut_rows(graph: Graph, parts: int, size: int, options: PossibleCuts) -> Tiling:
     """The first `parts` inputs are the batch. An axis of no more than `size` is left whole."""
     excluded: set[Node] = set()
     while True:
@@ -27,7 +27,7 @@ def cut_rows(graph: Graph, parts: int, size: int, options: Options) -> Tiling:
 
 
 class _Rows:
-    def __init__(self, graph: Graph, size: int, options: Options, excluded: set[Node]) -> None:
+    def __init__(self, graph: Graph, size: int, options: PossibleCuts, excluded: set[Node]) -> None:
         self._graph, self._size, self._options = graph, size, options
         self._axes: list[Axis] = []
         self._propagation = Propagation(graph, options, excluded)

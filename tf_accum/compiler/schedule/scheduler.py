@@ -8,7 +8,7 @@ from tf_accum.compiler.rules.simplify import simplify
 from tf_accum.compiler.schedule import keeping
 from tf_accum.compiler.schedule.costs import size_of
 from tf_accum.compiler.schedule.levels import Levels
-from tf_accum.compiler.schedule.propagation import Options
+from tf_accum.compiler.schedule.propagation import PossibleCuts
 from tf_accum.compiler.schedule.rows import cut_rows, drop_idle_cuts
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
 from tf_accum.compiler.schedule.tiling import Axis
@@ -26,7 +26,7 @@ def make_schedule(graph: Graph, parts: int, size: int, *, for_xla: bool = False)
     """
     infer(graph)
     simplify(graph)
-    tiling = cut_rows(graph, parts, size, Options(for_xla))
+    tiling = cut_rows(graph, parts, size, PossibleCuts(for_xla))
     drop_idle_cuts(graph, tiling)
     levels = Levels(graph, tiling)
     loops: dict[tuple[Axis, int], Loop] = {}

@@ -29,7 +29,7 @@ def with_tensors(nest: Any, replace: Callable[[tf.Tensor], Any]) -> Any:
     """Calls `replace` on each of `tensors_in(nest)`, in that order."""
 
     def in_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, Result):
+        if isinstance(leaf, Promise):
             return leaf.value if leaf.is_known else leaf
         if isinstance(leaf, tf.Variable):
             return leaf
@@ -43,7 +43,7 @@ def with_tensors(nest: Any, replace: Callable[[tf.Tensor], Any]) -> Any:
 
 
 @dataclasses.dataclass(eq=False)
-class Result:
+class Promise:
     """Stands for what a `merge_call` will return. A step can only hand it on, or return it."""
 
     value: Any = None
@@ -135,7 +135,7 @@ class _Deferring(tf.distribute.ReplicaContext):
         if self._is_outside():
             with self._real:
                 return self._real.merge_call(merge_fn, args, kwargs)
-        result = Result()
+        result = Promise()
 
         def call(*given: Any) -> None:
             result.value, result.is_known = _exchange("merge_call", merge_fn, *given), True

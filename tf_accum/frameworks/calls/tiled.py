@@ -13,6 +13,7 @@ from tf_accum.compiler.graph import CALL, Graph, Value, within
 from tf_accum.compiler.schedule.costs import is_costly
 from tf_accum.compiler.schedule.schedule import Schedule
 from tf_accum.compiler.schedule.scheduler import make_schedule
+from tf_accum.compiler.trace.markers import tensors_in
 from tf_accum.compiler.trace.recording import Recording
 from tf_accum.frameworks.calls import attributes
 from tf_accum.internals import copies, graphs
@@ -45,8 +46,8 @@ class Tiles:
     def emit(
         self, data: Any, schedule: Schedule, arguments: Sequence[tf.Tensor], **options: Any
     ) -> list[tf.Tensor]:
-        """`data` is the batch, whose rows the size counts. `options` are further `Settings`."""
-        settings = program.Settings(
+        """`data` is the batch, whose rows the size counts. `options` are further `EmitOptions`."""
+        settings = program.EmitOptions(
             self.size() if callable(self.size) else self.size,
             _rows_of(data),
             self._place_for,
@@ -64,9 +65,11 @@ class Tiles:
 
 
 def _rows_of(data: Any) -> Any:
+    """Those of its longest part. A value such as a graph has parts of its own."""
+    parts = [[x] if tf.is_tensor(x) else tensors_in(x) for x in tf.nest.flatten(data)]
     counts = [
         rows.count(x) if x.shape[:1] == [None] or not x.shape.rank else x.shape[0]
-        for x in tf.nest.flatten(data)
+        for x in tf.nest.flatten(parts)
         if rows.has_rows(x)
     ]
     if all(isinstance(each, int) for each in counts):

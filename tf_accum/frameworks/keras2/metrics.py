@@ -9,9 +9,5 @@ def compiled_metrics(model: tf_keras.Model) -> Any:
     return model.compiled_metrics
 
 
-def weighs_by_known_rows(model: tf_keras.Model, metric: tf_keras.metrics.Metric) -> bool:
-    return False  # It counts them as it runs.
-
-
 def wraps_function(metric: tf_keras.metrics.Metric) -> bool:
     return type(metric).update_state is tf_keras.metrics.MeanMetricWrapper.update_state

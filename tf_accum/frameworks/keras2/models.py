@@ -115,10 +115,6 @@ def replicas_within(loss: Any) -> int:
     return 1  # The compiled loss divides by them afterwards.
 
 
-def needs_batch_divisors(model: Model) -> bool:
-    return True  # A mean is NaN if all of a micro-batch is masked.
-
-
 def run_step(model: Model, step: Callable[[Any], Any], data: Any) -> Any:
     """With AutoGraph as in Keras's own function: for layers, and under XLA for the step too."""
     with graphs.autograph_on():

@@ -9,8 +9,8 @@ def compiled_metrics(model: keras.Model) -> Any:
     return model._compile_metrics
 
 
-def weighs_by_known_rows(model: keras.Model, metric: keras.metrics.Metric) -> bool:
-    """Whether it tracks one output's loss, which Keras weighs by the rows if a trace knows them."""
+def tracks_a_loss(model: keras.Model, metric: keras.metrics.Metric) -> bool:
+    """Whether it is the mean of one output's loss."""
     compiled = model._compile_loss
     return compiled is not None and any(metric is each for each in compiled.metrics)
 

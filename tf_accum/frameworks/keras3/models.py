@@ -153,9 +153,8 @@ def replicas_within(loss: Any) -> int:
     return replicas.count()
 
 
-def needs_batch_divisors(model: keras.Model) -> bool:
-    """Whether even a lone mean cannot be left to divide by what each micro-batch has of it."""
-    # A sum of sample weights can be negative, and a micro-batch's weight cannot.
+def divides_by_weights(model: keras.Model) -> bool:
+    """Whether a loss divides by the sum of its sample weights, which may be negative."""
     return any(
         getattr(loss, "reduction", None) == "mean_with_sample_weight"
         for loss in keras.tree.flatten(model.loss)

@@ -69,7 +69,7 @@ class Reading(NamedTuple):
     results: Results
 
 
-class Probe:
+class StepProbe:
     """Its random draws are constant, and its weights have no zeros behind which padding could hide.
 
     Attributes:

@@ -17,7 +17,7 @@ from tf_accum.training.padding import fillers, layout
 from tf_accum.training.padding.comparison import Comparison, tolerance_of
 from tf_accum.training.padding.examples import WIDTH, Examples
 from tf_accum.training.padding.layout import Layout
-from tf_accum.training.padding.probe import FIXED_LENGTH, Fails, Probe
+from tf_accum.training.padding.probe import FIXED_LENGTH, Fails, StepProbe
 
 NO_MASK = Cause(
     "the model", 'has no mask. Use mask_zero=True, a Masking layer or an input "padding_mask"'
@@ -37,7 +37,7 @@ class Trial:
     def __init__(
         self, model: keras.Model, name: str, data: Any, shaken: Sequence[Any] | None
     ) -> None:
-        """Of `data`, only the shapes and dtypes are used. `shaken` is as for a `Probe`."""
+        """Of `data`, only the shapes and dtypes are used. `shaken` is as for a `StepProbe`."""
         self._model, self._name, self._data = model, name, data
         self._flat: list[Any] = tf.nest.flatten(data)
         if any(tf.is_tensor(x) and not _is_dense(x) for x in self._flat):
@@ -45,7 +45,7 @@ class Trial:
         self._inputs = len(tf.nest.flatten(keras.utils.unpack_x_y_sample_weight(data)[0]))
         self._shaken, self._masks = shaken, fillers.masks_in(model, data)
         self._comparison = Comparison(tolerance_of(model))
-        self._whole = Probe(model, name, data, self._shaken, ())
+        self._whole = StepProbe(model, name, data, self._shaken, ())
         self.fillers = fillers.find(data, self._masks, self._whole.inputs)
         self._examples = Examples(self._flat, self._inputs, self.fillers)
 
@@ -86,7 +86,7 @@ class Trial:
 
     def _loosened(self, guess: Layout) -> Layout:
         """Without fillers that do not matter: the targets' under a mask, or ids' beside one."""
-        probe = Probe(self._model, self._name, self._data, self._shaken, guess.cut)
+        probe = StepProbe(self._model, self._name, self._data, self._shaken, guess.cut)
         found, masks = self._checked(guess, probe), set(self._masks) & set(guess.fillers)
         for place in sorted(guess.fillers, reverse=True):
             rest = {i: value for i, value in found.fillers.items() if i != place}
@@ -95,7 +95,7 @@ class Trial:
                     found = self._checked(dataclasses.replace(guess, fillers=rest), probe)
         return found
 
-    def _checked(self, guess: Layout, probe: Probe) -> Layout:
+    def _checked(self, guess: Layout, probe: StepProbe) -> Layout:
         """At the shortest length, where padding shows most, and at the longest that is cut."""
         widths = {place: self._flat[place].shape[1] or WIDTH for place in guess.cut}
         last = int(layout.last_level(widths.values()))
@@ -117,7 +117,7 @@ class Trial:
             raise Fails(Cause("the model", "does hardly any work on the padding"))
         return dataclasses.replace(guess, fixed=float(fixed))
 
-    def _compared(self, probe: Probe, row: list[Any], lengths: dict[int, int]) -> float:
+    def _compared(self, probe: StepProbe, row: list[Any], lengths: dict[int, int]) -> float:
         """Checks the model on the short row, then the trimmed step. Returns the share of memory."""
         short = [x[:, : lengths[i]] if i in lengths else x for i, x in enumerate(row)]
         whole, cut = self._whole.run(row, _REFUSES), probe.run(short, FIXED_LENGTH)

@@ -23,7 +23,7 @@ from tf_accum.frameworks.calls.naming import naming
 from tf_accum.frameworks.calls.splitter import Splitter
 from tf_accum.internals import graphs
 from tf_accum.runtime import shelved
-from tf_accum.training.plans.gathering import Update, WindowSink
+from tf_accum.training.plans.gathering import UpdateMarker, WindowSink
 from tf_accum.training.plans.watching import WatchedSink
 
 
@@ -33,11 +33,13 @@ class Deferred:
 
     Attributes:
         updates: Its calls of the model's optimizer, by the functions of their markers.
-        pools: Is set before then, if replicas are to give what one device would.
+        may_pool: Whether it has been traced so that replicas can give what one device would.
+        pools: Whether they are to. That is set once it has been scheduled.
     """
 
     markers: Markers
-    updates: dict[Any, Update] = dataclasses.field(default_factory=dict)
+    updates: dict[Any, UpdateMarker] = dataclasses.field(default_factory=dict)
+    may_pool: bool = False
     pools: bool = False
 
 
@@ -113,7 +115,7 @@ class CompiledStep:
     def emit(self, windows: Any = None, *, in_one_pass: bool = False) -> Any:
         """Runs the step, or adds it to the current graph. Returns what the step returned."""
         recording = self._recording
-        if replicas.count() > 1 and self._deferred.updates:
+        if self._deferred.may_pool:
             self._deferred.pools = all(
                 replicas.local_values(in_one_pass and self._keeps_rows_apart())
             )

@@ -11,7 +11,7 @@ from tf_accum.distribute.placement import Contribution
 from tf_accum.frameworks import models
 from tf_accum.training.plans import split, whole_batch
 from tf_accum.training.plans.compiled import Deferred
-from tf_accum.training.plans.gathering import Update
+from tf_accum.training.plans.gathering import UpdateMarker
 from tf_accum.training.plans.plan import Batch, regulariser_share
 from tf_accum.training.plans.pooling import Pooling
 from tf_accum.training.source import Applied
@@ -22,17 +22,23 @@ from tf_accum.windows.window import Gradient, kinds_of
 
 def run_deferring(batch: Batch, deferred: Deferred, data: Any) -> Any:
     source, windows = batch.source, batch.windows
-    if windows is None:
-        return source.run_unwatched(data)
     has_replicas = replicas.count() > 1
     may_pool = has_replicas and not models.own_method(source.model, source.name)
-    pooling = Pooling(deferred, spans_batches=windows.spans_batches) if may_pool else None
+    spans_batches = windows is not None and windows.spans_batches
+    pooling = Pooling(deferred, spans_batches=spans_batches) if may_pool else None
+    if windows is None:
+        is_pooled = pooling and source.name == "test_step"
+        return (
+            source.run_through(data, Share(pooling=pooling), None)
+            if is_pooled
+            else source.run_unwatched(data)
+        )
     # Only then does anything ask what the loss has divided by.
     is_weighed = windows.spans_batches or (windows.watches_micro_batches and not has_replicas)
 
     def defer(applied: Applied, rows: tf.Tensor) -> None:
         call = windows.calls.latest
-        update = Update(
+        update = UpdateMarker(
             kinds_of(applied.grads), lambda: is_weighed or bool(pooling and pooling.applies)
         )
         parts = [list(map(tf.identity, _parts_of(grad))) for grad in applied.grads]
@@ -40,7 +46,7 @@ def run_deferring(batch: Batch, deferred: Deferred, data: Any) -> Any:
         masks = tensors_in([term.mask for term in applied.terms if len(applied.terms) == 1])
         factor = tf.constant(1, tf.float64)
         if pooling:
-            own_rows, rows = rows, pooling.evened(rows)
+            own_rows, rows = rows, pooling.evened_rows(rows)
             factor = pooling.factors[0] if masks else tf.math.divide_no_nan(own_rows, rows)
         update.has_mask = bool(masks)
 

@@ -18,7 +18,7 @@ from tf_accum.windows.window import Gradient, Kind, MicroBatch, kinds_of
 
 
 @dataclasses.dataclass
-class Update:
+class UpdateMarker:
     """A call of the model's optimizer, as a marker.
 
     Attributes:
@@ -92,7 +92,9 @@ class WindowSink:
     So can a sparse gradient, if its repeated ids may be merged.
     """
 
-    def __init__(self, windows: Any, schedule: Schedule, loop: Loop, update: Update | None) -> None:
+    def __init__(
+        self, windows: Any, schedule: Schedule, loop: Loop, update: UpdateMarker | None
+    ) -> None:
         self.loop, self._windows, self._update = loop, windows, update
         self._specs = windows.variables.specs
         self._slices: dict[int, list[tuple[Value, Value]]] = {}
@@ -107,7 +109,9 @@ class WindowSink:
         self.wanted |= {x: 0 for own in self._slices.values() for pair in own for x in pair}
 
     @classmethod
-    def of(cls, windows: Any, schedule: Schedule, update: Update | None) -> "WindowSink | None":
+    def of(
+        cls, windows: Any, schedule: Schedule, update: UpdateMarker | None
+    ) -> "WindowSink | None":
         """For the loop that has the most to gather, if any has."""
         loops = [loop for loop in schedule.loops if not loop.is_small]
         layout_of = schedule.tiling.layout_of

@@ -1,7 +1,7 @@
 """Gives a step of one pass on several replicas the gradient that one device would give.
 
 Keras has each replica divide its loss by its own rows or tokens, and then averages the replicas.
-That is another mean where they have different numbers. So each term's gradient is rescaled to the
+That is another mean where they have different numbers. So each term is rescaled to the
 divisor of all replicas together.
 """
 
@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum import replicas
+from tf_accum.internals import graphs
 from tf_accum.training.plans.compiled import Deferred
 from tf_accum.training.weights.divisors import Term, means_in
 
@@ -20,11 +21,14 @@ class Pooling:
     Attributes:
         is_possible: False once a term has turned up whose divisor is hidden.
         factors: For each mean so far, what its gradient is multiplied by.
+        rows: The replicas' average, once `evened_rows` has been called.
     """
 
     def __init__(self, deferred: Deferred, *, spans_batches: bool) -> None:
         self._deferred, self._spans_batches = deferred, spans_batches
+        deferred.may_pool = True
         self.is_possible, self.factors = True, list[tf.Tensor]()
+        self.rows: tf.Tensor | None = None
 
     @property
     def applies(self) -> bool:
@@ -38,7 +42,14 @@ class Pooling:
 
         return self._later(average, tf.convert_to_tensor(divisor, tf.float64))
 
-    def term(self, term: Term, result: tf.Tensor, *, is_shared_out: bool) -> tuple[Term, tf.Tensor]:
+    def evened_rows(self, rows: tf.Tensor) -> tf.Tensor:
+        if self.rows is None or not graphs.is_reachable(self.rows):
+            self.rows = self.evened(rows)
+        return self.rows
+
+    def term(
+        self, term: Term, result: tf.Tensor, rows: tf.Tensor, *, is_shared_out: bool
+    ) -> tuple[Term, tf.Tensor]:
         """`is_shared_out` says whether Keras divides the term by the number of replicas."""
         one, count = tf.constant(1, tf.float64), replicas.count()
         if term.summed:
@@ -48,15 +59,17 @@ class Pooling:
                 result, self._choice(1, 1 / count if self._spans_batches else 1), one
             )
         average = self.evened(term.divisor)
-        self.factors.append(
-            tf.where(average == term.divisor, one, tf.math.divide_no_nan(term.divisor, average))
-        )
+        self.factors.append(_ratio(term.divisor, average))
+        # Keras weighs each replica's loss by its rows when it logs their mean.
+        by_rows = _ratio(rows, self.evened_rows(rows))
         share = (
             one
             if is_shared_out
             else self._choice(1 / count, 1 / count if self._spans_batches else 1)
         )
-        return term._replace(divisor=average), _scaled(result, share, self.factors[-1])
+        return term._replace(divisor=average), _scaled(
+            result, share * tf.math.divide_no_nan(self.factors[-1], by_rows), by_rows
+        )
 
     def _choice(self, if_applies: float, otherwise: float) -> tf.Tensor:
         def choose(_: tf.Tensor) -> tf.Tensor:
@@ -68,8 +81,12 @@ class Pooling:
         return self._deferred.markers.defer(fn, given, like=given, uses_variables=False)
 
 
+def _ratio(own: tf.Tensor, average: tf.Tensor) -> tf.Tensor:
+    return tf.where(average == own, tf.ones_like(average), tf.math.divide_no_nan(own, average))
+
+
 def _scaled(result: tf.Tensor, factor: tf.Tensor, of_gradient: tf.Tensor) -> tf.Tensor:
-    """`of_gradient` leaves the value, which Keras logs with a weight of its own."""
+    """`of_gradient` leaves the value as it is."""
 
     @tf.custom_gradient
     def rescaled(x: tf.Tensor) -> Any:

@@ -20,7 +20,7 @@ from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.hooks import noise_scale
 from tf_accum.training.plans import buckets
 from tf_accum.training.plans.gathering import (
-    Update,
+    UpdateMarker,
     emptied_window,
     has_rows_in,
     joined_slices,
@@ -32,7 +32,7 @@ from tf_accum.windows.window import NEGLIGIBLE_WEIGHT, Gradient, Kind, MicroBatc
 class WatchedSink:
     """For a step of one pass, whose gradients are linear in that loop's sums."""
 
-    def __init__(self, windows: Any, schedule: Schedule, loop: Loop, update: Update) -> None:
+    def __init__(self, windows: Any, schedule: Schedule, loop: Loop, update: UpdateMarker) -> None:
         self.loop, self._windows, self._update = loop, windows, update
         self._specs, self._terms = windows.variables.specs, Terms(schedule, loop)
         self._dense: dict[int, Value] = {}
@@ -56,7 +56,7 @@ class WatchedSink:
         self.unused = update.inputs_for(update.values().keys() - self._passed)
 
     @classmethod
-    def of(cls, windows: Any, schedule: Schedule, update: Update) -> "WatchedSink | None":
+    def of(cls, windows: Any, schedule: Schedule, update: UpdateMarker) -> "WatchedSink | None":
         """None if a micro-batch has no gradient of its own."""
         passes = [loop for loop in schedule.loops if loop.is_a_pass]
         loops = passes or [loop for loop in schedule.loops if not loop.is_small]

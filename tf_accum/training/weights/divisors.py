@@ -134,7 +134,7 @@ class WatchedLoss:
         if (pooling := self._share.pooling) is not None and not is_summed(loss):
             is_shared_out = not reduced or models.replicas_within(loss) == 1
             self._terms[-1], result = pooling.term(
-                self._terms[-1], result, is_shared_out=is_shared_out
+                self._terms[-1], result, self._rows, is_shared_out=is_shared_out
             )
         return result
 

@@ -115,7 +115,7 @@ class LossWatcher:
                 term = _added_term(layer, record.rows, record.summing)
                 if pooling := record.share.pooling:
                     pooling.is_possible &= term.doubt is None
-                    term, total = pooling.term(term, total, is_shared_out=True)
+                    term, total = pooling.term(term, total, record.rows, is_shared_out=True)
                     record.terms.append(term)
                     return total
                 record.terms.append(term)
