@@ -212,17 +212,12 @@ def largest(y, predicted):
     return tf.reduce_max(y - predicted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("metric", "plan"),
-    [
-        slow(Spread, "TwoPasses"),
-        slow(Distance, "OnePass"),
-        slow(lambda: largest, "TwoPasses"),
-        slow(lambda: keras.metrics.PearsonCorrelation(axis=0), "TwoPasses"),
-    ],
+    "metric", [Spread, Distance, lambda: largest, lambda: keras.metrics.PearsonCorrelation(axis=0)]
 )
-def test_metrics(metric, plan):
-    assert plan in explained(mlp, compiling=lambda: {"metrics": [metric()]})
+def test_a_metric_over_rows_costs_no_second_pass(metric):
+    assert "OnePass" in explained(mlp, compiling=lambda: {"metrics": [metric()]})
 
 
 @pytest.mark.slow
@@ -241,8 +236,11 @@ def test_an_op_of_a_functional_model_and_an_unreduced_loss():
         x = Gauge()(fn(inputs))
         return keras.Model(inputs, [layers.Dense(2, name=n)(x) for n in "ab"], name="own")
 
+    def centred(x):
+        return (h := layers.Dense(3)(x)) - ops.mean(h, 0)
+
     data = X, [Y, Y]
-    text = explained(lambda: make(lambda x: x - ops.mean(x, 0)), ["mse"] * 2, data=data)
+    text = explained(lambda: make(centred), ["mse"] * 2, data=data)
     assert "model 'own' sums over rows" in text
     loss = [keras.losses.Huber(reduction=None), "mse"]
     assert "sums over rows" in explained(lambda: make(ops.tanh), loss, "graph", data)

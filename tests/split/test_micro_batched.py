@@ -184,7 +184,7 @@ IMAGE_LAYERS = [
     [
         *((make, [6, 4], True) for make in SEQUENCE_LAYERS),
         *((make, [8, 8, 3], True) for make in IMAGE_LAYERS),
-        (lambda: layers.RNN(OwnCell(3, activation="silu")), [6, 4], False),
+        (lambda: layers.RNN(OwnCell(3, activation="silu")), [6, 4], True),
         (layers.MixUp, [8, 8, 3], False),
     ],
 )

@@ -219,10 +219,10 @@ def test_a_tape_outside_a_compiled_forward_pass(make, run):
 
         def step(x):
             with tf.GradientTape() as tape:
-                loss = tf.reduce_sum(tf.sin(forward(x)) * Y)
+                loss = tf.reduce_sum(tf.sin(forward(x)) * Y[:8])
             return tape.gradient(loss, model.trainable_weights)
 
-        return run(step)(tf.constant(X)), most_rows(model)
+        return run(step)(tf.constant(X[:8])), most_rows(model)
 
     (ours, rows), (plain, _) = found(4), found(None)
     assert_same_logs(ours, plain, 1e-4)

@@ -103,9 +103,9 @@ class Median(keras.Metric):
 
 @pytest.mark.slow
 def test_so_does_that_of_a_loss_or_a_metric():
-    assert "'warming' keeps state" in tf_accum.explain(check(mlp, Warming, "eager"))
+    assert check(mlp, Warming, "eager").loss.calls == 4
     model = check(mlp, mode="eager", compiling=lambda: {"metrics": [Median()]})
-    assert "'median' keeps state" in tf_accum.explain(model)
+    assert "cannot be traced as a whole" in tf_accum.explain(model)
 
 
 @pytest.mark.slow
@@ -118,10 +118,12 @@ def test_a_window_leaves_python_state_alone():
 
 @pytest.mark.slow
 def test_a_draw_from_numpy_serves_the_whole_eager_batch():
-    noisy = layers.Lambda(lambda x: x * np.random.uniform(), (2,))
-    model, _ = pair(lambda: gauged(layers.Dense(2), noisy), mode="eager")
-    model.train_on_batch(X, Y)
-    assert "draws from Python or NumPy" in tf_accum.explain(model)
+    def make():
+        return gauged(layers.Dense(2), layers.Lambda(lambda x: x * np.random.uniform(), (2,)))
+
+    twins = pair(make, mode="eager")
+    twins[1].run_eagerly = True
+    assert_fits_alike(twins, X, Y, batch_size=11)
 
 
 @pytest.mark.slow

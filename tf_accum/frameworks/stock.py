@@ -1,6 +1,8 @@
-"""The functions within Keras's own layers, losses and metrics."""
+"""What is known of Keras's own layers, losses, metrics and regularisers."""
 
 from typing import Any
+
+import keras
 
 from tf_accum.frameworks import kinds
 
@@ -13,3 +15,8 @@ def function_of(thing: Any) -> Any:
     if kinds.is_a(thing, "layers.Lambda"):
         return thing.function
     return getattr(thing, METRIC_FUNCTION if kinds.is_a(thing, kinds.METRIC) else "fn", None)
+
+
+def is_sum_over_rows(regulariser: Any) -> bool:
+    own = keras.regularizers
+    return type(regulariser) in (own.L1, own.L2, own.L1L2)

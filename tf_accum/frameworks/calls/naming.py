@@ -68,6 +68,10 @@ def naming(
     with contextlib.ExitStack() as stack:
         for layer in models.layers_of(model):
             stack.enter_context(overriding(layer, call=named(name_of(layer), layer, layer.call)))
+            if with_losses and stock.is_sum_over_rows(own := layer.activity_regularizer):
+                name = f"the activity regulariser of {name_of(layer)}"
+                own = named(name, layer, own, may_be_declared=False)
+                stack.enter_context(overriding(layer, activity_regularizer=own))
         if with_losses and models.is_compiled(model):
             if (compiled := models.compiled_loss(model)) is not None:
                 stack.enter_context(models.calling_losses_through(compiled, name_loss))

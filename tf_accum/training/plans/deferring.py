@@ -56,7 +56,7 @@ def run_deferring(batch: Batch, deferred: Deferred, data: Any) -> Any:
             grads = [
                 update.gathered[i] if i in update.gathered else _gradient(*x) for i, x in given
             ]
-            own = own._replace(grads=grads)
+            own = own._replace(grads=list(map(_with_wide_ids, grads)) if has_replicas else grads)
             if update.is_hooked:
                 windows.add(_after_hooks(batch, own, rows, update.noise))
             elif update.is_weighed():
@@ -86,6 +86,13 @@ def _parts_of(grad: Gradient) -> list[tf.Tensor]:
 
 def _gradient(parts: list[tf.Tensor], shape: Any) -> Gradient:
     return tf.IndexedSlices(*parts, shape) if len(parts) > 1 else next(iter(parts), None)
+
+
+def _with_wide_ids(grad: Gradient) -> Gradient:
+    """Replicas must agree on their dtype, though only some may have had them from a window."""
+    if not isinstance(grad, tf.IndexedSlices):
+        return grad
+    return tf.IndexedSlices(grad.values, tf.cast(grad.indices, tf.int64), grad.dense_shape)
 
 
 def _after_hooks(batch: Batch, applied: Applied, rows: tf.Tensor, noise: Any) -> Contribution:
