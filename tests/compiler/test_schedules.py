@@ -198,3 +198,15 @@ def test_take_along_axis_is_cut_for_any_rows():
 
     split = checked(with_gradients(loss, [W]), floats(10, 5, 3), ids(5, 10, 2), unknown=2)
     assert (split.passes, split.joined) == (1, [])
+
+
+def test_towers_that_meet_in_a_loss_run_forward_only_twice():
+    towers = [(weight(3, 40), weight(40, 2)) for _ in range(2)]
+
+    def loss(*inputs):
+        pairs = zip(inputs, towers, strict=True)
+        left, right = tf.unstack(tf.stack([tf.sin(x @ a) @ b for x, (a, b) in pairs], 1), axis=1)
+        return tf.reduce_mean(tf.reduce_logsumexp(left @ tf.transpose(right), 1))
+
+    split = checked(with_gradients(loss, towers), floats(10, 3), floats(10, 3))
+    assert sum(x.kind == "Sin" for loop in split.schedule.loops for x in loop.nodes) <= 2 * 2

@@ -1,6 +1,6 @@
 """Decides what a loop takes from earlier ones, and what it computes again.
 
-With two or three loops, each starts from the inputs, and nothing is kept. With many, as with
+With two loops, each starts from the inputs, and nothing is kept. With many, as with
 BatchNormalization, that would take quadratic time. So the result of a costly op is kept if many
 loops need it: it is a *checkpoint*. A smaller tensor that follows from checkpoints by cheap ops
 may be kept in their place.
@@ -73,7 +73,10 @@ class _Keeper:
         }
         self._in_order = sorted(inputs, key=lambda node: node.place)
         checkpoints = self._checkpoints()
-        self._largest = max(map(size_of, checkpoints), default=0)
+        # If one tower's embeddings are joined for a loss, the other's are as cheap to keep.
+        joined = [x for loop in loops[:-2] for x in loop.exits if self._is_plain(x)]
+        joined = [value for value in joined if value.dtype.is_floating]
+        self._largest = max(map(size_of, [*checkpoints, *joined]), default=0)
         self._near_checkpoints = self._following_from(checkpoints)
 
     def _checkpoints(self) -> set[Value]:
