@@ -30,7 +30,15 @@ COMBINED = {
 # test_schedules.py have them, beside the ops that they work with.
 NOT_ALONE = {
     *lists.SIGNATURES,
-    *("After", "Saved", "BatchToSpaceND", "FakeParam", "FusedBatchNormGradV3", "SpaceToBatchND"),
+    *(
+        "After",
+        "Moments",
+        "Saved",
+        "BatchToSpaceND",
+        "FakeParam",
+        "FusedBatchNormGradV3",
+        "SpaceToBatchND",
+    ),
     *(kind for kind in RULES if kind.startswith("Cudnn")),
 }
 NEVER_CUT = {"RandomShuffle", "StatelessShuffle"}

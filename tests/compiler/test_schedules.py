@@ -210,3 +210,12 @@ def test_towers_that_meet_in_a_loss_run_forward_only_twice():
 
     split = checked(with_gradients(loss, towers), floats(10, 3), floats(10, 3))
     assert sum(x.kind == "Sin" for loop in split.schedule.loops for x in loop.nodes) <= 2 * 2
+
+
+@pytest.mark.parametrize("offset", [0.0, 1e3])
+@pytest.mark.parametrize("unknown", [0, 1])
+def test_a_variance_shares_the_loop_of_its_mean_and_does_not_cancel(offset, unknown):
+    x = floats(10, 7, 3) + offset
+    split = Split(lambda x: tf.nn.moments(x @ tf.eye(3), [0, 1]), specs_of([x], unknown))
+    assert len(split.schedule.loops) == 1
+    np.testing.assert_allclose(split(x)[1], np.var(np.float64(x), (0, 1)), 1e-6 + 1e-7 * offset)

@@ -263,7 +263,7 @@ def test_explain():
     model, _ = pair(make, mode="eager")
     model.train_on_batch(Y, Y)
     assert tf_accum.explain(model).splitlines()[2:4] == [
-        "  Stages: the step runs in 7.",
+        "  Stages: the step runs in 5.",
         "  Kept: 4 tensors between stages, at most 1.6 KiB at once, from layer 'first', "
         "layer 'second', layer 'last'.",
     ]

@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum.compiler.effects import UNKEPT, Effect
-from tf_accum.compiler.graph import ROW_WISE, Graph, Node
+from tf_accum.compiler.graph import ROW_WISE, VARIANCE, Graph, Node
 from tf_accum.compiler.rules.factor import REDUCED
 from tf_accum.compiler.schedule.schedule import Schedule
 from tf_accum.compiler.trace import ties
@@ -78,6 +78,7 @@ class _Run:
             for x in own.exits
             if schedule.tiling.layout_of(x) in REDUCED
         ]
+        noted += [node.outputs[0] for node in graph.nodes if node.kind == VARIANCE]
         noted = [value for value in noted if value.key]
         graph.outputs += noted
         read = {

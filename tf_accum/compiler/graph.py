@@ -12,6 +12,8 @@ from tf_accum.compiler.effects import Effect
 MARKER = "Marker"  # Calls Python when it is emitted: an optimizer, or an exchange between replicas.
 SIZES = "Sizes"  # A small integer tensor that follows from the shapes of the inputs.
 SUM_TO = "SumTo"  # Sums its first input down to the shape in its second: a broadcast's gradient.
+# The two halves of a variance over rows. `rules.variance` has them.
+MOMENTS, VARIANCE = "Moments", "Variance"
 AFTER = "After"  # Gives its first input once its second has been computed.
 SAVED = "Saved"  # An activation where the backward pass takes it up. It may wait there packed.
 # Those that run other graphs.
@@ -31,6 +33,7 @@ class Value:
             None is a number that only a run can tell.
         users: Each node that takes it, with the place of that input.
         key: Names it among all that a trace computes, through the calls that lead to it.
+        own_dtype: For one that a rewrite has added, if it is not that of `tensor`.
     """
 
     tensor: tf.Tensor
@@ -41,10 +44,11 @@ class Value:
     contents: Any = None
     users: list[tuple["Node", int]] = dataclasses.field(default_factory=list)
     key: Any = None
+    own_dtype: tf.DType | None = None
 
     @property
     def dtype(self) -> tf.DType:
-        return self.tensor.dtype
+        return self.own_dtype or self.tensor.dtype
 
     def __repr__(self) -> str:
         return self.tensor.name.removesuffix(":0")

@@ -14,7 +14,7 @@ from tf_accum.compiler.emit import draws
 from tf_accum.compiler.emit.ordering import wait
 from tf_accum.compiler.emit.tiles import Sizes, Tile
 from tf_accum.compiler.graph import Graph, Node, Value
-from tf_accum.compiler.rules import movement
+from tf_accum.compiler.rules import movement, variance
 from tf_accum.compiler.rules.factor import Combine, Factor, Layout
 from tf_accum.compiler.rules.simplify import summed_axes
 from tf_accum.compiler.schedule.tiling import Tiling
@@ -275,6 +275,11 @@ def _mean(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> li
     return [mean * tile.fraction(mean.dtype)]
 
 
+def _moments(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> list[tf.Tensor]:
+    parts = variance.moments(node, inputs)
+    return [x * tile.fraction(x.dtype) for x in parts] if factor.outs[0] == Combine.SUM else parts
+
+
 def _measure(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> list[tf.Tensor]:
     """A shape is always that of the whole tensor."""
     axis: Any = factor.ins[0]
@@ -332,6 +337,8 @@ def _ensured(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) ->
 _OWN_KINDS: dict[str, Callable[[Node, list[tf.Tensor]], Any]] = {
     ir.AFTER: lambda _, inputs: wait(inputs[:1], inputs[1:])[0],
     ir.SUM_TO: _sum_to,
+    ir.MOMENTS: variance.moments,
+    ir.VARIANCE: variance.variance,
     "Shape": _shape,
     "AddN": lambda _, inputs: [tf.raw_ops.AddN(inputs=inputs)],
 }
@@ -342,6 +349,7 @@ _ON_TILES: dict[str, Callable[[Node, list[tf.Tensor], Factor, Tile], Any]] = {
     "EnsureShape": _ensured,
     "FakeParam": _filler,
     "Mean": _mean,
+    ir.MOMENTS: _moments,
     "OptionalGetValue": _optional_value,
     "Squeeze": lambda node, inputs, *_: [tf.squeeze(inputs[0], movement.squeezed_axes(node))],
     "UnsortedSegmentSum": _segment_sum,

@@ -185,9 +185,9 @@ class _Program:
             (tf.TensorShape([]), [tf.TensorShape(None)] * len(states)),
             parallel_iterations=1,  # So a tile has freed its tensors before the next begins.
         )
-        if not tf.executing_eagerly() and _is_on_one_cpu(op := done.op.inputs[0].op):
+        if not tf.executing_eagerly() and _is_on_one_cpu(done.op):
             # Lowered to switches and merges, hundreds of loops take TensorFlow long to optimize.
-            graphs.keep_as_function(op)
+            graphs.keep_as_function(done.op)
         self._done = [done]
         scope.done.update(dict.fromkeys(loop.roots, done))
         for value in loop.released:

@@ -4,13 +4,14 @@ import numpy as np
 
 from tf_accum.compiler.graph import SIZES, SUM_TO, Graph, Node, Value
 from tf_accum.compiler.rules import dims
+from tf_accum.compiler.rules.variance import split_variance
 
 
 def simplify(graph: Graph) -> None:
     replacements: dict[Value, Value] = {}
-    nodes: list[Node] = []
+    nodes, halves = list[Node](), dict[Value, Node]()
     for node in graph.nodes:
-        nodes.append(node)
+        nodes += filter(None, [split_variance(node, halves), node])
         for body in node.bodies:
             simplify(body)
         if node.kind == SUM_TO and summed_axes(node) == []:
