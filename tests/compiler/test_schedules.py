@@ -219,3 +219,9 @@ def test_a_variance_shares_the_loop_of_its_mean_and_does_not_cancel(offset, unkn
     split = Split(lambda x: tf.nn.moments(x @ tf.eye(3), [0, 1]), specs_of([x], unknown))
     assert len(split.schedule.loops) == 1
     np.testing.assert_allclose(split(x)[1], np.var(np.float64(x), (0, 1)), 1e-6 + 1e-7 * offset)
+
+
+def test_a_wide_head_behind_one_norm_runs_once():
+    step = with_gradients(lambda x, y: tf.reduce_mean(entropy(normed(x @ W), y)), [W, HEAD])
+    loops = checked(step, floats(10, 3), ids(50, 10)).schedule.loops
+    assert sum("CrossEntropy" in node.kind for loop in loops for node in loop.nodes) == 1

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import tensorflow as tf
 
-from tf_accum.compiler.graph import Node, Value
+from tf_accum.compiler.graph import MOMENTS, Node, Value
 from tf_accum.compiler.rules.contents import MEASURING_OPS
 from tf_accum.compiler.rules.factor import Combine
 from tf_accum.compiler.schedule import lifetimes
@@ -84,10 +84,12 @@ class _Keeper:
         runs = dict.fromkeys(self._inputs, 0)
         for i, loop in enumerate(self._loops):
             runs.update((node, 1 << i) for node in loop.roots)
+        # A loop that sums both a mean and a variance stands for two.
+        many = _MANY_LOOPS - any(node.kind == MOMENTS for node in self._inputs)
         found: set[Value] = set()
         for node in reversed(self._in_order):
             used = [each for each in node.outputs if each.users]
-            if is_costly(node) and runs[node].bit_count() >= _MANY_LOOPS:
+            if is_costly(node) and runs[node].bit_count() >= many:
                 cut = [node.inputs[place] for place in self._tiling.cuts[node].factor.ins]
                 is_narrow = sum(map(size_of, used)) < _MUCH_WIDER * sum(map(size_of, cut))
                 if is_narrow and all(map(self._is_plain, used)):
