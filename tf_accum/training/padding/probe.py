@@ -8,15 +8,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from tf_accum import gradients, rows, tracing
+from tf_accum import rows, tracing
 from tf_accum.compiler.causes import Cause
 from tf_accum.compiler.effects import Effect
 from tf_accum.compiler.emit.trimming import Bands
 from tf_accum.compiler.graph import Graph
-from tf_accum.compiler.rules import movement
 from tf_accum.compiler.schedule.findings import findings_of
 from tf_accum.compiler.schedule.schedule import Schedule
 from tf_accum.compiler.schedule.trimming import trim
@@ -28,6 +26,7 @@ from tf_accum.frameworks.calls.notes import tensors_in
 from tf_accum.frameworks.calls.tiled import Tiles
 from tf_accum.internals import graphs, tapes
 from tf_accum.overrides import overriding
+from tf_accum.training.padding import stand_ins
 from tf_accum.training.padding.bands import by_input
 from tf_accum.training.weights.divisors import StandIn
 
@@ -35,7 +34,7 @@ FIXED_LENGTH = "needs sequences of one length"
 FOR_EACH_TOKEN = Cause("the model", "predicts a value for each token, padding included")
 GRADIENT = "the gradient"
 _ONE_ROW = Tiles(1)
-# All that the step gives or leaves, by whose code it comes from. `GRADIENT` is as in `_summary`.
+# All that the step gives or leaves, by whose code it comes from. `GRADIENT` has a summary.
 Results = dict[str, list[Any]]
 
 
@@ -176,11 +175,13 @@ class StepProbe:
         measures = [] if self._name == "predict_step" else metrics.metrics_of(model)
         state = [(each, tf.zeros(each.shape, each.dtype)) for m in measures for each in m.variables]
         seeds = {id(each): seed for seed, each in enumerate(self._shaken or ())}
-        sources = [_shaken(each, seeds.get(id(each))) for each in model.trainable_weights]
+        sources = [
+            stand_ins.shaken_value(each, seeds.get(id(each))) for each in model.trainable_weights
+        ]
         state += zip(model.trainable_weights, sources, strict=True)
         with (
             keras.StatelessScope(state, collect_losses=True) as scope,
-            tapes.observe_ops(_constant_draws),
+            tapes.observe_ops(stand_ins.constant_draws),
         ):
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(sources := [each for each in sources if each.dtype.is_floating])
@@ -196,7 +197,9 @@ class StepProbe:
             if (value := scope.get_current_value(each)) is not None:
                 self._results[f"the variable {each.path!r}"] = [value]
         if self._name == "train_step" and self._shaken is not None and losses and sources:
-            self._results[GRADIENT] = _summary(tape.gradient(losses, sources), sources)
+            self._results[GRADIENT] = stand_ins.gradient_summary(
+                tape.gradient(losses, sources), sources
+            )
         distinct = {x.name: x for span in self.spans for x in span.outputs}
         self._size = tf.add_n([tf.size(x, tf.int64) for x in [0, *distinct.values()]])
 
@@ -238,9 +241,9 @@ class StepProbe:
 
     def _measure(self, y: Any, predicted: Any, weights: Any) -> None:
         """The model's own predictions may hide the padding: they may all be wrong, or negative."""
-        model, guesses = self._model, [functools.partial(_guessed, x) for x in (0.9, 0.1)]
-        for guessed in (tf.nest.map_structure(guess, predicted) for guess in guesses):
-            metrics.update_compiled(model, y, guessed, weights)
+        model, guesses = self._model, [functools.partial(stand_ins.guessed, x) for x in (0.9, 0.1)]
+        for scores in (tf.nest.map_structure(guess, predicted) for guess in guesses):
+            metrics.update_compiled(model, y, scores, weights)
             for metric in metrics.metrics_of(model):
                 if not metrics.is_of_losses_or_metrics(model, metric):
                     state = [tf.convert_to_tensor(each.value) for each in metric.variables]
@@ -265,60 +268,3 @@ def _owner_of(error: tf.errors.OpError, graph: Graph) -> str:
     failed = re.findall(r"\bnode ([\w./-]+)", error.message)
     nodes = (node for node in graph.nodes for name in failed if name.endswith(node.op.name))
     return max(nodes, key=lambda node: len(node.op.name), default=graph.nodes[-1]).owner
-
-
-def _summary(grads: Sequence[Any], weights: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """The norm of all gradients, and then the length of each along an arbitrary direction."""
-    squares, lengths = [tf.constant(0.0)], []
-    for grad, weight in zip(grads, weights, strict=True):
-        if grad is not None:
-            own = tf.gather(weight, grad.indices) if isinstance(grad, tf.IndexedSlices) else weight
-            values, own = (tf.cast(each, tf.float32) for each in (gradients.values_of(grad), own))
-            squares.append(tf.reduce_sum(tf.square(values)))
-            lengths.append(tf.reduce_sum(values * tf.sin(1e3 * own)))
-    return [tf.sqrt(tf.add_n(squares)), *lengths]
-
-
-def degenerate_weights(model: keras.Model) -> list[Any]:
-    """The trainable ones that are constant or have zeros, as biases, gates and adapters begin."""
-    found = []
-    for variable in model.trainable_weights:
-        value = tf.convert_to_tensor(variable.value)
-        if value.dtype.is_floating and tf.reduce_any(_degenerate(value)):
-            found.append(variable)
-    return found
-
-
-def _guessed(others: float, predicted: Any) -> Any:
-    """Predicts 0.9 for class 1, and `others` for the rest."""
-    if not (isinstance(predicted, tf.Tensor) and predicted.dtype.is_floating):
-        return predicted
-    scores = tf.cast(tf.one_hot(1, tf.shape(predicted)[-1], 0.9, others), predicted.dtype)
-    # It follows from the predictions, so that it is scheduled in the same loop.
-    guessed = tf.ensure_shape(tf.raw_ops.ZerosLike(x=predicted) + scores, predicted.shape)
-    models.set_notes(guessed, models.mask_of(predicted), None)
-    return guessed
-
-
-def _degenerate(value: tf.Tensor) -> tf.Tensor:
-    """For each element, whether it is zero or the whole weight is constant."""
-    return (value == 0) | (tf.reduce_min(value) == tf.reduce_max(value))
-
-
-def _shaken(variable: Any, seed: int | None) -> tf.Tensor:
-    value = tf.convert_to_tensor(variable.value)
-    if seed is None:
-        return value
-    noise = tf.random.stateless_uniform(variable.shape, [seed, 0], 0.01, 0.1)
-    return tf.where(_degenerate(value), value + tf.cast(noise, value.dtype), value)
-
-
-def _constant_draws(op: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
-    """Dropout keeps every value. Noise is the same at any length, unless it is scaled by that."""
-    if tf.compat.as_str(op) not in movement.DRAWS or not tf.is_symbolic_tensor(outputs[0]):
-        return outputs
-    like = outputs[0]
-    value = inputs[4] if len(inputs) > 4 else np.asarray(0.99).astype(like.dtype.as_numpy_dtype)
-    constant = tf.fill(inputs[0], value)
-    constant.set_shape(like.shape)
-    return [constant]

@@ -17,7 +17,8 @@ from tf_accum.frameworks.models import own_method
 from tf_accum.internals import graphs
 from tf_accum.training.padding import fillers, layout
 from tf_accum.training.padding.layout import Layout
-from tf_accum.training.padding.probe import FOR_EACH_TOKEN, Fails, degenerate_weights
+from tf_accum.training.padding.probe import FOR_EACH_TOKEN, Fails
+from tf_accum.training.padding.stand_ins import degenerate_weights
 from tf_accum.training.padding.trial import Trial
 
 # The share of tokens up to which trimming is suggested.
