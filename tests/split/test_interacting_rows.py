@@ -1,5 +1,7 @@
 """Where rows interact, split mode takes two passes; where they do not, one. Both are exact."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -367,9 +369,11 @@ def test_explain():
     assert "plain Keras" in tf_accum.explain(plain)
     assert "micro-batches of 5" in tf_accum.explain(model)
     model.train_on_batch(X, Y)
-    assert tf_accum.explain(model).splitlines() == [
+    assert re.sub(r"dense_\d+", "dense", tf_accum.explain(model)).splitlines() == [
         "Training batches of 16 run as 4 micro-batches of 5, in two passes (TwoPasses).",
         "  Why two: the loss 'info_nce' compares rows.",
+        "  Stages: the step runs in 3.",
+        "  Kept: 1 tensor between stages, at most 128 B at once, from layer 'dense'.",
         "Why 5: it is the micro_batch_size that was given.",
     ]
     model.compile("sgd", "mse", run_eagerly=True)

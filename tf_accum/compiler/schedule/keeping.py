@@ -80,23 +80,21 @@ class _Keeper:
         self._near_checkpoints = self._following_from(checkpoints)
 
     def _checkpoints(self) -> set[Value]:
-        # For each node, the loops that run it, as bits.
+        # For each node, the loops that run it, as two bits each. A mean and a variance take both.
         runs = dict.fromkeys(self._inputs, 0)
         for i, loop in enumerate(self._loops):
-            runs.update((node, 1 << i) for node in loop.roots)
-        # A loop that sums both a mean and a variance stands for two.
-        many = _MANY_LOOPS - any(node.kind == MOMENTS for node in self._inputs)
+            runs.update((node, (3 if node.kind == MOMENTS else 1) << 2 * i) for node in loop.roots)
         found: set[Value] = set()
         for node in reversed(self._in_order):
             used = [each for each in node.outputs if each.users]
-            if is_costly(node) and runs[node].bit_count() >= many:
+            if is_costly(node) and runs[node].bit_count() >= _MANY_LOOPS:
                 cut = [node.inputs[place] for place in self._tiling.cuts[node].factor.ins]
                 is_narrow = sum(map(size_of, used)) < _MUCH_WIDER * sum(map(size_of, cut))
                 if is_narrow and all(map(self._is_plain, used)):
                     found.update(used)
                     runs[node] &= -runs[node]
             for value in self._inputs[node] if node.kind not in MEASURING_OPS else ():
-                before = (1 << self._whole_from.get(value, len(self._loops))) - 1
+                before = (1 << 2 * self._whole_from.get(value, len(self._loops))) - 1
                 runs[value.node] |= runs[node] & before
         return found
 
