@@ -169,7 +169,7 @@ def test_inner_graphs_wait_for_the_start_of_their_step(wrap, disk, monkeypatch):
     twins = pair(lambda: with_own_step(wrap), memory_limit="1B")
     for model in twins:
         fit(model, (Y, Y), 17, epochs=2)
-    assert_same_weights(*twins)
+    assert_same_weights(*twins, 3e-5)  # Reordering the rows moves plain Keras's by 5e-6.
     assert wrap is scaled_by_jacobian or most_rows(twins[0]) == 4
     assert files_at_start == [0, len(disk.files) // 2] != [0, 0]
 

@@ -38,7 +38,8 @@ class Loop:
     @property
     def is_a_pass(self) -> bool:
         """Whether it does real work, and does not just count a mask or the like."""
-        return any(map(is_costly, self.nodes))
+        costly = (value for node in self.nodes if is_costly(node) for value in node.outputs)
+        return any(not (value.dtype.is_integer or value.dtype.is_bool) for value in costly)
 
 
 @dataclasses.dataclass

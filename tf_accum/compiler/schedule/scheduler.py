@@ -6,7 +6,7 @@ from tf_accum.compiler.graph import Graph, Node
 from tf_accum.compiler.rules.inference import infer
 from tf_accum.compiler.rules.simplify import simplify
 from tf_accum.compiler.schedule import keeping
-from tf_accum.compiler.schedule.costs import size_of
+from tf_accum.compiler.schedule.costs import is_costly, size_of
 from tf_accum.compiler.schedule.levels import Levels
 from tf_accum.compiler.schedule.propagation import PossibleCuts
 from tf_accum.compiler.schedule.rows import cut_rows, drop_idle_cuts
@@ -42,7 +42,7 @@ def make_schedule(graph: Graph, parts: int, size: int, *, for_xla: bool = False)
         keeping.supply(own, tiling, levels, for_xla=for_xla)
     room = _SMALL * max(map(size_of, graph.inputs[:parts]), default=0)
     for loop in loops.values():
-        is_alone = not (loop.is_a_pass or loop.fetched or loop.kept)
+        is_alone = not (any(map(is_costly, loop.nodes)) or loop.fetched or loop.kept)
         loop.is_small = is_alone and all(size_of(x) <= room for n in loop.nodes for x in n.outputs)
 
     def turn(step: Node | Loop) -> tuple[int, int]:

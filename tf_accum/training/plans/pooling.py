@@ -47,6 +47,11 @@ class Pooling:
             self.rows = self.evened(rows)
         return self.rows
 
+    def tracked(self, rows: tf.Tensor, update: Any, value: Any, sample_weight: Any = None) -> Any:
+        """Updates the mean of one output's loss, which has no weight if the rows are not known."""
+        by_rows = _ratio(rows, self.evened_rows(rows))
+        return update(value, by_rows if sample_weight is None else sample_weight)
+
     def term(
         self, term: Term, result: tf.Tensor, rows: tf.Tensor, *, is_shared_out: bool
     ) -> tuple[Term, tf.Tensor]:

@@ -10,10 +10,10 @@ import keras
 import tensorflow as tf
 
 from tf_accum import replicas
-from tf_accum.frameworks import models
+from tf_accum.frameworks import kinds, models
 from tf_accum.frameworks.keras3.models import EXTRA_LOSS_METHOD, activity_is_averaged
 from tf_accum.internals import graphs
-from tf_accum.overrides import override
+from tf_accum.overrides import override, overriding
 from tf_accum.training.weights.divisors import Share, Term, WatchedLoss, first_nonzero, is_summed
 
 
@@ -102,7 +102,11 @@ class LossWatcher:
             share=record.share,
             judged=record.judged,
         )
-        with models.calling_losses_through(models.compiled_loss(self._model), watch):
+        compiled, pooling = models.compiled_loss(self._model), record.share.pooling
+        with models.calling_losses_through(compiled, watch), contextlib.ExitStack() as stack:
+            for each in compiled.metrics if pooling and not kinds.is_keras2(self._model) else ():
+                update = functools.partial(pooling.tracked, record.rows, each.update_state)
+                stack.enter_context(overriding(each, update_state=update))
             record.compiled_loss = original(*args, **kwargs)
         return record.compiled_loss
 
