@@ -66,4 +66,5 @@ def test_a_recommender_fits_as_it_does_unsplit(make, size):
     fit = {"batch_size": None, "validation_data": clicks()}
     model = assert_fits_alike(make, options, clicks(), size=size, **fit)
     if size == 4:
-        assert most_rows(model) == 4 and "TwoPasses" in tf_accum.explain(model)
+        plan = "TwoPasses" if make is Retrieval else "OnePass"
+        assert most_rows(model) == 4 and plan in tf_accum.explain(model)
