@@ -294,16 +294,12 @@ def _draw(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> li
 
 def _segment_sum(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> Any:
     values, ids, segments = inputs
-    if (
-        factor.sizes
-    ):  # Each row has a range of segments, which moves to the row's place in the tile.
+    if factor.sizes:
+        # Each row has a range of segments, which moves to the row's place in the tile.
         count = tf.cast(tile.count, ids.dtype)
         stride = tf.maximum(tf.cast(segments, ids.dtype) // count, 1)
-        rows = tf.range(count)[:, None]
-        ids = tf.reshape(
-            tf.reshape(ids, [count, tf.size(ids, ids.dtype) // count]) % stride + rows * stride,
-            [-1],
-        )
+        by_row = tf.reshape(ids, [count, tf.size(ids, ids.dtype) // count])
+        ids = tf.reshape(by_row % stride + tf.range(count)[:, None] * stride, [-1])
     return copies.clone(node.op, [values, ids, segments]).outputs
 
 

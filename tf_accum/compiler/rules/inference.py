@@ -258,11 +258,8 @@ def _count_in(scalar: Value) -> Any:
     if node is None or scalar.dtype not in (tf.float32, tf.float64):
         return None
     if node.kind == "Const":
-        return (
-            int(number)
-            if (number := float(tf.get_static_value(scalar.tensor))).is_integer()
-            else None
-        )
+        number = float(tf.get_static_value(scalar.tensor))
+        return int(number) if number.is_integer() else None
     return _count_in(node.inputs[0]) if node.kind == "Cast" else None
 
 

@@ -29,7 +29,7 @@ def trim(schedule: Schedule, parts: int) -> Cause | None:
     if not loops:
         return None
     loop = max(loops, key=lambda each: (each.is_a_pass, len(each.nodes)))
-    offender = _Boundary(schedule, loop, parts).offender()
+    offender = _Boundary(schedule, loop, parts, padded).offender()
     loop.is_small, loop.is_trimmed = False, offender is None
     return Cause(offender.owner, _UNKNOWN) if offender else None
 
@@ -45,10 +45,10 @@ def tokens_within(size: Dim, rows: Dim) -> Symbol | None:
 class _Boundary:
     """The values that enter and leave one loop."""
 
-    def __init__(self, schedule: Schedule, loop: Loop, parts: int) -> None:
+    def __init__(self, schedule: Schedule, loop: Loop, parts: int, padded: list[Value]) -> None:
         self._loop, self._tiling, graph = loop, schedule.tiling, schedule.graph
         self._from_batch = set(graph.inputs[:parts])
-        self._from_widths = {x for x in self._from_batch if any(map(dims.has_width, x.dims or ()))}
+        self._from_widths = set(padded)
         for node in graph.nodes:
             for found in (self._from_batch, self._from_widths):
                 found.update(() if found.isdisjoint(node.inputs) else node.outputs)

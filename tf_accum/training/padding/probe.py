@@ -116,21 +116,25 @@ class StepProbe:
     @functools.cached_property
     def _reading(self) -> Callable[..., Any]:
         results = {} if self._is_cut else self._results
-        return self._function(Reading(self._outputs, self._size, results), results)
+        return self._function(
+            Reading(self._outputs, self._size, results), compares=not self._is_cut
+        )
 
     @functools.cached_property
     def _calls(self) -> Callable[..., Any]:
-        return self._function([list(span.outputs) for span in self.spans], {})
+        return self._function([list(span.outputs) for span in self.spans])
 
     @functools.cached_property
     def _trimmed(self) -> Callable[..., Any]:
-        return self._function(self._results, self._results, trims=True)
+        return self._function(self._results, compares=True, trims=True)
 
-    def _function(self, nest: Any, results: Results, *, trims: bool = False) -> Callable[..., Any]:
-        """Computes a nest of traced tensors. What the step would write joins its `results`."""
+    def _function(
+        self, nest: Any, *, compares: bool = False, trims: bool = False
+    ) -> Callable[..., Any]:
+        """Computes a nest of traced tensors. If it `compares`, any writes join its results."""
         recording = self._recording
         graph = recording.read(tensors := tf.nest.flatten(nest))
-        writers = _without_effects(graph, keeps_values=results is self._results)
+        writers = _without_effects(graph, keeps_values=compares)
         schedule = _ONE_ROW.schedule(graph, recording.parts * trims)
         if trims and (cause := self._obstacle_in(schedule)):
             raise Fails(cause)
