@@ -88,6 +88,16 @@ def keep_as_function(loop: tf.Operation) -> None:
     control_flow_util_v2.maybe_set_lowering_attr(loop, False)
 
 
+def call_apart(fn: Callable[[], Any]) -> Any:
+    """Puts the ops that `fn` makes in a call that is never inlined.
+
+    The ops of such a call get oneDNN's kernels. Those directly in a loop that is kept as a function
+    get TensorFlow's own, which can take twice as long and lack some data formats.
+    """
+    function = tf.function(fn, autograph=False, experimental_attributes={"_noinline": True})
+    return function.get_concrete_function()()
+
+
 def is_being_vectorized() -> bool:
     """Whether `tf.vectorized_map` is tracing its function."""
     return not tf.executing_eagerly() and "loop_body" in tf.get_current_name_scope().split("/")

@@ -17,6 +17,10 @@ from tf_accum.compiler.schedule.schedule import Loop, Schedule
 from tf_accum.compiler.schedule.tiling import Axis
 from tf_accum.internals import graphs
 
+# TensorFlow lowers a loop to switches and merges. That runs fastest, but hundreds of such loops
+# take it long to optimize, so a step with more than this keeps them as functions.
+MOST_LOWERED_LOOPS = 16
+
 
 class Turn(NamedTuple):
     """One of a loop's `count` turns. `whole` has the tensors from before the loop."""
@@ -86,6 +90,8 @@ class _Program:
         self._divisions: dict[Axis, Division] = {}
         # Is ready when the latest loop has ended.
         self._done: list[tf.Tensor] = []
+        loops = sum(isinstance(step, Loop) and not step.is_small for step in schedule.steps)
+        self._lowers = loops <= MOST_LOWERED_LOOPS or not _is_graph_for_one_cpu()
 
     def run(self, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         graph, scope = self._schedule.graph, self._scope
@@ -145,6 +151,11 @@ class _Program:
             return SortedDivision(plain, loop, self._schedule.graph.inputs, bands())
         return plain
 
+    def _is_function(self, loop: Loop) -> bool:
+        """A sink takes each value as soon as it is ready, but a call returns them all together."""
+        sink = self._settings.sink
+        return not (self._lowers or (sink and sink.loop is loop))
+
     def _loop(self, loop: Loop) -> None:
         scope, tiling, division = self._scope, self._schedule.tiling, self._division_for(loop)
         turns = division.turns
@@ -185,8 +196,7 @@ class _Program:
             (tf.TensorShape([]), [tf.TensorShape(None)] * len(states)),
             parallel_iterations=1,  # So a tile has freed its tensors before the next begins.
         )
-        if not tf.executing_eagerly() and _is_on_one_cpu(done.op):
-            # Lowered to switches and merges, hundreds of loops take TensorFlow long to optimize.
+        if self._is_function(loop):
             graphs.keep_as_function(done.op)
         self._done = [done]
         scope.done.update(dict.fromkeys(loop.roots, done))
@@ -228,15 +238,15 @@ class _Program:
         parts = {x: scope.part(x, layout) for x, layout in wanted.items() if x not in made}
         crossing = [*loop.fetched, *own, *(value for value, _ in taken)]
         if not self._settings.compiles or any(x.dtype in (tf.string, tf.variant) for x in crossing):
-            return parts | dict(zip(own, compute(), strict=True))
+            results = graphs.call_apart(compute) if self._is_function(loop) else compute()
+            return parts | dict(zip(own, results, strict=True))
         for value, layout in taken:  # XLA is handed only the tile.
             if isinstance(layout, int) or (value.node and value.node.inputs):
                 scope.part(value, layout)
         return parts | dict(zip(own, compiled(compute), strict=True))
 
 
-def _is_on_one_cpu(loop: tf.Operation) -> bool:
+def _is_graph_for_one_cpu() -> bool:
     """Beside a GPU, some ops need the host. Under a strategy, a variable may be remote."""
-    has_resources = any(each.dtype == tf.resource for each in loop.inputs)
-    is_spread = tf.distribute.has_strategy() and has_resources
-    return not (is_spread or tf.config.list_logical_devices("GPU"))
+    is_spread = tf.distribute.has_strategy() or tf.config.list_logical_devices("GPU")
+    return not (is_spread or tf.executing_eagerly() or graphs.under_xla())
