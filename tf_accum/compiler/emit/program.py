@@ -13,6 +13,7 @@ from tf_accum.compiler.emit.tiles import Division, Sizes, Tile
 from tf_accum.compiler.emit.trimming import Bands, SortedDivision
 from tf_accum.compiler.graph import SAVED, Node, Value, has_effect
 from tf_accum.compiler.rules.factor import Combine, Layout
+from tf_accum.compiler.schedule.costs import needs_tuned_kernel
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
 from tf_accum.compiler.schedule.tiling import Axis
 from tf_accum.internals import graphs
@@ -238,7 +239,8 @@ class _Program:
         parts = {x: scope.part(x, layout) for x, layout in wanted.items() if x not in made}
         crossing = [*loop.fetched, *own, *(value for value, _ in taken)]
         if not self._settings.compiles or any(x.dtype in (tf.string, tf.variant) for x in crossing):
-            results = graphs.call_apart(compute) if self._is_function(loop) else compute()
+            is_apart = self._is_function(loop) and any(map(needs_tuned_kernel, loop.nodes))
+            results = graphs.call_apart(compute) if is_apart else compute()
             return parts | dict(zip(own, results, strict=True))
         for value, layout in taken:  # XLA is handed only the tile.
             if isinstance(layout, int) or (value.node and value.node.inputs):

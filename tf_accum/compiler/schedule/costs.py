@@ -12,6 +12,7 @@ _COSTLY = re.compile(
     "MatMul|Einsum|Conv|Pool|Dilation|Cudnn|FFT|LRN|Resize|Cholesky|Matrix(?!Band|Diag)|Qr|Image"
 )
 _ITEMS_IN_A_LIST = 32
+_SMALL_MATRIX_BYTES = 64 << 10
 
 
 def is_costly(node: Node) -> bool:
@@ -19,6 +20,13 @@ def is_costly(node: Node) -> bool:
     if node.bodies:
         return node.kind == "While" or any(is_costly(x) for body in node.bodies for x in body.nodes)
     return node.kind == ROW_WISE or (bool(_COSTLY.search(node.kind)) and "List" not in node.kind)
+
+
+def needs_tuned_kernel(node: Node) -> bool:
+    """Whether oneDNN is worth its overhead. For a product of small matrices it is not."""
+    if node.kind == "MatMul":
+        return max(map(size_of, (*node.inputs, *node.outputs))) > _SMALL_MATRIX_BYTES
+    return is_costly(node)
 
 
 def size_of(value: Value) -> float:
