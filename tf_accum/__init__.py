@@ -46,7 +46,7 @@ from tf_accum.saved_tensors import (
     saved_tensors_hooks,
 )
 from tf_accum.trainer import Trainer
-from tf_accum.training import AccumulatingOptimizer, InexactWarning, accumulate, explain
+from tf_accum.training import AccumulatingOptimizer, InexactWarning, accumulate, explain, verify
 
 __version__ = "0.1.0"
 
@@ -88,4 +88,5 @@ __all__ = [
     "save_on_host",
     "saved_tensors_hooks",
     "serve",
+    "verify",
 ]

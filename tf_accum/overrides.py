@@ -2,8 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Callable, Container, Iterator
 from typing import Any
+
+_MARK = "_tf_accum_override"
 
 
 @contextlib.contextmanager
@@ -28,7 +31,36 @@ def override(target: Any, name: str, method: Any) -> None:
     def overridden(*args: Any, **kwargs: Any) -> Any:
         return method(original, *args, **kwargs)
 
+    vars(overridden)[_MARK] = overridden  # Another's `wraps` copies this, but is not it.
     vars(target)[name] = overridden
+
+
+@contextlib.contextmanager
+def without_overrides(target: Any, keeping: Container[str] = ()) -> Iterator[None]:
+    """Meanwhile, what `override` has replaced is back. Any new overrides then go."""
+
+    def strip() -> dict[str, Any]:
+        found = {x: own[x] for x in own if x not in keeping and _is_override(own[x])}
+        for name, method in found.items():
+            while _is_override(method):
+                method = method.__wrapped__
+            if getattr(method, "__func__", None) is getattr(type(target), name, False):
+                del own[name]
+            else:
+                own[name] = method
+        return found
+
+    own = vars(target)
+    before = strip()
+    try:
+        yield
+    finally:
+        strip()
+        own.update(before)
+
+
+def _is_override(value: Any) -> bool:
+    return isinstance(value, types.FunctionType) and vars(value).get(_MARK) is value
 
 
 class Shared:

@@ -59,7 +59,10 @@ def _through(forward, backward, x):
 
 
 class FakeGpu(Trap):
-    """Stands in for TensorFlow's reports. As a trap, it takes a MiB for each place in a row."""
+    """Stands in for TensorFlow's reports. As a trap, it takes a MiB for each place in a row.
+
+    No graph shows that memory, so it stands for a custom op's.
+    """
 
     def __init__(self, monkeypatch):
         super().__init__()
@@ -69,7 +72,6 @@ class FakeGpu(Trap):
         monkeypatch.setattr(graphs, "device_capacities", lambda: {"GPU:0": self.capacity})
         monkeypatch.setattr(tf.config.experimental, "get_memory_info", self._info)
         monkeypatch.setattr(tf.config.experimental, "reset_memory_stats", self._reset)
-        monkeypatch.setattr(meters.Meter, "_to_the_end", lambda _, run: run())
 
     def _info(self, device):
         assert device == "GPU:0"
@@ -91,6 +93,21 @@ class FakeGpu(Trap):
 def network(*middle, shape=(3,), kind=keras.Sequential):
     dense = keras.layers.Dense
     return kind([keras.Input(shape), dense(5, "tanh"), *middle, dense(2)])
+
+
+def wide(*middle, **options):
+    """A row of it takes about 1 MiB, which its graph shows."""
+    layers = keras.layers
+    spread = layers.RepeatVector(512), layers.Dense(256, "tanh"), layers.GlobalAveragePooling1D()
+    return network(*middle, *spread, **options)
+
+
+def sizer_of(model, name="train_step"):
+    return vars(model)["_tf_accum_loop"].step.automatic.sizers[name]
+
+
+def said(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "tf_accum"]
 
 
 def twins(make, loss="mse", mode="graph", strategy=None, optimizer=None, compiling=None, **options):
@@ -131,4 +148,8 @@ def assert_fit_alike(pair, *data, between=None, tolerance=2e-5, **options):
 def size_of(model, title="Training"):
     """None for the whole batch."""
     line = re.search(f"{title} batches.*", tf_accum.explain(model))[0]
-    return None if "whole" in line else int(re.search(r"micro-batches of (\d+)", line)[1])
+    return (
+        None
+        if "whole" in line
+        else int(re.search(r"micro-batches of ([\d,]+)", line)[1].replace(",", ""))
+    )

@@ -68,5 +68,5 @@ def test_ulimit(machine, monkeypatch):
 def test_an_allocator_that_does_not_count_is_measured_by_the_resident_size(monkeypatch):
     monkeypatch.setattr(meters.HostMeter, "_counted", lambda _: None)
     held = []
-    cost = meters.HostMeter(2).cost(lambda: held.append(np.ones(GIB // 8, np.uint8)))
-    assert cost.peak == pytest.approx(1.2 * GIB / 16, 0.2)
+    peak = meters.HostMeter(2).peak(lambda: held.append(np.ones(GIB // 8, np.uint8)))
+    assert peak == pytest.approx(GIB / 16, 0.2)

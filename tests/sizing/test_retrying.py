@@ -6,11 +6,11 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
-from tests.sizing.rigs import Trap, Trapped, assert_fit_alike, network, size_of, twins
+from tests.sizing.rigs import Trap, Trapped, assert_fit_alike, network, size_of, sizer_of, twins
 from tests.split import coupled
 from tests.split.comparing import assert_same_logs, plan_of, slow
 from tests.support import assert_same_weights, mirrored, regression
-from tf_accum.training.sizing import trials
+from tf_accum.training.sizing import attempts
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 layers = keras.layers
@@ -55,8 +55,8 @@ def test_a_failure_at_each_point(plan, mode):
     ours, plain = rig.pair
     assert_fit_alike(rig.pair, X, Y, batch_size=16)
     assert plan_of(ours) == plan
-    fits = vars(ours)["_tf_accum_loop"].step.automatic.sizers["train_step"].fits
-    stored, size = fits.export(), size_of(ours) or 16
+    decisions = sizer_of(ours).decisions
+    stored, size = decisions.export(), size_of(ours) or 16
     for point, trap in rig.traps.items():
         passes = len(trap.seen)
         assert_same_logs(*(model.train_on_batch(X[:16], Y[:16]) for model in rig.pair), 1e-4)
@@ -67,7 +67,7 @@ def test_a_failure_at_each_point(plan, mode):
             arm = lambda trap=trap, turn=turn: trap.fail_after(turn)  # noqa: E731
             assert_fit_alike(rig.pair, X, Y, batch_size=16, between=arm, tolerance=1e-4)
             assert (trap.failures - before, size_of(ours)) == (1, size // 2), (point, turn)
-            fits.load(stored, 1 << 60)
+            decisions.load(stored, 1 << 60)
     assert f"{size} rows ran out of memory" in tf_accum.explain(ours)
     assert ours.optimizer.iterations.numpy() == plain.optimizer.iterations.numpy()
 
@@ -164,7 +164,7 @@ def test_a_gan_whose_critic_has_already_stepped():
 
 @pytest.mark.slow
 def test_a_step_that_writes_too_much_is_not_run_twice(monkeypatch):
-    monkeypatch.setattr(trials, "_JOURNAL_SHARE", 0)
+    monkeypatch.setattr(attempts, "_JOURNAL_SHARE", 0)
     model, _ = gan(trap := Trap())
     model.train_on_batch(Y, Y)
     trap.fail_after(0)
@@ -192,7 +192,46 @@ def test_being_able_to_undo_keeps_no_weights_and_no_window(component):
     trap = Trap(4)
     model, _ = twins(lambda _: network(Trapped(trap), layers.Dropout(0.1)), component=component)
     model.train_on_batch(X, Y)
-    journal = vars(model)["_tf_accum_loop"].step.automatic.sizers["train_step"].trials.journal
+    journal = sizer_of(model).attempts.journal
     small = [*model.metrics_variables, model.layers[2].seed_generator.state]
-    assert set(journal._early) == {each.value.handle.ref() for each in small}
+    assert set(journal._early) == {
+        x.handle.ref() for x in [journal._updates, *(x.value for x in small)]
+    }
     assert not journal._late
+
+
+class Failing(Trap):
+    """Raises what a GPU would, under another class than ResourceExhaustedError."""
+
+    def __init__(self, error):
+        super().__init__(most=8)
+        self._error = error
+
+    def passes(self, shape):
+        try:
+            super().passes(shape)
+        except MemoryError:
+            raise self._error from None
+
+
+@pytest.mark.parametrize(
+    ("kind", "message", "is_retried"),
+    [
+        ("Internal", "Failed copying input tensor: Dst tensor is not initialized.", True),
+        slow("Internal", "Failed to call DoRnnBackward with model config: [rnn_mode]", True),
+        slow("Unknown", "Autotuning failed for HLO: RESOURCE_EXHAUSTED: Out of memory", True),
+        slow("NotFound", "No algorithm worked! Failed to allocate requested memory of 9", True),
+        ("Internal", "CUDA_ERROR_ILLEGAL_ADDRESS", False),
+        slow("Unknown", "Autotuning failed for HLO: no config compiles", False),
+        slow("InvalidArgument", "Dst tensor is not initialized.", False),
+    ],
+)
+def test_running_out_under_another_error_class_and_nothing_else(kind, message, is_retried):
+    trap = Failing(getattr(tf.errors, f"{kind}Error")(None, None, message))
+    pair = twins(lambda ours: network(Trapped(trap if ours else None)), mode="eager")
+    if is_retried:
+        assert_fit_alike(pair, X, Y, batch_size=16)
+    else:
+        with pytest.raises(tf.errors.OpError, match=message):
+            pair[0].train_on_batch(X[:16], Y[:16])
+    assert (trap.failures, trap.seen[-1]) == (1, 8 if is_retried else 16)

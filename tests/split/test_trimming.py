@@ -294,7 +294,7 @@ def test_an_automatic_size_takes_more_rows_of_fewer_tokens():
     model = twins(lambda: padded.pooled(width=64), size="auto", memory_limit="1GiB")[0]
     sizer = vars(model)["_tf_accum_loop"].step.automatic.sizers["train_step"]
     model.fit(x, labels(256), 256, verbose=0)
-    sizer.fits.fail(sizer.latest[1], sizer.latest[0], 16)
+    sizer.decisions.fail(sizer.latest[1], sizer.latest[0], 16)
     positions_in(model, lambda: model.fit(x, labels(256), 256, verbose=0))
     assert "at most 8 full rows' tokens" in tf_accum.explain(model)
     assert 8 < int(meter_of(model).most[0]) <= 8 * 64 // 4

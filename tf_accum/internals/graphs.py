@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import gc
-import itertools
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,10 +14,12 @@ from tensorflow.python.eager import cancellation, context
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import func_graph, tensor_util
 from tensorflow.python.ops import control_flow_ops, control_flow_util_v2, resource_variable_ops
+from tensorflow.python.util import _pywrap_util_port
 
 CancellationManager = cancellation.CancellationManager
 cancellable_by = cancellation.CancellationManagerContext
 eager_mode = context.eager_mode
+uses_onednn = _pywrap_util_port.IsMklEnabled
 ShardedVariable = sharded_variable.ShardedVariable
 
 
@@ -114,6 +114,12 @@ def local_variable(value: Any, dtype: tf.DType) -> tf.Variable:
     return resource_variable_ops.ResourceVariable(value, dtype=dtype, trainable=False)
 
 
+def holder(dtype: tf.DType) -> tf.Variable:
+    """Such a variable for values of any shape. Assigning one copies nothing."""
+    anything = tf.TensorShape(None)
+    return resource_variable_ops.ResourceVariable(tf.zeros([], dtype), False, shape=anything)
+
+
 def autograph_on() -> contextlib.AbstractContextManager[Any]:
     """The context in which code that leaves it to its caller whether to convert, converts."""
     return ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
@@ -146,12 +152,6 @@ def functions_of(owner: Any) -> dict[str, Any]:
 
 def _is_function(value: Any) -> bool:
     return isinstance(value, tf.types.experimental.PolymorphicFunction)
-
-
-def is_in_function_within(outer: tf.Graph | None) -> bool:
-    """Whether a `tf.function` is being traced there. Unlike a branch's, that trace is kept."""
-    inner = itertools.takewhile(lambda graph: graph is not outer, enclosing_graphs())
-    return any(type(graph) is tf.__internal__.FuncGraph for graph in inner)
 
 
 def current_graph() -> tf.Graph | None:
@@ -211,14 +211,3 @@ def device_capacities() -> dict[str, int]:
     """The bytes that each device's allocator may take, by names such as "GPU:0"."""
     devices = device_lib.list_local_devices(context.context().config)
     return {each.name.removeprefix("/device:"): each.memory_limit for each in devices}
-
-
-@contextlib.contextmanager
-def other_op_seeds() -> Iterator[None]:
-    """Eager random ops take their seeds from a generator, which this leaves where it is."""
-    own = vars(context.context())
-    before, own["_rng"] = own.get("_rng"), random.Random()
-    try:
-        yield
-    finally:
-        own["_rng"] = before

@@ -6,7 +6,6 @@ waits for the rest of the step, and a step can be undone until its update begins
 """
 
 import contextlib
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,9 +13,9 @@ import tensorflow as tf
 
 from tf_accum.compiler.effects import UNKEPT, Effect, effect_of
 from tf_accum.internals import copies, graphs, handles
-from tf_accum.spool import Spool
 
 UPDATE = "tf_accum_update"
+_READ = tf.raw_ops.ReadVariableOp
 _HARMLESS = "Summary", "Mutex"
 
 
@@ -27,32 +26,38 @@ class Journal:
         obstacle: Why the step cannot be undone at all, if it cannot.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
+        """XLA can count the updates only on the `device` that it compiles for."""
         self.obstacle: str | None = None
         # The bytes of each variable, by a reference to its handle.
         self._early: dict[Any, int] = {}
         self._late: dict[Any, int] = {}
-        self._values: dict[Any, Any] = {}
+        self._values: dict[Any, tf.Tensor] = {}
+        self._dtypes: dict[int, Any] = {}
         self._room: float | None = None
-        self._spool: Spool | None = None
-        self._updates_before = 0
         self._is_whole = self._has_late = True
-        with tf.init_scope(), tf.device("/device:CPU:0"):
+        with tf.init_scope(), tf.device(device):
             self._updates = graphs.local_variable(0, tf.int64)
+        self._early[self._updates.handle.ref()] = 0
 
     @contextlib.contextmanager
-    def keeping(self, room: float, *, rehearses: bool) -> Iterator[None]:
-        """Around a step. What is past `room` is kept only in a rehearsal, in a file."""
-        self._room, self._spool = room, Spool() if rehearses else None
-        self._is_whole = self._has_late = True
-        self._updates_before = self._updates.read_value()
+    def keeping(self, room: float) -> Iterator[None]:
+        """Around a step. Nothing past `room` is kept."""
+        self._room = room
         try:
             self._keep()
             yield
         finally:
             self._values, self._room = {}, None
-            if self._spool:
-                self._spool.close()
+
+    @property
+    def handles(self) -> list[tf.Tensor]:
+        """Those whose values are kept for the step in progress."""
+        return [key.deref() for key in self._values]
+
+    def go_back_to(self, values: Sequence[tf.Tensor]) -> None:
+        """For a graph that runs many steps: what `handles` held before the latest of them."""
+        self._values = dict(zip(self._values, values, strict=True))
 
     def note(self, early: Iterable[tf.Tensor], late: Iterable[tf.Tensor] = ()) -> None:
         """Adds the handles that are written before the update, and by it, ahead of their writes."""
@@ -99,31 +104,29 @@ class Journal:
             return self.obstacle
         if not self._is_whole:
             return "it writes too many variables to keep a copy of"
-        if self._updates != self._updates_before and not (self._late and self._has_late):
+        has_begun = self._updates != self._values[self._updates.handle.ref()]
+        if has_begun and not (self._late and self._has_late):
             return "its update had begun, and so some weights may have moved"
         return None
 
     def undo(self) -> None:
         for key, value in self._values.items():
             with tf.device(key.deref().device):
-                copies.assign(key.deref(), value() if callable(value) else value)
+                copies.assign(key.deref(), value)
 
     def _keep(self) -> None:
         if self._room is None:
             return
-        early = self._early
-        both = early if self._spool else early | self._late
+        both = self._early | self._late
         self._has_late = sum(both.values()) <= self._room
-        self._is_whole = self._has_late or sum(early.values()) <= self._room
-        if not (self._is_whole or self._spool):
-            return
-        for key in both if self._has_late else early:
+        self._is_whole = self._has_late or sum(self._early.values()) <= self._room
+        for key in both if self._has_late else self._early if self._is_whole else ():
             if key not in self._values:
                 # One that a trace has only just made gets its value from that trace's first run.
                 with contextlib.suppress(tf.errors.FailedPreconditionError):
-                    self._values[key] = self._held(copies.read(key.deref()))
+                    self._values[key] = self._read(key.deref())
 
-    def _held(self, value: tf.Tensor) -> Any:
-        if self._is_whole or not (self._spool and value.dtype.is_floating):
-            return value
-        return functools.partial(self._spool.read, self._spool.write(value.numpy()))
+    def _read(self, handle: tf.Tensor) -> tf.Tensor:
+        if id(handle) not in self._dtypes:
+            self._dtypes[id(handle)] = copies.variable_dtype(handle)
+        return _READ(resource=handle, dtype=self._dtypes[id(handle)])

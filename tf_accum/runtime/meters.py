@@ -1,10 +1,9 @@
 """Reads how much memory a replica's device has free, and how much of it some work takes."""
 
-import functools
+import os
 import threading
-import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 import tensorflow as tf
@@ -14,16 +13,9 @@ from tf_accum.internals import graphs
 
 _SAMPLING_SECONDS = 0.001
 # What the resident size moves by when nothing happens.
-NOISE = 1 << 20
-# The C library's gaps grow over many steps, and one step shows only some of them.
-_GAPS = 1.2
-
-
-class Cost(NamedTuple):
-    """`peak` is in bytes on one replica, above what was held before."""
-
-    peak: int
-    seconds: float
+_NOISE = 1 << 20
+# TensorFlow offers cuDNN this much, unless TF_CUDNN_WORKSPACE_LIMIT_IN_MB says otherwise.
+_WORKSPACE_MIB = 8192
 
 
 class Meter:
@@ -33,6 +25,8 @@ class Meter:
         devices: Those of this process's replicas, such as "GPU:0".
     """
 
+    is_of_host = False
+
     def __init__(self, devices: Sequence[str]) -> None:
         self._devices = devices
 
@@ -41,36 +35,28 @@ class Meter:
         capacities = graphs.device_capacities()
         return min(capacities[each] - _info(each)["current"] for each in self._devices), "the GPU"
 
-    def overhead(self, variables: int) -> int:
-        """What the process holds of that memory outside tensors, given its variables' bytes."""
-        return 0
+    def spare_workspace(self) -> int:
+        """The bytes that a convolution or an RNN may take if they are free, and can do without."""
+        given = os.environ.get("TF_CUDNN_WORKSPACE_LIMIT_IN_MB", "")
+        return (int(given) if given.isdigit() else _WORKSPACE_MIB) << 20
 
-    def cost(self, run: Callable[[], Any]) -> Cost:
+    def peak(self, run: Callable[[], Any]) -> int:
+        """The bytes that `run()` takes on one replica, above what was held before."""
         for device in self._devices:
             tf.config.experimental.reset_memory_stats(device)
         before = {device: _info(device)["current"] for device in self._devices}
-        seconds = self.seconds(run)
-        return Cost(max(_info(each)["peak"] - held for each, held in before.items()), seconds)
-
-    def seconds(self, run: Callable[[], Any]) -> float:
-        """Without the cost of watching memory."""
-        return _seconds(lambda: self._to_the_end(run))
-
-    def _to_the_end(self, run: Callable[[], Any]) -> None:
-        """A call returns once its kernels are queued."""
         run()
-        for device in self._devices:
-            with tf.device(device):
-                tf.raw_ops.SyncDevice()
+        return max(_info(each)["peak"] - held for each, held in before.items())
 
 
 class HostMeter(Meter):
     """The replicas share the host.
 
     The plain allocator counts nothing. oneDNN's counts only large tensors, and never gives their
-    memory back. So a cost is what is counted, and what else the resident size grows by.
+    memory back. So a peak is what is counted, and what else the resident size grows by.
     """
 
+    is_of_host = True
     # The most that this process's allocator has held. Reading a new peak resets its own figure.
     _pool = 0
 
@@ -84,21 +70,15 @@ class HostMeter(Meter):
         pool, held = self._counted() or (0, 0)
         return (free + pool - held) // self._replicas, whose
 
-    def overhead(self, variables: int) -> int:
-        memory.give_back()
-        pool, _ = self._counted() or (variables * self._replicas, 0)
-        return (psutil.Process().memory_info().rss - pool) // self._replicas
+    def spare_workspace(self) -> int:
+        return 0
 
-    def cost(self, run: Callable[[], Any]) -> Cost:
-        before, counted = self._counted(), [0]
-        counting = functools.partial(super().cost, run)
-        resident, seconds = _resident_cost(
-            (lambda: counted.append(counting().peak)) if before else run
-        )
+    def peak(self, run: Callable[[], Any]) -> int:
+        before, counted, count = self._counted(), [0], super().peak
+        resident = _resident_peak((lambda: counted.append(count(run))) if before else run)
         # What the allocator has had to take from the system is in both figures.
         taken = after[0] - before[0] if before and (after := self._counted()) else 0
-        peak = counted[-1] + int(_GAPS * max(resident - taken, 0))
-        return Cost(peak // self._replicas, seconds)
+        return (counted[-1] + max(resident - taken, 0)) // self._replicas
 
     def _counted(self) -> tuple[int, int] | None:
         """What the allocator has taken from the system, and what of that is in use."""
@@ -130,13 +110,7 @@ def _info(device: str) -> dict[str, int]:
     return tf.config.experimental.get_memory_info(device)
 
 
-def _seconds(run: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
-def _resident_cost(run: Callable[[], Any]) -> Cost:
+def _resident_peak(run: Callable[[], Any]) -> int:
     """Samples the resident size. The kernel's own peak could be reset only for everyone."""
     process, done = psutil.Process(), threading.Event()
     memory.give_back()
@@ -150,8 +124,8 @@ def _resident_cost(run: Callable[[], Any]) -> Cost:
     sampler = threading.Thread(target=sample, daemon=True)
     sampler.start()
     try:
-        seconds = _seconds(run)
+        run()
     finally:
         done.set()
         sampler.join()
-    return Cost(max(max(most, process.memory_info().rss) - before - NOISE, 0), seconds)
+    return max(max(most, process.memory_info().rss) - before - _NOISE, 0)

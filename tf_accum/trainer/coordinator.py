@@ -15,11 +15,12 @@ from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.hooks.gradient_hooks import MICRO_BATCH
 from tf_accum.internals.clusters import Workers
 from tf_accum.overrides import overriding
+from tf_accum.runtime.exhaustion import is_out_of_memory
 from tf_accum.trainer.feed import Feed
 from tf_accum.trainer.jobs import Job, Jobs
 from tf_accum.trainer.runner import Runner
 from tf_accum.training.automatic import TRAIN
-from tf_accum.training.sizing.fits import Way
+from tf_accum.training.sizing.decisions import Way
 from tf_accum.training.sizing.shapes import size_of
 from tf_accum.training.step import TrainStep
 from tf_accum.updates.step import Outcome, Result
@@ -84,7 +85,7 @@ class ParameterServerRunner(Runner):
             largest = (
                 max(batches, key=lambda each: size_of([each])) if self._automatic else batches[0]
             )
-            measured = self._sized(TRAIN, [largest], fill)
+            measured = self._sized(TRAIN, [largest], fill, self._feed)
         result = self._update()
         self._advance()
         self._accumulation.report(result, len(measured), sum(measured, tf.zeros([2], tf.float64)))
@@ -102,9 +103,10 @@ class ParameterServerRunner(Runner):
         while True:
             try:
                 delivered, measured = self._collect(batches, way)
-            except tf.errors.ResourceExhaustedError:
-                self._servers.discard()
-                self._advance()
+            except tf.errors.OpError as error:
+                if is_out_of_memory(error):
+                    self._servers.discard()
+                    self._advance()
                 raise
             if self._servers.all_hold(carried + len(delivered)):
                 return measured

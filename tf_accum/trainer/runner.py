@@ -14,7 +14,7 @@ from tf_accum.replicas import per_replica, spans_processes, sum_over_replicas
 from tf_accum.trainer.feed import Feed
 from tf_accum.training.automatic import TEST, TRAIN, Automatic
 from tf_accum.training.optimizer import accumulation_of
-from tf_accum.training.sizing.fits import Way
+from tf_accum.training.sizing.decisions import Way
 from tf_accum.training.step import TrainStep
 
 # Ops that keep their random state in the kernel, where no checkpoint reaches it.
@@ -67,7 +67,9 @@ class Runner:
         if batches is None:
             return 0
         self._begun = batches, position
-        self.logs = self._sized(TRAIN, batches, lambda way: self._train_function(way)(batches))
+        self.logs = self._sized(
+            TRAIN, batches, lambda way: self._train_function(way)(batches), self._feed
+        )
         self.again = self._begun = None
         return 1
 
@@ -113,7 +115,7 @@ class Runner:
             return self._test_function(way, feed)(batches)
 
         while (batches := self._next(feed)) is not None:
-            self.logs = self._sized(TEST, batches, functools.partial(run, batches))
+            self.logs = self._sized(TEST, batches, functools.partial(run, batches), feed)
 
     def unsaved_random_ops(self) -> set[str]:
         """Those in the preprocessor and the step, which automatic sizes trace only for a batch."""
@@ -141,8 +143,10 @@ class Runner:
     def _automatic(self) -> Automatic | None:
         return self._owner.automatic
 
-    def _sized(self, step: str, batches: list[Any], run: Callable[[Way], Any]) -> Any:
-        return self._automatic.sizers[step].run(batches, run) if self._automatic else run(Way())
+    def _sized(self, step: str, batches: list[Any], run: Callable[[Way], Any], feed: Feed) -> Any:
+        if not self._automatic:
+            return run(Way())
+        return self._automatic.sizers[step].run(batches, run, feed.spec)
 
     def _train_function(self, way: Way) -> Any:
         hooks = self._accumulation.hooks
@@ -158,7 +162,7 @@ class Runner:
 
     def _function(self, step: str, way: Way, version: Any, trace: Callable[[], Any]) -> Any:
         if self._automatic:
-            version = version, self._automatic, self._automatic.sizers[step].trials.generation
+            version = version, self._automatic, self._automatic.sizers[step].attempts.generation
         key = step, way.variant
         if key not in self._traced or self._traced[key][0] != version:
             self._traced[key] = version, trace()

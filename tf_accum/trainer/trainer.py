@@ -312,11 +312,11 @@ class Trainer:
 
     @property
     def _sizes_version(self) -> int:
-        return self._step.automatic.sizers[TRAIN].version if self._step.automatic else 0
+        return self._step.automatic.sizers[TRAIN].decisions.version if self._step.automatic else 0
 
     @property
     def _save_is_due(self) -> bool:
-        """Also if training has chosen a size that a resumed run would have to measure again."""
+        """Also if training has chosen a size that a resumed run might not choose again."""
         used, sizes = self._saved_at
         is_due = _crossed(used, self._used, self._checkpoint_every) or sizes != self._sizes_version
         return is_due and self._folder is not None

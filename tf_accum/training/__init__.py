@@ -3,5 +3,6 @@
 from tf_accum.training.exactness import InexactWarning
 from tf_accum.training.fit import accumulate, explain
 from tf_accum.training.optimizer import AccumulatingOptimizer
+from tf_accum.training.verifying.verify import verify
 
-__all__ = ["AccumulatingOptimizer", "InexactWarning", "accumulate", "explain"]
+__all__ = ["AccumulatingOptimizer", "InexactWarning", "accumulate", "explain", "verify"]

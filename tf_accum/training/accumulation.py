@@ -30,6 +30,7 @@ from tf_accum.training.stray_ids import StrayIds
 from tf_accum.training.tokens import Tokens
 from tf_accum.training.unloaded import Unloaded
 from tf_accum.training.window_size import WindowSize
+from tf_accum.updates.fused import Fused
 from tf_accum.updates.rules import LazyAdam
 from tf_accum.updates.step import Outcome, Result, Step
 from tf_accum.windows.accumulate import builtin_registry
@@ -234,10 +235,10 @@ class Accumulation:
 
     def without_strays(self, grads: Sequence[Gradient]) -> Sequence[Gradient]:
         """For a micro-batch. If clipping counts stray ids, they stay until `add`."""
-        return grads if self._clipping_of_strays else self.strays.removed(grads, self._owners)
+        return grads if self._clipping_of_strays else self.strays.removed(grads, self.owners)
 
     @property
-    def _owners(self) -> Sequence[Any]:
+    def owners(self) -> Sequence[Any]:
         """The variables whose gradients this is given."""
         return self.variables.all
 
@@ -254,8 +255,8 @@ class Accumulation:
         if replicas.count() == 1:
             unit = batch.scale * (batch.weight if self.summing else 1)
             limit = limit * loss_scale() / tf.abs(tf.convert_to_tensor(unit, tf.float64))
-            grads = self.strays.clipped(grads, self._owners, limit, together=together)
-        own.batch = batch._replace(grads=self.strays.removed(grads, self._owners))
+            grads = self.strays.clipped(grads, self.owners, limit, together=together)
+        own.batch = batch._replace(grads=self.strays.removed(grads, self.owners))
 
     def hooked(self, grads: Sequence[Gradient], scale: Any) -> list[Gradient]:
         """Runs the tensor hooks, which see `scale` times each gradient, less any loss scale."""
@@ -419,6 +420,11 @@ class Accumulation:
         force = None if self.settings.forced(window.spec) else self.settings.forced(spec)
         spec = dataclasses.replace(spec, options={**options, "forced": force})
         self._update.choose(self.settings.registry, spec, force, workspace, named)
+
+    def fuses_update(self) -> bool:
+        """Whether one op would make the update, with no temporary tensors."""
+        self._choose_update(settle=False)
+        return isinstance(self._update.component, Fused)
 
     def components(self) -> tuple[str, str]:
         self._choose_update(settle=False)

@@ -1,10 +1,9 @@
 """Decides whether a step is compiled as a whole, and whether without its padding."""
 
-import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -14,7 +13,6 @@ from tf_accum import replicas
 from tf_accum.compiler.causes import Cause
 from tf_accum.compiler.trace.owners import STEP
 from tf_accum.frameworks import models
-from tf_accum.frameworks.calls import attributes
 from tf_accum.frameworks.calls.splitter import Splitter
 from tf_accum.internals import tapes
 from tf_accum.training.padding.steps import Padding
@@ -104,13 +102,3 @@ class Compilation:
 def _causes_of(step: CompiledStep) -> list[Cause]:
     """A replica with few rows has no loops, and so finds none itself."""
     return max(replicas.local_values(step.findings.causes), key=len)
-
-
-@contextlib.contextmanager
-def rehearsing(model: keras.Model) -> Iterator[None]:
-    """Around a trace that plain Keras would not make. One that builds layers keeps its draws."""
-    generators = attributes.python_generators()
-    is_built = all(layer.built for layer in models.layers_of(model))
-    yield
-    if is_built:
-        attributes.set_python_generators(generators)

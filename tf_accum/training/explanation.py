@@ -4,14 +4,18 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tf_accum import memory
+import keras
+
+from tf_accum import memory, replicas
 from tf_accum.compiler.causes import Cause
 from tf_accum.compiler.schedule.findings import Findings
 from tf_accum.frameworks.calls.splitter import Splitter
+from tf_accum.training import memory_table
 from tf_accum.training.accumulation import Settings
 from tf_accum.training.plans.plan import Batch
-from tf_accum.training.sizing.fits import Fit
+from tf_accum.training.sizing.decisions import Decision
 from tf_accum.training.sizing.shapes import Shape
+from tf_accum.training.sizing.sizer import Outlook, Sizer
 
 _MOST_NAMED = 5
 TITLES = {"train_step": "Training", "test_step": "Evaluation", "predict_step": "Prediction"}
@@ -27,7 +31,7 @@ class Choice:
         causes: What speaks against one pass.
         splitter: Has since noted what gets the whole batch, if it has split the layers' calls.
         findings: Those of the schedule, if the compiler has taken the step.
-        has_window: Whether the micro-batches' gradients gather in a window.
+        replicas: Those that share a batch.
     """
 
     plan: str
@@ -36,7 +40,7 @@ class Choice:
     causes: Sequence[Cause]
     splitter: Splitter | None
     findings: Findings | None = None
-    has_window: bool = False
+    replicas: int = 1
 
     @classmethod
     def of(
@@ -44,8 +48,7 @@ class Choice:
     ) -> "Choice":
         """Once the plan has run."""
         findings = batch.compiled.findings if batch.compiled else None
-        has_window = batch.compiled.has_window if batch.compiled else plan != "TwoPasses"
-        return cls(plan, is_forced, rows, causes, batch.splitter, findings, has_window)
+        return cls(plan, is_forced, rows, causes, batch.splitter, findings, replicas.count())
 
     @property
     def schedules(self) -> Mapping[str, Findings]:
@@ -62,7 +65,7 @@ class Choice:
 def describe(settings: Settings, choices: dict[str, Choice]) -> str:
     """`choices` are by the names of the steps."""
     size = settings.micro_batch_size
-    lines = [_window(settings)] if settings.size.steps != 1 else []
+    lines = window_lines(settings)
     if not isinstance(size, int):
         lines.append("Each batch runs as it is given (WholeBatch): there is no micro_batch_size.")
         causes = [cause for each in choices.values() for cause in each.causes if cause.is_certain]
@@ -71,61 +74,93 @@ def describe(settings: Settings, choices: dict[str, Choice]) -> str:
         lines.append(f"Batches will run in micro-batches of {size:,}. The first decides the plan.")
     for name, title in TITLES.items():
         if name in choices:
-            lines += _choice(title, choices[name], size)
+            lines += choice_lines(title, choices[name], size)
     return "\n".join([*lines, f"Why {size:,}: it is the micro_batch_size that was given."])
 
 
 def describe_automatic(
+    model: keras.Model,
     settings: Settings,
-    latest: Mapping[str, tuple[Shape, Fit] | None],
+    sizers: Mapping[str, Sizer],
     choices: Mapping[tuple[str, Any], Choice],
     trims: Callable[[str], bool],
 ) -> str:
-    """`latest` has each step's batch, and `choices` the plan of each step and variant."""
-    lines = [_window(settings)] if settings.size.steps != 1 else []
-    if not any(latest.values()):
+    """`choices` has the plan of each step and variant."""
+    lines = window_lines(settings)
+    if not any(sizer.latest or sizer.outlook for sizer in sizers.values()):
         lines.append("The first batch will decide the size of micro-batches, and the plan.")
-    for name, (shape, fit) in ((name, each) for name, each in latest.items() if each):
-        choice, is_trimmed = choices.get((name, fit.way.variant)), trims(name)
-        size = _size(shape, fit, is_trimmed)
-        if size and choice and not is_trimmed:
-            lines += _choice(TITLES[name], dataclasses.replace(choice, rows=shape.rows), size)
-        else:
-            plan = f" ({choice.plan})" if choice else ""
-            lines.append(f"{_how(name, shape, fit, is_trimmed)}{plan}.")
-        lines.append(f"  Why {f'{size:,}' if size else 'whole'}: {fit.reason}.")
+    for name, sizer in sizers.items():
+        outlook = sizer.outlook
+        if outlook and outlook.refusal:
+            lines += refused(model, name, outlook)
+        elif sizer.latest:
+            shape, decision = sizer.latest
+            way, is_trimmed = decision.way, trims(name)
+            choice, size = choices.get((name, way.variant)), _size(shape, decision, is_trimmed)
+            if size and choice and not is_trimmed:
+                lines += choice_lines(
+                    TITLES[name], dataclasses.replace(choice, rows=shape.rows), size
+                )
+            else:
+                plan = f" ({choice.plan})" if choice else ""
+                lines.append(f"{_how(model, name, shape, decision, is_trimmed)}{plan}.")
+            lines.append(why(size, decision))
+            forecast = outlook and outlook.decision.shape == decision.shape and outlook.forecast
+            if forecast and (way.size is None or forecast.can_cut):
+                lines += memory_table.describe(model, forecast, way, decision.limit)
     return "\n".join(lines)
 
 
-def in_one_line(name: str, shape: Shape, fit: Fit, is_trimmed: bool) -> str:
-    return f"{_how(name, shape, fit, is_trimmed)}: {fit.reason}."
+def refused(model: keras.Model, name: str, outlook: Outlook) -> list[str]:
+    decision, count = outlook.decision, model.distribute_strategy.num_replicas_in_sync
+    assert outlook.forecast is not None
+    return [
+        f"{batches_of(TITLES[name], decision.shape.rows, count)} are refused. {outlook.refusal}",
+        *memory_table.describe(model, outlook.forecast, decision.way, outlook.limit.utmost),
+    ]
 
 
-def _size(shape: Shape, fit: Fit, is_trimmed: bool) -> int | None:
+def why(size: int | None, decision: Decision) -> str:
+    return f"  Why {f'{size:,}' if size else 'whole'}: {decision.reason}."
+
+
+def batches_of(title: str, rows: int | None, count: int) -> str:
+    """`rows` are those on one of `count` replicas."""
+    text = f"{title} batches" + ("" if rows is None else f" of {rows:,}")
+    return text + f" on each of {count} replicas" * (count > 1)
+
+
+def in_one_line(
+    model: keras.Model, name: str, shape: Shape, decision: Decision, is_trimmed: bool
+) -> str:
+    return f"{_how(model, name, shape, decision, is_trimmed)}: {decision.reason}."
+
+
+def _size(shape: Shape, decision: Decision, is_trimmed: bool) -> int | None:
     """None if the batch runs whole, as a trimmed one never does."""
-    return (fit.way.size or shape.rows) if is_trimmed else fit.way.size
+    return (decision.way.size or shape.rows) if is_trimmed else decision.way.size
 
 
-def _how(name: str, shape: Shape, fit: Fit, is_trimmed: bool) -> str:
-    size = _size(shape, fit, is_trimmed)
+def _how(model: keras.Model, name: str, shape: Shape, decision: Decision, is_trimmed: bool) -> str:
+    size = _size(shape, decision, is_trimmed)
     how = "whole" if size is None else f"in micro-batches of {size:,}"
     if is_trimmed:
         how = f"in micro-batches of at most {size:,} full rows' tokens"
-    return f"{TITLES[name]} batches of {shape.rows:,} run {how}"
+    count = model.distribute_strategy.num_replicas_in_sync
+    return f"{batches_of(TITLES[name], shape.rows, count)} run {how}"
 
 
-def _window(settings: Settings) -> str:
+def window_lines(settings: Settings) -> list[str]:
     steps, weight = settings.size.steps, settings.size.weight
     limits = [] if steps is None else ["a varying number of" if callable(steps) else f"{steps:,}"]
     limits = [f"{each} batches" for each in limits]
     limits += [f"batches with a weight of {weight:,g}"] * (weight != float("inf"))
-    return f"An update takes {', or '.join(limits)}."
+    return [f"An update takes {', or '.join(limits)}."] * (steps != 1)
 
 
-def _choice(title: str, choice: Choice, size: int) -> list[str]:
-    batches, count = f"{title} batches", ""
-    if choice.rows is not None:
-        batches, count = f"{batches} of {choice.rows:,}", f"{-(-choice.rows // size):,} "
+def choice_lines(title: str, choice: Choice, size: int) -> list[str]:
+    batches = batches_of(title, choice.rows, choice.replicas)
+    count = "" if choice.rows is None else f"{-(-choice.rows // size):,} "
     if choice.plan == "WholeBatch":
         return [f"{batches} run whole (WholeBatch), as they are no larger than {size:,}."]
     passes = {"OnePass": "in one pass (OnePass)", "TwoPasses": "in two passes (TwoPasses)"}

@@ -11,14 +11,14 @@ from tf_accum.accumulators import arguments
 from tf_accum.frameworks import kinds
 from tf_accum.registry import Registry, default_registry
 from tf_accum.rows import AUTO, checked_size
-from tf_accum.training import explanation, lossy_files, state_tree
+from tf_accum.training import explanation, given_batch, lossy_files, preview, state_tree
 from tf_accum.training.accumulation import Settings
 from tf_accum.training.keras_loop import KerasLoop
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, check_backend
 from tf_accum.training.step import TrainStep, accumulating
 from tf_accum.training.window_size import Steps, WindowSize
 
-_ATTRIBUTE = "_tf_accum_loop"
+ATTRIBUTE = "_tf_accum_loop"
 
 
 def accumulate(
@@ -50,7 +50,7 @@ def accumulate(
             batch.
         steps: The batches in a window, or a function from the number of updates to that.
         micro_batch_size: The most rows that one replica works on at once, in training, validation,
-            `evaluate` and `predict`. "auto" measures a size that fits and is fast, and is the
+            `evaluate` and `predict`. "auto" predicts a size that fits and is fast, and is the
             default without `steps` and `weight_per_update`.
         memory_limit: Bytes, or text such as "6GiB", "6G" or "80%" of what is free: the most that a
             step may add to the model and the optimizer on one replica; by default, what is free.
@@ -77,7 +77,7 @@ def accumulate(
         >>> model.fit(x, y, batch_size=4096)  # In the memory that there is.
     """
     check_backend()
-    _check_model(model)
+    check_model(model)
     options = Options(
         steps,
         weight_per_update,
@@ -103,21 +103,36 @@ def accumulate(
     return model
 
 
-def explain(model: keras.Model) -> str:
-    """Says how a model's batches run: the plan, the size, and the layer or loss that caused them.
+def explain(model: keras.Model, x: Any = None, y: Any = None, sample_weight: Any = None) -> str:
+    """Says how a model's batches run and why, and where their memory goes.
 
-    The plan is chosen when a step is first traced, so ask after one batch.
+    Given a batch, it predicts a training step on that, and runs nothing. It only builds the model
+    and the optimizer, as the first step would. Without one, it describes the steps so far.
+
+    Args:
+        model: One that `accumulate` or a Trainer has been given.
+        x, y, sample_weight: One batch. Only its shapes matter, so `tf.TensorSpec`s will do. `x` may
+            be a dataset, whose first batch is used.
 
     Example:
-        >>> print(tf_accum.explain(model))
-        Training batches of 4,096 run as 64 micro-batches of 64, in two passes (TwoPasses).
-          Why two: the loss 'info_nce' compares rows.
-          Why 64: 96 would need 7.1 GiB, and the GPU has 6.0 GiB to spare.
+        >>> print(tf_accum.explain(model, x[:4096], y[:4096]))
+        Training batches of 4,096 run as 8 micro-batches of 512, in one pass (OnePass).
+          Why one: no micro-batch has to wait for the work on another.
+          Why 512: 1,024 would need 87.2 MiB, and memory_limit is 64.0 MiB.
+          Peak: 33.9 MiB of the 64.0 MiB allowed.
+                                   whole     planned
+            layer 'dense'      268.8 MiB    33.6 MiB
+            summed gradients   268.8 KiB   285.6 KiB
+          Beside that: weights 272.0 KiB, optimizer 544.1 KiB, the batch 256.0 KiB, graphs about
+          22.0 MiB.
     """
-    _check_model(model)
-    if _ATTRIBUTE not in vars(model):
+    check_model(model)
+    if (step := step_of(model)) is None:
         return f"Model {model.name!r} runs as under plain Keras. Give it to tf_accum.accumulate."
-    step = vars(model)[_ATTRIBUTE].step
+    if x is not None:
+        return preview.describe(step, given_batch.as_batch(x, y, sample_weight, only_shapes=True))
+    if y is not None or sample_weight is not None:
+        raise ValueError("explain was given y or sample_weight, but no x.")
     if step.automatic:
         text = step.automatic.describe(step.settings)
     else:
@@ -125,7 +140,12 @@ def explain(model: keras.Model) -> str:
     return "\n".join([text, *step.padding.describe()])
 
 
-def _check_model(model: Any) -> None:
+def step_of(model: keras.Model) -> TrainStep | None:
+    """The owner of its steps, if it has been given to `accumulate` or a Trainer."""
+    return vars(model)[ATTRIBUTE].step if ATTRIBUTE in vars(model) else None
+
+
+def check_model(model: Any) -> None:
     if not kinds.is_a(model, kinds.MODEL):
         raise TypeError(f"model must be a Keras model, but is a {type(model).__name__}.")
 
@@ -185,12 +205,12 @@ def prepare(model: keras.Model, options: Options, *, flushes: bool = True) -> Tr
     compiled = getattr(model, "optimizer", None)
     # Both of these may refuse, and so come before any change.
     settings = options.settings(None if compiled is None else accumulating(compiled))
-    if _ATTRIBUTE not in vars(model):
+    if ATTRIBUTE not in vars(model):
         step = TrainStep(model, settings)
         lossy_files.watch(step)  # First, so that a cluster's way of saving goes around it.
         state_tree.serve(step)
-        vars(model)[_ATTRIBUTE] = KerasLoop(step)
-    loop = vars(model)[_ATTRIBUTE]
+        vars(model)[ATTRIBUTE] = KerasLoop(step)
+    loop = vars(model)[ATTRIBUTE]
     loop.restart(settings, flushes=flushes)
     return loop.step
 
@@ -199,6 +219,6 @@ def _prepare_keras2(model: Any, settings: Settings) -> None:
     from tf_accum.training import keras2_loop  # It imports tf_keras.
 
     keras2_loop.check(model, settings)
-    if _ATTRIBUTE not in vars(model):
-        vars(model)[_ATTRIBUTE] = keras2_loop.Keras2Loop(model, settings)
-    vars(model)[_ATTRIBUTE].restart(settings)
+    if ATTRIBUTE not in vars(model):
+        vars(model)[ATTRIBUTE] = keras2_loop.Keras2Loop(model, settings)
+    vars(model)[ATTRIBUTE].restart(settings)

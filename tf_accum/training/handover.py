@@ -53,7 +53,7 @@ class Handover(Accumulation):
         return not self.settings.merge_rows
 
     @property
-    def _owners(self) -> list[Any]:
+    def owners(self) -> list[Any]:
         return self._latest_variables
 
     def hooked(self, grads: Iterable[Gradient], scale: Any) -> list[Gradient]:

@@ -15,7 +15,7 @@ from tf_accum.internals import graphs
 from tf_accum.overrides import override
 from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.handover import Handover
-from tf_accum.training.sizing.fits import Way
+from tf_accum.training.sizing.decisions import Way
 from tf_accum.training.step import TrainStep
 from tf_accum.training.step_graphs import StepGraphs
 from tf_accum.training.weights.losses import reduction_of
@@ -96,17 +96,23 @@ class Keras2Loop:
         return getattr(model, f"{kind}_function")
 
     def _on_iterator(self, kind: str, traced: StepGraphs, iterator: Any) -> Any:
-        """Takes the batches in Python, so that a sizer can stand before each step."""
+        """Takes the batches itself, so that a sizer can stand before each step."""
         model, spec = self._model, iterator.element_spec
+        most = keras2.steps_per_execution(model)
 
         def run(batch: Any) -> Any:
             if traced.sizer:
                 local = model.distribute_strategy.experimental_local_results(batch)
-                return traced.sizer.run(local, lambda way: traced.get(way, spec)(batch))
+                return traced.sizer.run(
+                    local, lambda way: traced.get(way, spec)(batch), graphs.replica_spec(spec)
+                )
             with self.step.guarding() if kind == "train" else contextlib.nullcontext():
                 return traced.get(Way(), spec)(batch)
 
-        results = list(map(run, batches_from(iterator, keras2.steps_per_execution(model))))
+        if kind != "predict" and traced.can_loop(iterator, most):
+            results = [traced.run_many(iterator, most)]
+        else:
+            results = list(map(run, batches_from(iterator, most)))
         if not results:
             raise StopIteration
         if kind == "train" and self.step.accumulation:

@@ -3,27 +3,31 @@
 from collections.abc import Callable
 from typing import Any
 
-import keras
-
 from tf_accum.frameworks.keras3 import models
-from tf_accum.training.sizing.fits import VARIANTS
+from tf_accum.training.sizing.decisions import VARIANTS
 from tf_accum.training.sizing.shapes import size_of
-from tf_accum.training.sizing.sizer import Sizer
+from tf_accum.training.step import TrainStep
+from tf_accum.training.step_graphs import StepGraphs
 
 
-def make(model: keras.Model, kind: str, sizer: Sizer, make_plain: Callable[[], Any]) -> Any:
+def make(owner: TrainStep, kind: str, make_plain: Callable[[], Any]) -> Any:
     """Sets the model's function for "train", "test" or "predict", as `make_plain` would."""
-    functions = {}
+    model, functions = owner.model, {}
     for variant in VARIANTS:
         make_plain()  # Keras traces it only when it is first called.
         functions[variant] = getattr(model, f"{kind}_function")
-    sizer.trials.forget_graphs()
+    # With `steps_per_execution`, Keras traces the step for the iterator's spec. So do these.
+    for_specs = StepGraphs(owner, kind, lambda batch: getattr(model, f"{kind}_step")(batch))
+    sizer = for_specs.sizer
+    assert sizer is not None
 
     def run(batch: Any) -> Any:
         local = models.local_batches(model, batch)
         return sizer.run(local, lambda way: functions[way.variant](iter([batch])))
 
     def on_iterator(iterator: Any) -> Any:
+        if for_specs.can_loop(iterator, model.steps_per_execution):
+            return for_specs.run_many(iterator, model.steps_per_execution)
         batches = models.batches_from(iterator, model.steps_per_execution)
         if not (logs := list(map(run, batches))):
             raise StopIteration

@@ -127,8 +127,7 @@ class KerasLoop:
             # A function of the model's own may want more from the data than batches.
             if not (step.automatic and is_due) or has_own(model, f"make_{kind}_function"):
                 return original(force)
-            sizer = step.automatic.sizers[f"{kind}_step"]
-            return keras_functions.make(model, kind, sizer, lambda: original(force=True))
+            return keras_functions.make(step, kind, lambda: original(force=True))
 
     def _last_logs(self, original: Any, logs: Any) -> Any:
         """Validation and all callbacks come after this, and so see the epoch's last update."""

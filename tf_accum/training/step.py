@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -25,9 +25,9 @@ from tf_accum.registry import ComponentSpec, default_registry
 from tf_accum.registry.declared import DeclaredState
 from tf_accum.runtime.meters import meter_for
 from tf_accum.runtime.shelf import Shelf
-from tf_accum.training import compiling, gates
+from tf_accum.training import gates, tracing_aside
 from tf_accum.training.accumulation import Accumulation, Settings
-from tf_accum.training.automatic import PREDICT, TEST, TRAIN, Automatic
+from tf_accum.training.automatic import PREDICT, STEPS, TEST, TRAIN, Automatic
 from tf_accum.training.balance import Balance
 from tf_accum.training.compiling import Compilation, Compiled
 from tf_accum.training.exactness import Exactness
@@ -38,7 +38,8 @@ from tf_accum.training.pending import Pending
 from tf_accum.training.plans.deferring import run_deferring
 from tf_accum.training.plans.plan import Batch, Gathered, Plan
 from tf_accum.training.plans.split import OnePass
-from tf_accum.training.sizing.fits import Way
+from tf_accum.training.sizing.decisions import Way
+from tf_accum.training.sizing.forecast import Forecaster
 from tf_accum.training.source import GradientSource
 from tf_accum.training.stage import Stage
 from tf_accum.training.weights import survey
@@ -54,6 +55,7 @@ class TrainStep:
     Attributes:
         choices: How the first two have last run, by their names.
         automatic: Chooses the sizes, unless one was given.
+        forecasters: Predict each step's memory, by its name.
         padding: Trims the batches, if that is wanted.
         pending: Watches over the batches that wait in the window.
     """
@@ -63,6 +65,7 @@ class TrainStep:
         self.exactness = Exactness(model)
         self.choices: dict[str, Choice] = {}
         self.automatic: Automatic | None = None
+        self.forecasters = {name: Forecaster(model, name) for name in STEPS}
         self.padding = Padding(model, settings)
         self.pending = Pending(model)
         self._losses = LossWatcher(model)
@@ -78,6 +81,8 @@ class TrainStep:
 
     def _train(self, train_step: Method, data: Any) -> Any:
         accumulation = self.accumulation
+        if self._traces_aside(TRAIN, train_step, data):
+            return {}
         if accumulation is None and not self.splits:
             return train_step(data)
         if self.spans_calls:
@@ -98,17 +103,21 @@ class TrainStep:
         return gathered.logs
 
     def _test(self, test_step: Method, data: Any) -> Any:
+        if self._traces_aside(TEST, test_step, data):
+            return {}
         if not self.splits:
             return test_step(data)
         with self._journaling(TEST):
             return self._run(TEST, test_step, data, None).logs
 
     def _predict(self, predict_step: Method, data: Any) -> Any:
+        if self._traces_aside(PREDICT, predict_step, data):
+            return {}
         if (way := self._way(PREDICT)) is None:
             return predict_step(data)
         step, splitter = graphs.inlined(predict_step), self._splitter(PREDICT, predict_step, way)
         with self._journaling(PREDICT):
-            if way.size is not None or self._trims(PREDICT):
+            if way.size is not None or self.settings.trim_padding:
                 data = rows.as_tensors(data)
                 compiled = self._compile(PREDICT, lambda _, own: step(own), data, splitter)
                 if compiled and compiled.step:
@@ -119,13 +128,24 @@ class TrainStep:
             with splitter.splitting():
                 return step(data)
 
+    def _traces_aside(self, name: str, step: Method, data: Any) -> bool:
+        """If a forecast wants a trace of the step, makes one. The current graph gains no op."""
+        if (wanted := self.forecasters[name].wanted) is None:
+            return False
+        to = self.accumulation if name == TRAIN else None
+        quiet = Exactness(self.model, splits=False)
+        diverted = ((), to.summing, to.diverting) if to else ()
+        source = GradientSource(self.model, name, step, self._losses, quiet, *diverted)
+        wanted.append(tracing_aside.trace(source, to, data))
+        return True
+
     def _run(self, name: str, step: Method, data: Any, to: Accumulation | None) -> Gathered:
         way = self._way(name)
         splitter = None if way is None else self._splitter(name, step, way)
         with splitter.splittable() if splitter else contextlib.nullcontext():
             gathered = self._run_plan(name, step, data, to, splitter)
         if self.automatic and way is not None:
-            self.automatic.note(name, way, self.choices[name])
+            self.automatic.choices[name, way.variant] = self.choices[name]
         return gathered
 
     def _run_plan(
@@ -135,7 +155,7 @@ class TrainStep:
         if to is not None:
             to.strays.is_compiled = self._compiles(step)
         most = rows.most_known(data) if splitter else None
-        may_cut = splitter is not None and (self._trims(name) or _is_cut(data, splitter))
+        may_cut = splitter is not None and (self.settings.trim_padding or _is_cut(data, splitter))
         source, found = self._source(name, step, data, to, may_cut)
         batch = Batch(data, splitter, source, to)
         run = functools.partial(run_deferring, batch)
@@ -145,11 +165,7 @@ class TrainStep:
         plan, is_forced = self._choose(compiled)
         gathered = self._plan.evaluate(batch)
         self.choices[name] = Choice.of(plan, is_forced, most, causes, batch)
-        if (
-            name == TRAIN
-            and splitter
-            and not (self._trims(name) or causes or self._rehearses(name))
-        ):
+        if name == TRAIN and splitter and not (self.settings.trim_padding or causes):
             self.padding.watch(data)
         return gathered
 
@@ -182,7 +198,7 @@ class TrainStep:
     ) -> Compiled | None:
         """None if the batch runs whole."""
         compilation = Compilation(self.model, name, run, data, splitter, self._told)
-        if self._trims(name):
+        if self.settings.trim_padding:
             obstacle = None if name == PREDICT else self._obstacle_to_trimming(to)
             if trimmed := compilation.trimmed(self.padding, obstacle):
                 return trimmed
@@ -193,13 +209,6 @@ class TrainStep:
     def _forces(self, *kinds: type) -> bool:
         name = self.settings.component
         return name is not None and isinstance(self.settings.registry.create(name), kinds)
-
-    def _trims(self, name: str) -> bool:
-        """A rehearsal keeps its padding, since a later batch may have none."""
-        return self.settings.trim_padding and not self._rehearses(name)
-
-    def _rehearses(self, name: str) -> bool:
-        return bool(self.automatic and self.automatic.sizers[name].trials.rehearses)
 
     def _obstacle_to_trimming(self, to: Accumulation | None) -> Cause | None:
         if to is not None and to.measures:
@@ -212,6 +221,10 @@ class TrainStep:
         """None if batches are not split."""
         if self.automatic:
             return self.automatic.way_of(name)
+        return self.fixed_way(name)
+
+    def fixed_way(self, name: str) -> Way | None:
+        """None unless `micro_batch_size` is a number."""
         size = self.settings.micro_batch_size
         # Several threads may predict at once, and a shelf serves one step.
         shelf = self._limit_in_bytes() if name == TRAIN else None
@@ -250,14 +263,8 @@ class TrainStep:
         # The disk may fail a late stage.
         return gates.Waiting(accumulation) if self.settings.memory_limit else accumulation
 
-    @contextlib.contextmanager
-    def _journaling(self, name: str) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if self.automatic:
-                stack.enter_context(self.automatic.journaling(name))
-            if self._rehearses(name) and not tf.executing_eagerly():
-                stack.enter_context(compiling.rehearsing(self.model))
-            yield
+    def _journaling(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self.automatic.journaling(name) if self.automatic else contextlib.nullcontext()
 
     def _counting_tokens(self, data: Any) -> contextlib.AbstractContextManager[None]:
         if self.accumulation is None or self.settings.size.weight == math.inf:
@@ -273,10 +280,16 @@ class TrainStep:
         """Forgets how batches have run."""
         self.choices, self.automatic, self._free = {}, None, None
         self.padding = Padding(self.model, self.settings)
+        for forecaster in self.forecasters.values():
+            forecaster.forget()
         if self.settings.micro_batch_size == rows.AUTO:
-            limit = self.settings.memory_limit
             self.automatic = Automatic(
-                self.model, limit, lambda: self.accumulation, self._shelf, self.padding.trims
+                self.model,
+                self.settings.memory_limit,
+                lambda: self.accumulation,
+                self._shelf,
+                self.padding.trims,
+                self.forecasters,
             )
 
     def _choose(self, compiled: Compiled | None) -> tuple[str, bool]:

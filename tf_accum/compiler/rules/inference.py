@@ -1,7 +1,7 @@
 """Works out `Value.dims` and `Value.contents` for a whole graph, through its loops and branches."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -27,15 +27,17 @@ _ELEMENTWISE = frozenset([*arithmetic.UNARY, *arithmetic.BROADCASTING, SAVED])
 Known = tuple[Any, Any]
 
 
-def infer(graph: Graph) -> None:
-    inference = _Inference()
+def infer(graph: Graph, complete: Callable[[Node], list[Any]] | None = None) -> None:
+    """`complete` may give the shapes of a node's outputs where the rules leave a size open."""
+    inference = _Inference(complete)
     for value in graph.inputs:
         inference.settle(value, value.dims)
     inference.run(graph)
 
 
 class _Inference:
-    def __init__(self) -> None:
+    def __init__(self, complete: Callable[[Node], list[Any]] | None) -> None:
+        self._complete = complete
         self._broadcasts: dict[frozenset[Dim], Symbol] = {}
         self._depth = self._loops = 0
 
@@ -49,6 +51,9 @@ class _Inference:
                 self._list(node)
             else:
                 self._op(node)
+            if self._complete and any(map(_is_open, node.outputs)):
+                for value, shape in zip(node.outputs, self._complete(node), strict=True):
+                    self.settle(value, shape)
 
     def settle(self, value: Value, found: Sequence[Any] | None) -> None:
         """Merges what was found with what TensorFlow knows. Each other size gets a symbol."""
@@ -248,6 +253,11 @@ class _Inference:
             shape: Any = (inner and inner[i][0]) or [None] * (value.shape.rank or 0)
             known = [each if dims.follows_from_inputs(each) else None for each in shape]
             self.settle(value, [size, *known[1:]] if i < results and known else None)
+
+
+def _is_open(value: Value) -> bool:
+    is_known = value.dims is not None and all(isinstance(size, int) for size in value.dims)
+    return not (is_known or value.dtype in (tf.variant, tf.resource))
 
 
 def _count_in(scalar: Value) -> Any:

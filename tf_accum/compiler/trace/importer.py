@@ -210,8 +210,13 @@ class Importer:
         """That of a declared call, if its results have unknown sizes beside their rows."""
         if all(each.shape[1:].is_fully_defined() for each in op.outputs):
             return None
-        (function,) = copies.inner_graphs(op)
-        return Importer(self._markers, self._owners).read(function, function.outputs)
+        return body_of(op)
+
+
+def body_of(declared_call: tf.Operation) -> Graph:
+    """A new reading of its graph, which has no markers."""
+    (function,) = copies.inner_graphs(declared_call)
+    return Importer(Markers(), Owners()).read(function, function.outputs)
 
 
 def _inherited(op: tf.Operation, scopes: dict[str, str]) -> str | None:

@@ -8,9 +8,8 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import masking, stateless_scope, symbolic_scope
+from keras.src.backend.common import global_state, masking, stateless_scope, symbolic_scope
 from keras.src.losses import loss as reductions
-from keras.src.random import seed_generator
 
 from tf_accum import replicas
 from tf_accum.frameworks.keras3.optimizers import backend_variable
@@ -22,7 +21,6 @@ in_stateless_scope = stateless_scope.in_stateless_scope
 mask_of = masking.get_keras_mask
 apply_mask = reductions.apply_mask
 to_same_rank = reductions.squeeze_or_expand_to_same_rank
-global_seed_generator = seed_generator.global_seed_generator
 
 _FROM_LOGITS = ("Sigmoid", "Softmax")
 # The method through which `compute_loss` passes each regulariser and `add_loss` term.
@@ -47,7 +45,9 @@ def weights_of(model: keras.Model, *, trainable: bool = False) -> list[Any]:
 
 def state_of(model: keras.Model) -> list[Any]:
     """Its variables, and the seeds that it may draw from."""
-    return [*model.variables, global_seed_generator().state]
+    # Making the global generator would draw its seed from Python's.
+    shared = global_state.get_global_attribute("global_seed_generator")
+    return [*model.variables, *([shared.state] if shared else [])]
 
 
 def new_tally(model: Any, value: Any) -> tf.Variable:
@@ -167,6 +167,20 @@ def store_optimizer(model: keras.Model, optimizer: Any, saved: Any) -> None:
     if hasattr(model, "_compile_config"):
         # It already holds any LossScaleOptimizer, which loading must not add again.
         model._compile_config.config.update(optimizer=saved, auto_scale_loss=False)
+
+
+@contextlib.contextmanager
+def keeping_optimizer(model: keras.Model) -> Iterator[None]:
+    """Afterwards the model has its optimizer back, also in the files that it saves."""
+    optimizer = model.optimizer
+    config = model._compile_config.config if hasattr(model, "_compile_config") else {}
+    before = dict(config)
+    try:
+        yield
+    finally:
+        model.optimizer = optimizer
+        config.clear()
+        config.update(before)
 
 
 def build_symbolically(model: keras.Model, batch_spec: Any) -> None:

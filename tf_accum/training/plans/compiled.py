@@ -56,7 +56,6 @@ class CompiledStep:
     Attributes:
         obstacle: Why it cannot be used, if it cannot. The trace has then been undone.
         findings: Otherwise, what `explain` says of it.
-        has_window: Whether its gradients have gathered in the batch's window.
     """
 
     def __init__(
@@ -72,7 +71,7 @@ class CompiledStep:
         """`trusted` names the layers and losses that are to count as declared row-wise."""
         self._data, self._tiles, self._trimmed = data, splitter.tiles, trimmed
         self._recording = recording = splitter.tiles.recording(is_of_step=True)
-        self._deferred, self.has_window = Deferred(recording.markers), False
+        self._deferred = Deferred(recording.markers)
         self._left = attributes.Attributes(models.layers_of(model))
         is_eager, self._generators = tf.executing_eagerly(), attributes.python_generators()
 
@@ -119,10 +118,8 @@ class CompiledStep:
             self._deferred.pools = all(
                 replicas.local_values(in_one_pass and self._keeps_rows_apart())
             )
-        sink = self._sink(windows, in_one_pass)
-        self.has_window = sink is not None
         options = {
-            "sink": sink,
+            "sink": self._sink(windows, in_one_pass),
             "packs": in_one_pass,
             "bands": self._trimmed and self._trimmed.bands,
         }

@@ -1,1 +1,1 @@
-"""Chooses the size of micro-batches by measuring, and runs a step again if it did not fit."""
+"""Chooses the size of micro-batches from a prediction, and runs a step again if it did not fit."""

@@ -2,17 +2,19 @@
 
 import contextlib
 import functools
-import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tf_accum.frameworks import kinds, models, optimizers
-from tf_accum.frameworks.calls.attributes import Attributes, leaves
-from tf_accum.internals import graphs
+from tf_accum.frameworks.calls.attributes import (
+    Attributes,
+    leaves,
+    python_generators,
+    set_python_generators,
+)
 from tf_accum.overrides import overriding
 from tf_accum.runtime.journal import Journal
 
@@ -35,10 +37,10 @@ def handles_of(model: keras.Model, variables: Sequence[Any]) -> list[tf.Tensor]:
 
 
 @contextlib.contextmanager
-def undoing(model: keras.Model, journal: Journal, *, rehearses: bool) -> Iterator[None]:
-    """Puts back what a rehearsal, or a step that fails, keeps in Python. What it builds stays."""
+def undoing(model: keras.Model, journal: Journal) -> Iterator[None]:
+    """Puts back what a step that fails keeps in Python. What it builds stays."""
     attributes = Attributes([model, *(x for x in _held_by(model) if kinds.is_a(x, *_CODE))])
-    generators: list[Any] = [random.getstate(), np.random.get_state()]
+    generators = [python_generators()]
     unbuilt = {id(layer): layer for layer in models.layers_of(model) if not layer.built}
 
     def create(make: Callable[..., Any], **options: Any) -> Any:
@@ -53,26 +55,21 @@ def undoing(model: keras.Model, journal: Journal, *, rehearses: bool) -> Iterato
                 attributes.note(layer)
                 journal.note_new(handles_of(model, layer.variables))
                 if layer is model:
-                    generators[:] = random.getstate(), np.random.get_state()
+                    generators[0] = python_generators()
             return call(*args, **kwargs)
 
         return noted
 
-    is_undone = True
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(tf.variable_creator_scope(create))
-            if rehearses:
-                stack.enter_context(graphs.other_op_seeds())
             for layer in unbuilt.values():
                 stack.enter_context(overriding(layer, call=noting(layer, layer.call)))
             yield
-        is_undone = rehearses
-    finally:
-        if is_undone:
-            attributes.restore(None)
-            random.setstate(generators[0])
-            np.random.set_state(generators[1])
+    except BaseException:
+        attributes.restore(None)
+        set_python_generators(generators[0])
+        raise
 
 
 def _held_by(model: keras.Model) -> list[Any]:

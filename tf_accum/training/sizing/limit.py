@@ -1,45 +1,54 @@
 """The bytes that a step may add to the model and the optimizer."""
 
-from tf_accum.distribute.peers import Peers
+from typing import NamedTuple
+
 from tf_accum.memory import Amount, Percent, in_bytes, in_words
 from tf_accum.runtime.meters import Meter
 
 # Of what is free. The rest is for the input pipeline, and for whatever else runs.
 _SHARE = 0.9
-# The real step is traced whole and split, and each again when shapes first vary. They may never be,
-# so room for them takes at most this much of what is free.
-_GRAPHS_TO_COME, _MOST_FOR_GRAPHS = 4, 2 / 3
+# The real step is traced, and again when shapes first vary or it is first split. That may never be,
+# so room for those graphs takes at most this much of what is free.
+_GRAPHS_TO_COME, _MOST_FOR_GRAPHS = 2, 2 / 3
+# What is free differs a little from run to run. Only its leading bits count, so sizes do not.
+_BITS = 4
 
 
-class Limit:
+class Limit(NamedTuple):
     """The `memory_limit` that was given, or what is free if that is less.
 
     Attributes:
         bytes: What to plan with.
-        utmost: What may be used rather than give up, with room for only one more graph.
+        utmost: What may be used rather than give up.
+        spare: What that would be if no limit were given.
+        whose: The free memory's, such as "the container".
     """
 
-    def __init__(self, given: Amount | None, meter: Meter, peers: Peers) -> None:
-        self._amount, self._meter, self._peers = given, meter, peers
-        self._given = None if isinstance(given, Percent) else given
-        self.bytes, self._whose = self._given or 0, "the device"
-        self.utmost, self._graph = self.bytes, 0
+    bytes: int
+    utmost: int
+    spare: int
+    whose: str
+    is_given: bool
 
-    def read(self, graph: int = 0) -> None:
-        """`graph` is what a trace of the step has just taken."""
-        free, self._whose = self._meter.free()
-        self._graph, free = max(self._graph, graph), max(free, 0)
-        self._given = None if self._amount is None else in_bytes(self._amount, free)
-        kept = (min(n * self._graph, _MOST_FOR_GRAPHS * free) for n in (_GRAPHS_TO_COME, 1))
-        own = [min(_SHARE * (free - each), self._given or free) for each in kept]
-        self.bytes, self.utmost = (-int(each) for each in self._peers.most(-own[0], -own[1]))
-
-    @property
-    def is_given(self) -> bool:
-        return self.bytes == self._given
+    @classmethod
+    def read(cls, amount: Amount | None, meter: Meter, graph_bytes: int = 0) -> "Limit":
+        """`graph_bytes` is what one of the step's graphs will take of the host's memory."""
+        free, whose = meter.free()
+        free, graph_bytes = max(free, 0), graph_bytes * meter.is_of_host
+        kept = (min(n * graph_bytes, _MOST_FOR_GRAPHS * free) for n in (_GRAPHS_TO_COME, 1))
+        planned, spare = (_rounded(_SHARE * (free - each)) for each in kept)
+        given = in_bytes(amount, _rounded(free)) if isinstance(amount, Percent) else amount
+        if given is None:
+            return cls(planned, spare, spare, whose, False)
+        return cls(min(planned, given), min(spare, given), spare, whose, given <= planned)
 
     def __str__(self) -> str:
         amount = in_words(self.bytes)
         return (
-            f"memory_limit is {amount}" if self.is_given else f"{self._whose} has {amount} to spare"
+            f"memory_limit is {amount}" if self.is_given else f"{self.whose} has {amount} to spare"
         )
+
+
+def _rounded(count: float) -> int:
+    dropped = max(int(count).bit_length() - _BITS, 0)
+    return int(count) >> dropped << dropped

@@ -1,4 +1,4 @@
-"""Says what takes the memory, when no size will do."""
+"""Says what takes the memory when no size will do, and what would help."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,70 +7,79 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_accum.compiler.memory.profile import Peak
 from tf_accum.frameworks import models, optimizers
 from tf_accum.memory import in_words
 from tf_accum.training.sizing.limit import Limit
 
-_ROW, _BATCH = "one row's activations", "the whole batch's activations"
+_ROW, _BATCH, _SUMS = "one row's activations", "tensors of the whole batch", "the gradients"
 _REMEDIES = {
-    "the parameters": "Use a smaller model",
-    "the optimizer": "Use an optimizer with less state, or freeze layers",
-    "the window": "Freeze layers, or use LoRA",
-    _ROW: "Use smaller rows, mixed precision or saved-tensor hooks",
-    _BATCH: "Use a smaller batch",
+    _ROW: "use smaller rows",
+    _BATCH: "use a smaller batch",
+    _SUMS: "freeze layers, or use LoRA",
+    "the optimizer": "use an optimizer with less state",
+    "the parameters": "use a smaller model",
 }
 
 
 @dataclasses.dataclass
 class Account:
-    """`window` is in bytes."""
-
     model: keras.Model
     limit: Limit
-    window: int
 
-    def too_large(self, row: float | None, held: float | None) -> Exception:
-        """`row` is None if it was the device that refused."""
-        text, sizes = str(self), {"the window": float(self.window)}
-        if not self.limit.is_given:
+    def too_large(self, peak: Peak, rows: int, held_where: str | None) -> str:
+        """`peak` is the least that has been predicted. `held_where` says what takes all rows."""
+        row, held = (peak.tiles, peak.held) if rows > 1 else (peak.tiles + peak.held, 0)
+        sizes = {_ROW: row, _BATCH: held, _SUMS: peak.sums}
+        listed = ", ".join(f"{name} {in_words(size)}" for name, size in sizes.items() if size)
+        is_given = self.limit.utmost < self.limit.spare
+        if not is_given:  # They then take from what is free.
             sizes["the parameters"], sizes["the optimizer"] = resident_bytes(self.model)
-        if row is None:
-            text += f", and {_ROW} ran out of memory"
-            sizes[_ROW] = self.limit.bytes - self.window
-        elif row:
-            text += f", and {_ROW} {in_words(int(row))}"
-            sizes[_ROW] = row
-        if held:
-            text += f". What is held for the whole batch takes {in_words(int(held))}"
-            sizes[_BATCH] = held
-        most = max(sizes, key=sizes.__getitem__)
-        remedy = _REMEDIES[most] + ", or raise memory_limit" * self.limit.is_given
-        return _exhausted(
-            f"The batch does not fit even one row at a time, mostly because of {most}. {text}. "
-            f"{remedy}. No weight has moved."
+        most, lack = max(sizes, key=sizes.__getitem__), peak.total - self.limit.utmost
+        helping = sorted((x for x in sizes if sizes[x] > lack), key=sizes.__getitem__, reverse=True)
+        remedies = [_REMEDIES[name] for name in helping]
+        if is_given and peak.total <= self.limit.spare:
+            remedies.append(f"raise memory_limit above {in_words(peak.total)}")
+        elif not is_given or not remedies:
+            more = in_words(peak.total - self.limit.spare)
+            remedies.append(f"give {self.limit.whose} {more} more")
+        where = f" The whole batch is held where {held_where}." * bool(
+            most == _BATCH and held_where
+        )
+        return (
+            f"The batch does not fit even one row at a time, mostly because of {most}. A step "
+            f"would need {in_words(peak.total)}: {listed}.{where} {self}. To make it fit, "
+            f"{'; or '.join(remedies)}."
+        )
+
+    def ran_out(self) -> Exception:
+        return exhausted(
+            f"The batch does not fit even one row at a time: {_ROW} ran out of memory, though no "
+            f"prediction had shown that. {self}. No weight has moved."
         )
 
     def not_undone(self, why: str) -> Exception:
-        return _exhausted(f"The step ran out of memory, and cannot run again: {why}. {self}.")
+        return exhausted(f"The step ran out of memory, and cannot run again: {why}. {self}.")
 
     def __str__(self) -> str:
         parameters, optimizer = map(in_words, resident_bytes(self.model))
         return (
             f"The parameters take {parameters}, and the optimizer {optimizer}. Beside those, "
-            f"{self.limit}. The window of gradients takes {in_words(self.window)}"
+            f"{self.limit}"
         )
 
 
 def resident_bytes(model: keras.Model) -> tuple[int, int]:
     """Those of the parameters, and of the optimizer."""
     own = filter(None, tf.nest.flatten(getattr(model, "optimizer", None)))
-    return _bytes(models.weights_of(model)), sum(_bytes(optimizers.variables_of(x)) for x in own)
+    states = (bytes_of(optimizers.variables_of(each)) for each in own)
+    return bytes_of(models.weights_of(model)), sum(states)
 
 
-def _bytes(variables: Sequence[Any]) -> int:
+def bytes_of(variables: Sequence[Any]) -> int:
     own = map(optimizers.backend_variable, variables)
     return sum(each.shape.num_elements() * each.dtype.size for each in own)
 
 
-def _exhausted(message: str) -> Exception:
+def exhausted(message: str) -> Exception:
     return tf.errors.ResourceExhaustedError(None, None, message)

@@ -1,19 +1,19 @@
-"""How large a batch is, and which of its rows to measure."""
+"""How large a batch is."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tf_accum import rows
-
 
 class Shape(NamedTuple):
     """A batch's, on its fullest replica.
 
     Attributes:
-        extents: For each part, the values in its largest row, or the bytes if it is text.
+        extents: For each part, the values in its largest row, or the bytes if it is text. After
+            those, the values of all rows together, for each part that is ragged or sparse.
     """
 
     rows: int
@@ -24,61 +24,58 @@ class Shape(NamedTuple):
         """`batches` has one for each replica of this process."""
         columns = list(zip(*map(_parts, batches), strict=True))
         most = max((part.shape[0] for column in columns for part in column), default=0)
-        return cls(most, tuple(max(map(_extent, column)) for column in columns))
+        extents = [max(map(_extent, column)) for column in columns]
+        extents += [max(map(_stored, column)) for column in columns if _is_composite(column[0])]
+        return cls(most, tuple(extents))
 
     def growth(self, known: "Shape") -> float:
         """How many times as large a row is as one of `known`, in the part that has grown most."""
         if len(self.extents) != len(known.extents):
-            return float("inf")
+            return math.inf
         pairs = zip(self.extents, known.extents, strict=True)
         return max((max(a, 1) / max(b, 1) for a, b in pairs if a != b), default=1.0)
 
 
 def size_of(batches: Sequence[Any]) -> tuple[Any, ...]:
-    """Sorts batches that are to share a size, so that the one to measure comes last."""
-    shape = Shape.of(rows.as_tensors(list(batches)))
+    """Sorts batches that are to share a size, so that the one to plan for comes last."""
+    shape = Shape.of(batches)
     return sum(shape.extents), shape.rows
 
 
-def can_sample(batch: Any) -> bool:
-    return len({part.shape[0] for part in _parts(batch)}) == 1
-
-
-def sample(batch: Any, count: int) -> Any:
-    """At most `count` rows: the largest, where they differ."""
-    parts = _parts(batch)
-    if count >= max(part.shape[0] for part in parts):
-        return batch
-    uneven = [sizes for part in parts if (sizes := _row_sizes(part)) is not None]
-    chosen = np.argsort(-sum(uneven, np.zeros(parts[0].shape[0])), kind="stable")[:count]
-
-    def gather(part: Any) -> Any:
-        if not rows.has_rows(part):
-            return part
-        if isinstance(part, tf.SparseTensor):
-            return tf.sparse.concat(0, [rows.between(part, i, i + 1) for i in chosen.tolist()])
-        return tf.gather(part, chosen)
-
-    return tf.nest.map_structure(gather, batch)
+def longest_row(batch: Any) -> int:
+    """Among the ragged, sparse and text parts. It is 0 if there are none."""
+    return max(map(_extent, filter(is_uneven, _parts(batch))), default=0)
 
 
 def _parts(batch: Any) -> list[Any]:
-    return [part for part in tf.nest.flatten(batch) if rows.has_rows(part)]
+    return [part for part in tf.nest.flatten(batch) if _has_rows(part)]
+
+
+def _has_rows(part: Any) -> bool:
+    is_array = hasattr(part, "__array__") or isinstance(part, tf.TensorSpec) or _is_composite(part)
+    return is_array and len(part.shape) > 0
+
+
+def _is_composite(part: Any) -> bool:
+    return isinstance(part, tf.SparseTensor | tf.RaggedTensor)
+
+
+def is_uneven(part: Any) -> bool:
+    """Whether its rows may differ in size."""
+    dtype = getattr(part, "dtype", None)
+    is_text = dtype.kind in "OSU" if isinstance(dtype, np.dtype) else dtype is tf.string
+    return _is_composite(part) or (is_text and not isinstance(part, tf.TensorSpec))
+
+
+def _stored(part: Any) -> int:
+    return (part.flat_values if isinstance(part, tf.RaggedTensor) else part.values).shape[0]
 
 
 def _extent(part: Any) -> int:
-    sizes = _row_sizes(part)
-    return part.shape[1:].num_elements() if sizes is None else int(sizes.max(initial=0))
-
-
-def _row_sizes(part: Any) -> np.ndarray | None:
-    """None if they are all alike."""
+    if not is_uneven(part):
+        return math.prod(tuple(part.shape)[1:])
     if isinstance(part, tf.SparseTensor):
-        return np.bincount(part.indices[:, 0], minlength=part.shape[0])
-    if part.dtype == tf.string:
-        sizes = tf.strings.length(part)
-    elif isinstance(part, tf.RaggedTensor):
-        sizes = tf.ones_like(part, tf.int32)
-    else:
-        return None
-    return tf.reduce_sum(sizes, list(range(1, part.shape.rank))).numpy()
+        return int(np.bincount(part.indices[:, 0]).max(initial=0))
+    part = part if _is_composite(part) else tf.convert_to_tensor(part)
+    sizes = tf.strings.length(part) if part.dtype == tf.string else tf.ones_like(part, tf.int32)
+    return int(tf.reduce_sum(sizes, list(range(1, part.shape.rank))).numpy().max(initial=0))

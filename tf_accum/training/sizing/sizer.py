@@ -1,22 +1,56 @@
 """Runs one of a model's steps on a batch, at a size that fits, and again if it did not."""
 
-import dataclasses
+import functools
+import math
 import threading
-import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
+import keras
 import tensorflow as tf
 
-from tf_accum import rows
+from tf_accum.distribute.peers import Peers
 from tf_accum.memory import Amount
-from tf_accum.runtime.meters import Cost
-from tf_accum.training.sizing.fits import Fit, Fits, Way
+from tf_accum.runtime.meters import meter_for
+from tf_accum.runtime.shelf import Shelf
+from tf_accum.training.sizing.attempts import Attempts, CannotUndo
+from tf_accum.training.sizing.choosing import Chooser, DoesNotFit
+from tf_accum.training.sizing.decisions import Decision, Decisions, Way
+from tf_accum.training.sizing.forecast import Forecast, Forecaster
 from tf_accum.training.sizing.limit import Limit
-from tf_accum.training.sizing.refusals import Account
-from tf_accum.training.sizing.search import DoesNotFit, Search
-from tf_accum.training.sizing.shapes import Shape
-from tf_accum.training.sizing.trials import CannotUndo, Owner, Trials
+from tf_accum.training.sizing.monitor import LOOKS, Monitor
+from tf_accum.training.sizing.refusals import Account, exhausted
+from tf_accum.training.sizing.shapes import Shape, is_uneven, size_of
+
+# A correction has helped if the step then takes less than this much of what it took.
+_CLEARLY_LESS = 0.9
+_MOST_REMEMBERED = 4096
+
+
+class Owner(Protocol):
+    """What a sizer needs of the model's steps. `name` is that of one of them."""
+
+    model: keras.Model
+    memory_limit: Amount | None
+    shelf: Shelf
+
+    def must_split(self, name: str) -> bool: ...
+
+    def announce(self, name: str, *, is_change: bool) -> None: ...
+
+
+class Outlook(NamedTuple):
+    """What has been predicted for a batch.
+
+    Attributes:
+        decision: If there is a `refusal`, the one that comes nearest.
+        forecast: None if the step has no one graph.
+    """
+
+    decision: Decision
+    forecast: Forecast | None
+    limit: Limit
+    refusal: str | None = None
 
 
 class Sizer:
@@ -25,86 +59,177 @@ class Sizer:
     Attributes:
         latest: The latest batch's shape, and how it ran. One that only has fewer rows than the one
             before, as at an epoch's end, does not count.
-        version: Grows whenever `fits` changes.
+        outlook: The latest prediction for a real batch.
     """
 
-    def __init__(self, owner: Owner, name: str, memory_limit: Amount | None) -> None:
-        self._owner, self._name = owner, name
-        self.trials, self.fits, self.version = Trials(owner, name, memory_limit), Fits(), 0
-        self.latest: tuple[Shape, Fit] | None = None
-        self._lock = threading.RLock()
+    def __init__(self, owner: Owner, name: str, forecaster: Forecaster) -> None:
+        self._owner, self._name, self._forecaster = owner, name, forecaster
+        strategy = owner.model.distribute_strategy
+        # Each worker predicts by itself.
+        self._peers = Peers(None if name == "predict_step" else strategy)
+        self._meter = meter_for(strategy)
+        runs_here = not isinstance(strategy, tf.distribute.ParameterServerStrategy)
+        self._monitor = Monitor(self._meter, self._peers, is_on=runs_here)
+        self.attempts, self.decisions = Attempts(owner.model, self._peers, owner.shelf), Decisions()
+        self.latest: tuple[Shape, Decision] | None = None
+        self.outlook: Outlook | None = None
+        self._lock, self._has_changed = threading.RLock(), False
+        # The decisions for dense batches by their parts' shapes, as of one version of them.
+        self._remembered: tuple[int, dict[Any, tuple[Shape, Decision]]] = -1, {}
+        # What a step took before the latest correction, and the scale until then.
+        self._corrected: tuple[float, float] | None = math.inf, 1.0
+
+    def forget_graphs(self) -> None:
+        self._forecaster.forget()
+        self.attempts.find_functions()
 
     def load(self, stored: dict[str, Any]) -> None:
         """Takes over another run's sizes, as far as they fit here."""
-        self.trials.limit.read()
-        self.fits.load(stored, self.trials.limit.bytes)
+        self.decisions.load(stored, -int(self._peers.most(-self._limit().utmost)[0]))
 
-    def run(self, batches: Sequence[Any], step: Callable[[Way], Any]) -> Any:
-        """Returns `step(way)`. `batches` has what it will give each replica of this process."""
+    def run(self, batches: Sequence[Any], step: Callable[[Way], Any], specs: Any = None) -> Any:
+        """Returns `step(way)`.
+
+        Args:
+            batches: What it will give each replica of this process.
+            specs: Those for which a replica's step is traced, if not for each batch's own.
+        """
         with self._lock:
-            batches = rows.as_tensors(list(batches))
-            own = Shape.of(batches)
-            most, *extents = map(int, self.trials.peers.most(own.rows, *own.extents))
-            shape = Shape(most, tuple(extents))
-            first = fit = self.fits.find(shape) or self._measure(batches, shape)
-            while True:
-                try:
-                    result = self.trials.attempt(fit.way, fit.limit, step)
-                    break
-                except CannotUndo as why:
-                    raise self._account(fit.way).not_undone(str(why)) from why.__cause__
-                except tf.errors.ResourceExhaustedError as error:
-                    if (size := min(fit.way.size or most, most)) <= 1:
-                        raise self._account(fit.way).too_large(None, None) from error
-                    fit = self.fits.fail(fit, shape, size)
-                    self.version += 1
-            self._note(shape, fit)
-            self._owner.announce(self._name, is_change=fit is not first)
+            if self.outlook and self.outlook.refusal:
+                self.outlook = None
+            shape, decision = self._decision_for(batches, specs)
+            attempt = functools.partial(self._until_it_fits, shape, decision, step)
+            if not self._monitor.is_watching(decision):
+                return attempt()
+            result, peaks = self._monitor.run(decision, shape, attempt)
+            if peaks and self.decisions.find(shape) == decision:
+                self._learn(decision, peaks)
             return result
 
-    def _note(self, shape: Shape, fit: Fit) -> None:
-        known, earlier = self.latest or (shape, None)
-        if not (earlier and known.rows > shape.rows and earlier.way == fit.way):
-            self.latest = shape, fit
+    @property
+    def settled(self) -> Decision | None:
+        """The latest batch's decision, if more batches may follow it with no look between them."""
+        decision = self.latest and self.decisions.find(self.latest[0])
+        return None if not decision or self._monitor.is_watching(decision) else decision
 
-    def _measure(self, batches: Sequence[Any], shape: Shape) -> Fit:
+    def after_failure(self, shape: Shape, decision: Decision, error: Exception) -> Decision:
+        """Given what `Attempts.run` has raised: returns the next to try, or gives up."""
+        if isinstance(error, CannotUndo):
+            raise self._account().not_undone(str(error)) from error.__cause__
+        if (size := min(decision.rows_at_once, shape.rows)) <= 1:
+            raise self._account().ran_out() from error
+        self._has_changed = True
+        return self.decisions.fail(decision, shape, size)
+
+    def predict(self, batch: Any, shape: Shape | None = None, specs: Any = None) -> Outlook:
+        """For one replica's batch. It runs nothing, changes nothing, and asks no other worker."""
+        shape = shape or Shape.of([batch])
+        forecast = self._forecaster.forecast(batch, specs) if shape.rows else None
+        chooser = self._chooser(shape, self._limit(forecast))
         if not shape.rows:
-            return Fit(shape, Way(), "it has no rows")
-        limit = self.trials.limit
-        limit.read()
-        probe = _Probe(self._owner, self._name, self.trials, batches, limit)
+            return Outlook(Decision(shape, Way(), "it has no rows"), None, chooser.limit)
+        if forecast is None:
+            return Outlook(chooser.like(self.decisions.chosen), None, chooser.limit)
         try:
-            fit = Search(probe, shape, must_split=self._owner.must_split(self._name)).run()
+            return Outlook(chooser.choose(forecast), forecast, chooser.limit)
         except DoesNotFit as error:
-            account = self._account(Way(1 if shape.rows > 1 else None))
-            raise account.too_large(error.row, error.held) from None
-        except CannotUndo as why:
-            reason = f"the step cannot be measured, because {why}"
-            warnings.warn(
-                f"Batches run whole: {reason}. Give micro_batch_size a number.", stacklevel=2
-            )
-            fit = Fit(shape, Way(), reason, limit.bytes)
-        self.version += 1
-        return self.fits.add(fit)
+            findings = forecast.trace.findings if error.way.size else None
+            held_where = str(findings.held[0]) if findings and findings.held else None
+            account = Account(self._owner.model, chooser.limit)
+            refusal = account.too_large(forecast.peak(error.way), shape.rows, held_where)
+            nearest = Decision(shape, error.way, "nothing fits", chooser.limit.bytes)
+            return Outlook(nearest, forecast, chooser.limit, refusal)
 
-    def _account(self, way: Way) -> Account:
-        owner = self._owner
-        return Account(owner.model, self.trials.limit, owner.window_bytes(self._name, way))
+    def _decision_for(self, batches: Sequence[Any], specs: Any) -> tuple[Shape, Decision]:
+        if self._remembered[0] != self.decisions.version:
+            self._remembered = self.decisions.version, {}
+        key = _shapes_if_dense(batches) if self._peers.count == 1 else None
+        if found := self._remembered[1].get(key):
+            return found
+        own = Shape.of(batches)
+        most, *extents = map(int, self._peers.most(own.rows, *own.extents))
+        shape = Shape(most, tuple(extents))
+        found = shape, self.decisions.find(shape) or self._decide(batches, shape, specs)
+        if key and len(self._remembered[1]) < _MOST_REMEMBERED:
+            self._remembered[1][key] = found
+        return found
+
+    def _decide(self, batches: Sequence[Any], shape: Shape, specs: Any) -> Decision:
+        batch = max(batches, key=lambda each: size_of([each])[::-1])
+        self.outlook = outlook = self.predict(batch, shape, specs)
+        self.attempts.find_functions()
+        if self._peers.most(outlook.refusal is not None)[0]:
+            why = outlook.refusal or "The batch does not fit on another worker, whose log says why."
+            raise exhausted(f"{why} No weight has moved.")
+        return self.decisions.add(self._agreed(outlook.decision))
+
+    def _agreed(self, own: Decision) -> Decision:
+        """The most careful of all processes' decisions."""
+        asked = [-(math.inf if each is None else each) for each in (*own.way, own.limit)]
+        *least, is_growing = self._peers.most(*asked, own.is_growing)
+        size, shelf, limit = (None if math.isinf(each) else int(-each) for each in least)
+        reason = own.reason if own.way == (size, shelf) else "another worker has no room for more"
+        return Decision(own.shape, Way(size, shelf), reason, limit or 0, own.need, bool(is_growing))
+
+    def _until_it_fits(self, shape: Shape, decision: Decision, step: Callable[[Way], Any]) -> Any:
+        while True:
+            try:
+                result = self.attempts.run(decision, step)
+                break
+            except (tf.errors.ResourceExhaustedError, CannotUndo) as error:
+                decision = self.after_failure(shape, decision, error)
+        known, earlier = self.latest or (shape, None)
+        if not (earlier and known.rows > shape.rows and earlier.way == decision.way):
+            self.latest = shape, decision
+        self._owner.announce(self._name, is_change=self._has_changed)
+        self._has_changed = False
+        return result
+
+    def _learn(self, decision: Decision, peaks: list[int]) -> None:
+        """From what real steps have taken."""
+        if decision.is_growing:
+            limit = self._limit()._replace(bytes=decision.limit)
+            grown = self._chooser(decision.shape, limit).grown(decision, peaks[-1])
+            if grown.way != decision.way:
+                self.decisions.add(grown)
+            if grown.way != decision.way or len(peaks) > LOOKS:
+                self._monitor.close(decision)
+            return
+        forecast = self.outlook and self.outlook.forecast
+        excused = forecast.excused_bytes(self._meter) if forecast else 0
+        taken = min(peaks) - self._peers.most(excused)[0]
+        if taken <= decision.limit or len(peaks) >= LOOKS:
+            self._monitor.close(decision)
+        if taken > decision.limit and len(peaks) >= LOOKS and decision.rows_at_once > 1:
+            self._correct(decision, taken)
+
+    def _correct(self, decision: Decision, taken: float) -> None:
+        if self._corrected is None:
+            return
+        (before, scale), self._has_changed = self._corrected, True
+        if taken < _CLEARLY_LESS * before:
+            self._corrected = taken, self.decisions.scale
+            need = -self._peers.most(-decision.need)[0]
+            self.decisions.rescale(self.decisions.scale * taken / max(need, 1))
+        else:  # A smaller size has saved nothing, so the memory is something else's.
+            self._corrected = None
+            self.decisions.rescale(scale)
+
+    def _chooser(self, shape: Shape, limit: Limit) -> Chooser:
+        must_split = self._owner.must_split(self._name)
+        return Chooser(shape, limit, self._meter.is_of_host, must_split, self.decisions.scale)
+
+    def _limit(self, forecast: Forecast | None = None) -> Limit:
+        graph_bytes = forecast.graph_bytes if forecast else 0
+        return Limit.read(self._owner.memory_limit, self._meter, graph_bytes)
+
+    def _account(self) -> Account:
+        return Account(self._owner.model, self.outlook.limit if self.outlook else self._limit())
 
 
-@dataclasses.dataclass
-class _Probe:
-    owner: Owner
-    name: str
-    trials: Trials
-    batches: Sequence[Any]
-    limit: Limit
-
-    def __call__(self, way: Way, rows: int | None, *, timed: bool) -> Cost | None:
-        return self.trials.cost(self.batches, way, rows, timed)
-
-    def fixed(self, way: Way) -> int:
-        return self.owner.window_bytes(self.name, way)
-
-    def can_shelve(self) -> bool:
-        return self.owner.can_shelve(self.name)
+def _shapes_if_dense(batches: Sequence[Any]) -> tuple[Any, ...] | None:
+    """All that a decision depends on, unless rows may differ in size."""
+    parts = [part for part in tf.nest.flatten(batches) if part is not None]
+    if any(map(is_uneven, parts)):
+        return None
+    return tuple(tuple(getattr(part, "shape", ())) for part in parts)

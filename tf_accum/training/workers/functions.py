@@ -10,7 +10,7 @@ from tf_accum.distribute.peers import Peers
 from tf_accum.distribute.shares import share_of
 from tf_accum.frameworks import models
 from tf_accum.frameworks.keras3 import workers
-from tf_accum.training.sizing.fits import Way
+from tf_accum.training.sizing.decisions import Way
 from tf_accum.training.step import TrainStep
 from tf_accum.training.step_graphs import StepGraphs
 from tf_accum.training.workers import batches, logs
@@ -60,7 +60,7 @@ class StepFunction:
             return self._graphs.get(way, [spec] * len(shares))(shares)
 
         if sizer := self._graphs.sizer:
-            return sizer.run(shares, run)
+            return sizer.run(shares, run, spec)
         return self._peers.together(functools.partial(run, Way()))
 
     def _on_replicas(self, shares: list[Any]) -> Any:

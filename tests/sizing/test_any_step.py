@@ -1,4 +1,4 @@
-"""Measuring leaves no trace, on the real host."""
+"""Predicting leaves no trace, and any step gets a size, on the real host."""
 
 import keras
 import numpy as np
@@ -6,13 +6,13 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
-from tests.sizing.rigs import Trap, Trapped, assert_fit_alike, network, size_of, twins
+from tests.sizing.rigs import Trap, Trapped, assert_fit_alike, network, size_of, twins, wide
 from tests.split import coupled, normed
 from tests.split.comparing import peak_bytes, slow
 from tests.split.test_inner_graphs import AllInHelper, Own, WithHelper
 from tests.split.test_tracing import Around, Warming, counting
 from tests.support import assert_same_weights, mirrored, regression
-from tf_accum.training.sizing import shapes, trials
+from tf_accum.training.sizing import shapes
 from tf_accum.training.sizing.shapes import Shape
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
@@ -98,10 +98,8 @@ def test_no_batch_is_lost_and_no_hook_is_called():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("mode", "share"), [("graph", 0.25), ("eager", 0.25), ("graph", 0)])
-def test_a_steps_own_optimizers_are_put_back_even_if_that_takes_a_file(mode, share, monkeypatch):
-    monkeypatch.setattr(trials, "_JOURNAL_SHARE", share)
-
+@pytest.mark.parametrize("mode", ["graph", "eager"])
+def test_a_steps_own_optimizers_move_only_in_real_steps(mode):
     def make(_):
         return coupled.Gan(network(shape=[2]), network(layers.Dense(1), shape=[2]))
 
@@ -110,7 +108,7 @@ def test_a_steps_own_optimizers_are_put_back_even_if_that_takes_a_file(mode, sha
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [AllInHelper, WithHelper])
-def test_an_inner_function_keeps_no_trace_from_a_rehearsal(kind):
+def test_an_inner_function_keeps_no_trace_from_another_size(kind):
     trap = Trap(4)
     pair = twins(
         lambda ours: network(Trapped(trap if ours else None), kind=kind), compiling=lambda _: {}
@@ -120,34 +118,41 @@ def test_an_inner_function_keeps_no_trace_from_a_rehearsal(kind):
 
 
 @pytest.mark.parametrize("mode", ["graph", slow("eager")])
-def test_an_update_in_a_function_outside_the_model_is_refused_and_never_skipped(mode):
-    helper = tf.function(Own.train_step)
+def test_an_update_in_a_function_outside_the_model_is_never_skipped(mode):
+    helpers = {ours: tf.function(Own.train_step) for ours in (True, False)}
 
-    class Delegating(Own):
-        def train_step(self, data):
-            return helper(self, data)
+    def make(ours):
+        class Delegating(Own):
+            def train_step(self, data):
+                return helpers[ours](self, data)
 
-    pair = twins(lambda _: network(kind=Delegating), mode=mode, compiling=lambda _: {})
-    for _ in range(2):
-        with pytest.raises((ValueError, tf.errors.OpError), match=r"optimizer in a tf\.function"):
-            pair[0].fit(X, Y, batch_size=20, verbose=0)
-    assert_same_weights(*pair, 0)
+        return wide(Trapped(trap if ours else None), kind=Delegating)
+
+    trap = Trap()
+    trap.fail_after(2 if mode == "graph" else 99)
+    pair = twins(make, mode=mode, compiling=lambda _: {})
+    assert_fit_alike(pair, X, Y, batch_size=20, epochs=3)
 
 
 @pytest.mark.slow
-def test_a_step_that_cannot_be_undone_is_not_measured():
+def test_a_step_that_cannot_be_undone_is_split_but_not_run_again():
     queues = {ours: tf.queue.FIFOQueue(99, tf.float32) for ours in (True, False)}
+    trap = Trap()
 
     def make(ours):
         def call(x):
             queues[ours].enqueue(1.0)
             return x
 
-        return network(layers.Lambda(call, lambda shape: shape))
+        return wide(layers.Lambda(call, lambda shape: shape), Trapped(trap if ours else None))
 
-    with pytest.warns(UserWarning, match="cannot be measured, because it runs QueueEnqueue"):
-        assert_fit_alike(twins(make), X, Y, batch_size=20)
+    pair = twins(make, memory_limit="8MiB")
+    assert_fit_alike(pair, X, Y, batch_size=20)
     assert queues[True].size() == queues[False].size() == 2
+    assert max(trap.seen) == size_of(pair[0]) < 20
+    trap.fail_after(0)
+    with pytest.raises(tf.errors.ResourceExhaustedError, match="again: it runs QueueEnqueue"):
+        pair[0].train_on_batch(X[:20], Y[:20])
 
 
 @pytest.mark.slow
@@ -189,14 +194,11 @@ def test_replicas_that_fit(loss):
     assert size_of(ours) is None
 
 
-def test_uneven_rows_are_measured_by_the_largest():
+def test_uneven_rows_count_by_the_largest_and_by_all_together():
     ragged = tf.ragged.constant([[1], [2, 3, 4], [], [5, 6]])
     batch = {"a": ragged, "b": ragged.to_sparse(), "c": tf.constant(["", "", "", "xy"]), "d": None}
-    assert Shape.of([batch]) == Shape(4, (3, 3, 2))
-    found = shapes.sample(batch, 2)
-    assert found["a"].to_list() == [[2, 3, 4], [5, 6]]
-    assert tf.sparse.to_dense(found["b"]).numpy().tolist() == [[2, 3, 4], [5, 6, 0]]
-    assert found["c"].numpy().tolist() == [b"", b"xy"]
+    assert Shape.of([batch]) == Shape(4, (3, 3, 2, 6, 6))
+    assert shapes.longest_row(batch) == 3
 
 
 @pytest.mark.slow
@@ -217,7 +219,7 @@ def test_sparse_inputs_and_a_missing_one():
     assert_fit_alike(twins(lambda _: Optional()), data)
 
 
-def test_a_later_compile_measures_anew():
+def test_a_later_compile_decides_anew():
     model = tf_accum.accumulate(network())
     model.predict_on_batch(X)
     assert "Prediction batches of 40 run whole" in tf_accum.explain(model)

@@ -1,0 +1,1 @@
+"""Predicts the memory that a schedule takes, from its graph alone. It runs no op."""

@@ -1,0 +1,106 @@
+"""What TensorFlow's kernels allocate: which outputs share an input's buffer, and what scratch."""
+
+import dataclasses
+import math
+import re
+
+import tensorflow as tf
+
+from tf_accum.compiler import graph as ir
+from tf_accum.compiler.graph import Node, Value
+from tf_accum.compiler.memory.extents import Extents
+from tf_accum.compiler.rules import arithmetic
+
+_VIEWS = frozenset(
+    [
+        *(ir.AFTER, ir.SAVED),
+        *("Bitcast", "CheckNumerics", "CheckNumericsV2", "EnsureShape", "ExpandDims", "Identity"),
+        *("OptionalFromValue", "OptionalGetValue", "Reshape", "Squeeze", "TensorListGetItem"),
+    ]
+)
+# These are views where they leave the shape and the dtype as they are.
+_IDLE = frozenset([ir.SUM_TO, "BroadcastTo", "Cast", "Pad", "Slice", "StridedSlice", "Sum", "Tile"])
+_ELEMENTWISE = frozenset([*arithmetic.UNARY, *arithmetic.BROADCASTING, "AddN", "BiasAdd"])
+_IN_PLACE = _ELEMENTWISE - {"Cast"} | {"LogSoftmax", "Softmax", "TensorScatterAdd"}
+_IN_PLACE |= {"SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"}
+# XLA computes these again within whichever op uses them.
+_FUSED = _ELEMENTWISE | {"BroadcastTo", "Fill", "OneHot", "Pad", "Slice", "StridedSlice", "Tile"}
+_FUSING = _FUSED | {ir.MOMENTS, ir.SUM_TO, "Mean", "Sum"}
+_CONVOLUTION = re.compile(r"Conv(\dD\w*)?")
+# Without oneDNN, a convolution's gradient unfolds as many images as fit in this.
+_UNFOLDED_BYTES = 30 << 20
+STORING = "TensorListPushBack", "TensorListSetItem"
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What a step's memory depends on beside its graph.
+
+    Attributes:
+        rows: Those of the batch, which the size of a tile counts.
+        compiles: Whether XLA compiles the work.
+        unfolds: Whether convolutions run on TensorFlow's own CPU kernels.
+        copied_parts: How many of the graph's first inputs have to be copied to the device.
+        update_bytes: What the optimizer's marker takes beside its inputs.
+    """
+
+    rows: int
+    compiles: bool = False
+    unfolds: bool = False
+    copied_parts: int = 0
+    update_bytes: int = 0
+
+
+def shared_inputs(node: Node, value: Value) -> list[Value] | None:
+    """The inputs whose buffers an output holds on to, if it needs none of its own."""
+    if node.kind in ("Const", "FakeParam", "ReadVariableOp", ir.SIZES):
+        return []
+    if node.kind in STORING:
+        return [node.inputs[0], node.inputs[-1]]
+    if value.dtype == tf.variant and node.kind != "TensorListFromTensor":
+        return [each for each in node.inputs if each.dtype == tf.variant or node.kind in _VIEWS]
+    source = node.inputs[0] if node.inputs else value
+    is_idle = node.kind in _IDLE and (source.dims, source.dtype) == (value.dims, value.dtype)
+    return [source] if is_idle or node.kind in _VIEWS or node.kind == "TensorListPopBack" else None
+
+
+def may_overwrite(node: Node, source: Value, value: Value) -> bool:
+    """Whether the output can take that input's buffer, if nothing else needs it any more."""
+    return node.kind in _IN_PLACE and (source.dims, source.dtype) == (value.dims, value.dtype)
+
+
+def is_fused_by_xla(node: Node) -> bool:
+    """Whether its result is never stored, because only element-wise ops use it."""
+    users = [user for value in node.outputs for user, _ in value.users]
+    return node.kind in _FUSED and bool(users) and all(user.kind in _FUSING for user in users)
+
+
+def scratch_of(node: Node, extents: Extents, setting: Setting) -> list[tuple[float, float]]:
+    """What the kernel takes while it runs: each buffer's bytes, and the most that it can have."""
+    sizes = list(map(extents.bytes, [*node.inputs, *node.outputs]))
+    if _CONVOLUTION.fullmatch(node.kind) and "Backprop" in node.kind and setting.unfolds:
+        (kernel,) = node.outputs if "Filter" in node.kind else node.inputs[1:2]
+        *patch, channels = extents.shape(kernel) or [1]
+        return [(sizes[2] / max(channels, 1) * math.prod(patch), _UNFOLDED_BYTES)]
+    if _CONVOLUTION.fullmatch(node.kind):  # oneDNN and cuDNN want the images in another layout.
+        return [(max(sizes), math.inf)]
+    if node.kind == "Einsum":
+        return [(extents.bytes(each), math.inf) for each in _transposed_by_einsum(node)]
+    return []
+
+
+def _transposed_by_einsum(node: Node) -> list[Value]:
+    """It is a batched matrix product, whose operands have the batch's axes first."""
+    given, result = node.attr("equation").decode().replace("...", ".").split("->")
+    terms = given.split(",")
+    if len(terms) != 2:
+        return []
+    shared = [x for x in terms[0] if x in terms[1]]
+    batch, summed = ([x for x in shared if (x in result) == wanted] for wanted in (True, False))
+    free = [[x for x in term if x not in shared] for term in terms]
+    copied = [
+        value
+        for term, own, value in zip(terms, free, node.inputs, strict=True)
+        if list(term) not in (batch + own + summed, batch + summed + own)
+    ]
+    return copied + node.outputs * (list(result) != batch + free[0] + free[1])

@@ -1,0 +1,253 @@
+"""Walks through a schedule, and notes when each buffer is made and when it is last needed.
+
+A loop over tiles is walked once, since every turn is like the first. So is the body of an RNN,
+whose lists then count once for each of its turns.
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import tensorflow as tf
+
+from tf_accum import gradients
+from tf_accum.compiler.graph import MARKER, ROW_WISE, SAVED, WHILE, Graph, Node, Value
+from tf_accum.compiler.memory import buffers
+from tf_accum.compiler.memory.buffers import Setting
+from tf_accum.compiler.memory.extents import Extents
+from tf_accum.compiler.memory.profile import Buffer, Profile
+from tf_accum.compiler.rules.contents import MEASURING_OPS
+from tf_accum.compiler.rules.factor import Combine
+from tf_accum.compiler.schedule.costs import is_costly
+from tf_accum.compiler.schedule.schedule import Loop, Schedule
+from tf_accum.compiler.schedule.tiling import Axis, Tiling
+from tf_accum.compiler.trace.importer import body_of
+
+BATCH, UPDATE = "the batch", "the update"
+
+
+def profile_of(plan: Schedule | Graph, extents: Extents, setting: Setting) -> Profile:
+    """A bare graph runs whole."""
+    schedule = plan if isinstance(plan, Schedule) else Schedule(plan, Tiling(), list(plan.nodes))
+    return _Walk(schedule, extents, setting).run()
+
+
+@dataclasses.dataclass
+class _Frame:
+    """A graph, or one tile's run through a loop.
+
+    Attributes:
+        held: The buffers that each value keeps alive. A view has another's, and a list has many.
+        share: The part of a cut tensor that a tile of one row has.
+    """
+
+    tiling: Tiling = dataclasses.field(default_factory=Tiling)
+    share: float = 1
+    held: dict[Value, list[Buffer]] = dataclasses.field(default_factory=dict)
+
+    def share_of(self, value: Value) -> float:
+        layout = self.tiling.layout_of(value)
+        return self.share if isinstance(layout, int) or layout == Combine.PRIVATE else 1
+
+
+class _Walk:
+    def __init__(self, schedule: Schedule, extents: Extents, setting: Setting) -> None:
+        self._schedule, self._extents, self._setting = schedule, extents, setting
+        self._buffers: list[Buffer] = []
+        self._now = 0
+        # Each output that may take an input's buffer, with those of the inputs that suit.
+        # It can only if no other op reads that buffer at the same moment.
+        self._overwriting: list[tuple[Buffer, list[Buffer], Mapping[Buffer, int]]] = []
+        self._readers = collections.Counter[Buffer]()
+        self._costly: set[Buffer] = set()
+        self._whole = _Frame()
+        self._copied = set(schedule.graph.inputs[: setting.copied_parts])
+        self._kept: dict[Value, Buffer] = {}
+
+    def run(self) -> Profile:
+        for is_loop, steps in itertools.groupby(self._schedule.steps, _is_tiled):
+            if is_loop:
+                for loop in steps:
+                    self._loop(loop)  # type: ignore[arg-type]
+            else:
+                nodes = (x for step in steps for x in getattr(step, "nodes", [step]))
+                self._nodes(list(dict.fromkeys(nodes)), self._whole)
+        self._now += 1
+        self._use(self._schedule.graph.outputs, self._whole)
+        for buffer, sources, readers in self._overwriting:
+            if any(each.last == buffer.first and readers[each] == 1 for each in sources):
+                buffer.first += 1
+        return Profile([each for each in self._buffers if each.bytes and each.first <= each.last])
+
+    def _new(self, owner: str, size: float, share: float = 1) -> Buffer:
+        self._buffers.append(Buffer(owner, size, self._now, self._now, share))
+        return self._buffers[-1]
+
+    def _use(self, values: Iterable[Value], frame: _Frame) -> None:
+        for value in values:
+            if value in self._copied and value not in frame.held:
+                frame.held[value] = [self._new(BATCH, self._extents.bytes(value), frame.share)]
+            for buffer in frame.held.get(value, ()):
+                buffer.last = self._now
+
+    def _nodes(self, nodes: Sequence[Node], frame: _Frame) -> None:
+        """The ops that can run side by side share a moment."""
+        for together in _waves(nodes):
+            self._now += 1
+            self._readers = collections.Counter[Buffer]()
+            for node in sorted(together, key=lambda each: bool(each.bodies)):
+                if node.kind not in MEASURING_OPS:
+                    self._use(node.inputs, frame)
+                    self._readers.update(_distinct(frame.held.get(x, ()) for x in node.inputs))
+                if node.bodies:
+                    self._function(node, frame)
+                else:
+                    self._op(node, frame)
+
+    def _op(self, node: Node, frame: _Frame) -> None:
+        for value in node.outputs:
+            frame.held[value] = self._buffers_of(node, value, frame)
+            self._costly.update(frame.held[value] if is_costly(node) else ())
+        cut = frame.tiling.cuts.get(node)
+        share = frame.share if cut and cut.factor.ins else 1
+        for size, most in buffers.scratch_of(node, self._extents, self._setting):
+            self._new(node.owner, min(size, most), share * max(size / most, 1))
+        if node.kind == ROW_WISE:
+            self._declared(node, frame)
+        elif node.kind == MARKER and node.payload.uses_variables and node.inputs:
+            self._new(UPDATE, self._setting.update_bytes)
+            for buffer in _distinct(frame.held.get(each, ()) for each in node.inputs):
+                buffer.is_sum = True
+        elif node.kind == SAVED:  # Only its hook knows what it is packed to.
+            self._extents.is_guessed = True
+
+    def _buffers_of(self, node: Node, value: Value, frame: _Frame) -> list[Buffer]:
+        def held_by(values: Iterable[Value]) -> list[Buffer]:
+            return _distinct(frame.held.get(each, ()) for each in values)
+
+        compiles = self._setting.compiles
+        if compiles and buffers.is_fused_by_xla(node):
+            return held_by(node.inputs)
+        if (shared := buffers.shared_inputs(node, value)) is not None:
+            if not (compiles and value.dtype == tf.variant and node.kind in buffers.STORING):
+                return held_by(shared)
+            item = node.inputs[-1]  # XLA's lists are arrays, into which it copies.
+            copy = self._new(node.owner, self._extents.bytes(item), frame.share_of(item))
+            return [*held_by(node.inputs[:1]), copy]
+        size = self._extents.bytes(node.inputs[0] if value.dtype == tf.variant else value)
+        own = self._new(node.owner, size, frame.share_of(value))
+        sources = held_by(x for x in node.inputs if buffers.may_overwrite(node, x, value))
+        if compiles:  # It may compute the value again from those, for a later op.
+            return [own, *(x for x in sources if x in self._costly)]
+        alike = [each for each in sources if each.share == own.share]
+        self._overwriting.append((own, alike, self._readers))
+        return [own]
+
+    def _declared(self, node: Node, frame: _Frame) -> None:
+        """In a tile its gradient runs it again. A whole batch keeps its activations until then."""
+        inner = Extents(body_of(node.op), list(map(self._extents.shape, node.inputs)))
+        peak = (
+            profile_of(inner.graph, inner, dataclasses.replace(self._setting, copied_parts=0))
+            .peak()
+            .total
+        )
+        results = sum(map(self._extents.bytes, node.outputs))
+        own = self._new(node.owner, max(peak - results, 0), frame.share)
+        if not self._schedule.tiling.cuts:
+            for value in node.inputs[:1]:
+                frame.held[value] = [*frame.held.get(value, ()), own]
+
+    def _function(self, node: Node, frame: _Frame) -> None:
+        """Only one of a branch's bodies runs, so they share their moments' worst."""
+        cut = frame.tiling.cuts.get(node)
+        tilings = cut.bodies if cut and cut.bodies else [Tiling()] * len(node.bodies)
+        results: list[list[list[Buffer]]] = []
+        for body, tiling in list(zip(node.bodies, tilings, strict=True))[node.kind == WHILE :]:
+            given = (frame.held.get(each, []) for each in node.arguments)
+            inner = _Frame(tiling, frame.share, dict(zip(body.inputs, given, strict=False)))
+            count, start = len(self._buffers), self._now
+            self._nodes(body.nodes, inner)
+            self._now += 1
+            self._use(body.outputs, inner)
+            if node.kind == WHILE:
+                self._use(node.inputs, frame)
+                self._fill_lists(node, inner, frame, set(self._buffers[count:]), start)
+            results.append([inner.held.get(each, []) for each in body.outputs])
+        for value, options in zip(node.outputs, zip(*results, strict=True), strict=False):
+            frame.held[value] = max(options, key=lambda own: sum(each.bytes for each in own))
+
+    def _fill_lists(
+        self, loop: Node, inner: _Frame, frame: _Frame, made: set[Buffer], start: int
+    ) -> None:
+        """What one turn has left in a list is there once for each turn."""
+        body = loop.bodies[1]
+        lists = [each for each in body.outputs if each.dtype == tf.variant]
+        # A carried tensor that a turn stores is the one that the turn before has made.
+        pairs = zip(body.inputs, body.outputs, strict=True)
+        carried = {old: new for old, new in pairs if old.dtype != tf.variant}
+        for items in lists:
+            if items.node and items.node.kind in buffers.STORING and not self._setting.compiles:
+                more = inner.held.get(carried.get(items.node.inputs[-1]), [])  # type: ignore[arg-type]
+                inner.held[items] = _distinct([inner.held[items], more])
+        stored = made.intersection(_distinct(inner.held.get(each, ()) for each in lists))
+        turns = self._extents.turns(loop) if stored else 0
+        for buffer in stored:
+            buffer.bytes *= turns
+            buffer.first = start
+        for buffer in (made - stored) & self._costly:  # The next turn begins before this one ends.
+            buffer.bytes *= 2
+
+    def _loop(self, loop: Loop) -> None:
+        tiling, size_of, start = self._schedule.tiling, self._extents.bytes, self._now + 1
+        frame = _Frame(tiling, self._share_of(loop.axis))
+        for value in loop.fetched:
+            frame.held[value] = [self._new(value.node.owner, size_of(value), frame.share)]
+        self._nodes(loop.nodes, frame)
+        self._now += 1
+        # XLA returns all of a tile's terms together. Otherwise each is added as soon as it is made.
+        sums = [x for x in loop.exits if tiling.layout_of(x) == Combine.SUM]
+        self._use({*loop.exits, *loop.kept} - set(() if self._setting.compiles else sums), frame)
+        taken = {value for node in loop.nodes for value in node.inputs}
+        self._use(taken - self._copied, self._whole)
+        for value in loop.fetched:
+            self._kept[value].last = self._now
+        for value in loop.kept:
+            self._kept[value] = own = self._new(value.node.owner, size_of(value))
+            own.first, own.is_kept = start, True
+        self._now += 1
+        for value in loop.exits:
+            own = self._new(value.node.owner, size_of(value))
+            self._whole.held[value] = [own]
+            if value in sums:
+                wide = gradients.sum_dtype(value.dtype) if value.dtype.is_floating else value.dtype
+                own.first, own.is_sum = start, True
+                own.bytes *= wide.size / value.dtype.size
+            elif isinstance(tiling.layout_of(value), int):  # Its tiles, until they are joined.
+                self._new(own.owner, own.bytes).first = start
+
+    def _share_of(self, axis: Axis) -> float:
+        """As the emitter divides it: a longer axis has as many tiles as the batch has."""
+        number: Callable[..., int] = self._extents.number
+        length, guards = number(axis.length), self._schedule.tiling.guards_of(axis)
+        if not length or any(number(each) != length for each in guards):
+            return 1
+        return max(length // max(self._setting.rows, 1), 1) / length
+
+
+def _is_tiled(step: Node | Loop) -> bool:
+    return isinstance(step, Loop) and not step.is_small
+
+
+def _distinct(groups: Iterable[Iterable[Buffer]]) -> list[Buffer]:
+    return list(dict.fromkeys(buffer for group in groups for buffer in group))
+
+
+def _waves(nodes: Sequence[Node]) -> list[list[Node]]:
+    """TensorFlow runs an op once its inputs exist, however much later it was traced."""
+    depths: dict[Node, int] = {}
+    for node in nodes:
+        earlier = [*(value.node for value in node.inputs), *node.after]
+        depths[node] = 1 + max((depths.get(each, 0) for each in earlier), default=0)
+    in_order = sorted(nodes, key=depths.__getitem__)
+    return [list(wave) for _, wave in itertools.groupby(in_order, depths.__getitem__)]

@@ -1,0 +1,92 @@
+"""The buffers of a step over time, and so its peak for any size of tile."""
+
+import collections
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    """It is alive from the moment `first` to the moment `last`. Each op is one moment.
+
+    Attributes:
+        owner: The code that made it, such as "layer 'dense'".
+        bytes: Its size for the whole batch.
+        share: The part of that which a tile of one row has. It is 1 if the buffer is not cut.
+        is_kept: Whether it waits between two loops, and so may go to the shelf.
+        is_sum: Whether it adds up the tiles' terms, as for a weight's gradient.
+    """
+
+    owner: str
+    bytes: float
+    first: int
+    last: int
+    share: float = 1
+    is_kept: bool = False
+    is_sum: bool = False
+
+
+class Peak(NamedTuple):
+    """In bytes, at the worst moment.
+
+    Attributes:
+        tiles: What shrinks with the size of a tile.
+        sums: What adds up the tiles' terms.
+        held: The other tensors, which are the same for any size.
+    """
+
+    tiles: int
+    sums: int
+    held: int
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+
+@dataclasses.dataclass
+class Profile:
+    """In its methods, `size` is the rows of a tile. `shelves` leaves out what is kept."""
+
+    buffers: list[Buffer]
+
+    @property
+    def kept(self) -> bool:
+        """Whether anything could go to the shelf."""
+        return any(each.is_kept for each in self.buffers)
+
+    def peak(self, size: int = 1, *, shelves: bool = False) -> Peak:
+        sizes = self._at_peak(size, shelves)
+        tiles, sums = (int(sizes[self._table[x]].sum()) for x in ("is_cut", "is_sum"))
+        return Peak(tiles, sums, int(sizes.sum()) - tiles - sums)
+
+    def by_owner(self, size: int = 1, *, shelves: bool = False) -> dict[str, int]:
+        """What each has alive at the peak, beside the sums."""
+        found = collections.Counter[str]()
+        for buffer, own in zip(self.buffers, self._at_peak(size, shelves).tolist(), strict=True):
+            found[buffer.owner] += 0 if buffer.is_sum else int(own)
+        return dict(found)
+
+    def _at_peak(self, size: int, shelves: bool) -> np.ndarray:
+        """Each buffer's bytes at that moment."""
+        table = self._table
+        sizes = table["bytes"] * np.minimum(table["share"] * size, 1)
+        sizes = np.ceil(sizes) * ~(table["is_kept"] & shelves)
+        moments = table["last"].max(initial=0) + 2
+        changes = np.bincount(table["first"], sizes, moments)
+        changes -= np.bincount(table["last"] + 1, sizes, moments)
+        worst = np.cumsum(changes).argmax()
+        return sizes * ((table["first"] <= worst) & (worst <= table["last"]))
+
+    @functools.cached_property
+    def _table(self) -> dict[str, np.ndarray]:
+        kinds = {"bytes": float, "share": float, "first": int, "last": int}
+        kinds |= {"is_kept": bool, "is_sum": bool}
+        table: dict[str, np.ndarray] = {
+            name: np.array([getattr(each, name) for each in self.buffers], kind)
+            for name, kind in kinds.items()
+        }
+        return table | {"is_cut": table["share"] < 1}

@@ -1,0 +1,48 @@
+"""Says where a step's memory goes, so that a user can size a container."""
+
+import keras
+
+from tf_accum.memory import in_words
+from tf_accum.training.sizing.decisions import Way
+from tf_accum.training.sizing.forecast import GRADIENTS, Forecast
+from tf_accum.training.sizing.refusals import resident_bytes
+
+_MOST_LISTED = 5
+# Of the peak. A smaller owner counts among the others.
+_LEAST_LISTED = 0.02
+
+
+def describe(model: keras.Model, forecast: Forecast, way: Way, allowed: int | None) -> list[str]:
+    """`allowed` is the limit, if one bounds the step."""
+    replicas = model.distribute_strategy.num_replicas_in_sync
+    peak = f"  Peak: {'about ' * forecast.is_guessed}{in_words(forecast.need(way))}"
+    peak += f" of the {in_words(allowed)} allowed" if allowed is not None else ""
+    peak += f", on each of {replicas} replicas" * (replicas > 1)
+    weights, optimizer = map(in_words, resident_bytes(model))
+    beside = (
+        f"  Beside that: weights {weights}, optimizer {optimizer}, the batch "
+        f"{in_words(forecast.batch_bytes)}, graphs about {in_words(forecast.graph_bytes)}."
+    )
+    return [f"{peak}.", *_table(forecast, way), beside]
+
+
+def _table(forecast: Forecast, way: Way) -> list[str]:
+    """Each column has what is alive at its own peak, and adds up to that."""
+    ways = {"whole": Way(), "planned": way} if way.size else {"whole": way}
+    columns = [forecast.by_owner(each) for each in ways.values()]
+    if way.shelf:
+        columns[-1]["kept between stages"] = way.shelf
+
+    def share(owner: str) -> float:
+        return max(each.get(owner, 0) / max(sum(each.values()), 1) for each in columns)
+
+    owners = sorted(
+        {x for each in columns for x in each} - {GRADIENTS}, key=lambda x: (-share(x), x)
+    )
+    listed = [owner for owner in owners[:_MOST_LISTED] if share(owner) >= _LEAST_LISTED]
+    sizes = {owner: [each.get(owner, 0) for each in columns] for owner in listed}
+    sizes["other tensors"] = [sum(x.get(own, 0) for own in owners[len(listed) :]) for x in columns]
+    sizes[GRADIENTS] = [each[GRADIENTS] for each in columns]
+    rows = {"": list(ways)} | {x: list(map(in_words, own)) for x, own in sizes.items() if any(own)}
+    width = max(map(len, rows))
+    return [f"    {x:<{width}}" + "".join(f"{cell:>12}" for cell in own) for x, own in rows.items()]

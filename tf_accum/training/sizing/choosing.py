@@ -1,0 +1,149 @@
+"""Chooses a size from a forecast. The same forecast and limit always give the same one."""
+
+import bisect
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from tf_accum.memory import in_words
+from tf_accum.training.sizing.decisions import USABLE, Decision, Way
+from tf_accum.training.sizing.forecast import Forecast
+from tf_accum.training.sizing.limit import Limit
+from tf_accum.training.sizing.shapes import Shape
+
+# On a CPU, a micro-batch whose tensors take this much is as fast as any larger one. But each also
+# reads the weights and adds to their gradients, so it should be this many times as large as those.
+_AMPLE_BYTES, _AMPLE_OVER_GRADIENTS = 128 << 20, 16
+# The shelf is slow, but not as slow as micro-batches that are this many times smaller.
+_WORTH_SHELVING = 16
+
+
+class DoesNotFit(Exception):
+    """Not even one row at a time does. `way` is the one that comes nearest."""
+
+    def __init__(self, way: Way) -> None:
+        super().__init__()
+        self.way = way
+
+
+@dataclasses.dataclass
+class Chooser:
+    """For one batch.
+
+    Attributes:
+        is_for_cpu: A GPU is fastest with the largest size that fits, and a CPU is not.
+        must_split: Whether the batch has to be in two micro-batches at least.
+        scale: What to multiply the forecast by.
+    """
+
+    shape: Shape
+    limit: Limit
+    is_for_cpu: bool = False
+    must_split: bool = False
+    scale: float = 1.0
+
+    @property
+    def _room(self) -> float:
+        return USABLE * self.limit.bytes
+
+    @property
+    def _most(self) -> int:
+        return max(self.shape.rows // 2, 1) if self.must_split else self.shape.rows
+
+    def choose(self, forecast: Forecast) -> Decision:
+        """Raises `DoesNotFit`."""
+        self._forecast = forecast
+        may_be_whole = self._most == self.shape.rows
+        if may_be_whole and self._need(Way()) <= self._room:
+            return self._decision(Way())
+        if not forecast.can_cut:
+            # Each call's result is then held for the whole batch, which this cannot see.
+            return self.growing(int(self.shape.rows * self._room / self._need(Way()) / 4))
+        ways = [Way()] * may_be_whole + [Way(1)] + [Way(1, 0)] * forecast.can_shelve
+        least = min(ways[:1] if self.shape.rows == 1 else ways, key=self._need)
+        if forecast.need(least) > self.limit.utmost and not forecast.is_guessed:
+            raise DoesNotFit(least)
+        if least.size is None:
+            return self._decision(least)
+        # A batch that would otherwise be refused may have a part of the margin.
+        floor = self._need(least)
+        room = max(self._room, floor + max(self.limit.utmost - floor, 0) / 4 * (floor > self._room))
+        size = self._largest(None, room)
+        if forecast.can_shelve:
+            shelved = self._largest(0, (floor + room) / 2)
+            if min(shelved, self._ample()) >= _WORTH_SHELVING * size:
+                return self._split(max(shelved, 1), int(room))
+        return self._split(max(size, 1), None)
+
+    def _need(self, way: Way) -> float:
+        return self.scale * self._forecast.need(way)
+
+    def _largest(self, shelf: int | None, room: float) -> int:
+        """0 if no size fits."""
+        sizes = range(1, self._most + 1)
+        return bisect.bisect_right(sizes, room, key=lambda size: self._need(Way(size, shelf)))
+
+    def _ample(self) -> int:
+        """The largest size that brings speed."""
+        if not self.is_for_cpu:
+            return self._most
+        forecast, shelf = self._forecast, 0 if self._forecast.can_shelve else None
+        base = forecast.need(Way(1, shelf))
+        wanted = max(_AMPLE_BYTES, _AMPLE_OVER_GRADIENTS * forecast.peak(Way(1, shelf)).sums)
+        return max(self._largest(shelf, self.scale * (base + wanted)), 1)
+
+    def _split(self, fitting: int, room_with_shelf: int | None) -> Decision:
+        ample = self._ample()
+        size = even_size(self.shape.rows, min(fitting, ample))
+        way = Way(size, None if room_with_shelf is None else 0)
+        if size == self._most < self.shape.rows:
+            reason = "the noise scale needs two micro-batches"
+        elif ample < fitting:
+            reason = f"larger ones are no faster on a CPU. All rows {self._would_need(Way())}"
+        else:
+            larger = Way() if 2 * size > self.shape.rows else way._replace(size=2 * size)
+            reason = f"{larger.size or self.shape.rows:,} {self._would_need(larger)}"
+        if room_with_shelf is not None:
+            way = way._replace(shelf=max(int(room_with_shelf - self._need(way)), 0))
+        return self._decision(way, reason)
+
+    def _would_need(self, way: Way) -> str:
+        return f"would need {self._with_margin(way)}, and {self.limit}"
+
+    def _with_margin(self, way: Way) -> str:
+        """So that it compares with the limit."""
+        return in_words(int(self._need(way) / USABLE))
+
+    def _decision(self, way: Way, reason: str = "") -> Decision:
+        reason = reason or f"it needs {self._with_margin(way)}, and {self.limit}"
+        if self.scale > 1:
+            reason += f". Real steps took {self.scale:.1f} times the prediction"
+        need = self._need(way._replace(shelf=way.shelf and 0)) + (way.shelf or 0)
+        return Decision(self.shape, way, reason, self.limit.bytes, int(need))
+
+    def growing(self, size: int, need: int = 0) -> Decision:
+        """For a step that has no forecast. It begins small, and real steps show what fits."""
+        is_whole = size >= self.shape.rows == self._most
+        way = Way(None if is_whole else even_size(self.shape.rows, min(size, self._most)))
+        reason = f"the step has no one graph, so its size follows what it takes, and {self.limit}"
+        return Decision(self.shape, way, reason, self.limit.bytes, need, size < self._most)
+
+    def like(self, earlier: Sequence[Decision]) -> Decision:
+        """Such a step's first size for a shape. Memory grows at most with the square of a row."""
+        growths = ((each, max(self.shape.growth(each.shape), 1)) for each in earlier)
+        sizes = (each.rows_at_once / growth**2 for each, growth in growths)
+        return self.growing(int(max(sizes, default=1)))
+
+    def grown(self, decision: Decision, peak: int) -> Decision:
+        """After a real step has taken `peak` bytes. Memory grows at most with the size."""
+        times = min(int(self._room / max(peak, 1)), 4)
+        if times * decision.rows_at_once >= self.shape.rows:
+            times = min(int(self._room / max(2 * peak, 1)), 4)  # Whole steps hold more.
+        return self.growing(max(times, 1) * decision.rows_at_once, max(times, 1) * peak)
+
+
+def even_size(rows: int, most: int) -> int:
+    """One that divides the batch, if more than half of `most` does. XLA compiles for each size."""
+    most = max(most, 1)
+    dividing = (size for size in range(most, most // 2, -1) if rows % size == 0)
+    return next(dividing, math.ceil(rows / math.ceil(rows / most)))

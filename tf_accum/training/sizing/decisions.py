@@ -1,0 +1,135 @@
+"""The sizes that have been chosen, and the batches for which each holds."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from tf_accum.training.sizing.shapes import Shape
+
+# Of a limit. The rest is for the allocator's gaps, and for errors of the prediction.
+USABLE = 0.75
+# A size serves rows that are up to this many times smaller. Still smaller ones get their own.
+NEAR = 1.25
+# What is free varies by this much from run to run, which the margin can take.
+_SAME_MACHINE = 0.85
+
+
+class Way(NamedTuple):
+    """How a batch runs.
+
+    Attributes:
+        size: The most rows of a micro-batch; None for the whole batch at once.
+        shelf: The most bytes that stages keep on the device; None if all stay there.
+    """
+
+    size: int | None = None
+    shelf: int | None = None
+
+    @property
+    def variant(self) -> tuple[bool, bool]:
+        """Ways that agree in this share a graph."""
+        return self.size is not None, self.shelf is not None
+
+
+VARIANTS = Way().variant, Way(1).variant, Way(1, 0).variant
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """The way for one shape.
+
+    Attributes:
+        reason: Why, as the end of a sentence.
+        limit: The bytes that a step had.
+        need: Those that it is expected to take.
+        is_growing: Whether no prediction bounds the size, which then grows with each real step.
+    """
+
+    shape: Shape
+    way: Way
+    reason: str
+    limit: int = 0
+    need: int = 0
+    is_growing: bool = False
+
+    @property
+    def rows_at_once(self) -> int:
+        return min(self.way.size or self.shape.rows, self.shape.rows)
+
+    def covers(self, shape: Shape) -> bool:
+        growth = shape.growth(self.shape)
+        is_alike = self.way.size is None or growth * NEAR >= 1
+        return shape.rows <= self.shape.rows and growth <= 1 and is_alike
+
+
+class Decisions:
+    """Those of one of a model's steps. The same entries always give the same answers.
+
+    Attributes:
+        scale: How many times its prediction a real step has taken, if that passed the limit.
+        version: Grows with every change.
+    """
+
+    def __init__(self) -> None:
+        self.scale, self.version = 1.0, 0
+        self.chosen: list[Decision] = []
+        self._failed: list[tuple[Shape, int]] = []
+
+    def find(self, shape: Shape) -> Decision | None:
+        found = (each for each in self.chosen if each.covers(shape))
+        best = max(found, key=lambda each: (not each.way.size, each.way.size), default=None)
+        return best and self._below_failures(best, shape)
+
+    def add(self, decision: Decision) -> Decision:
+        self.chosen = [each for each in self.chosen if each.shape != decision.shape] + [decision]
+        self.version += 1
+        return self._below_failures(decision, decision.shape)
+
+    def rescale(self, scale: float) -> None:
+        """All sizes are then chosen anew."""
+        self.scale, self.chosen, self.version = scale, [], self.version + 1
+
+    def fail(self, decision: Decision, shape: Shape, size: int) -> Decision:
+        """Notes that `size` rows ran out of memory, and returns the next to try."""
+        self._failed.append((shape, size))
+        self.version += 1
+        return self._below_failures(decision, shape)
+
+    def _below_failures(self, decision: Decision, shape: Shape) -> Decision:
+        sizes = [size for each, size in self._failed if each.growth(shape) <= NEAR]
+        if not sizes or min(decision.rows_at_once, shape.rows) <= (half := min(sizes) // 2):
+            return decision
+        reason, way = f"{min(sizes):,} rows ran out of memory", decision.way._replace(size=half)
+        return dataclasses.replace(decision, way=way, reason=reason, is_growing=False)
+
+    def export(self) -> dict[str, Any]:
+        """As JSON can hold it."""
+        chosen = list(map(vars, self.chosen))
+        return {"chosen": chosen, "failed": list(self._failed), "scale": self.scale}
+
+    def load(self, stored: dict[str, Any], limit: int) -> None:
+        """Takes over another run's sizes, as far as they fit in the bytes that there are now."""
+
+        def shape_of(pair: Any) -> Shape:
+            return Shape(pair[0], tuple(pair[1]))
+
+        def fits(own: Decision) -> bool:
+            is_as_before = limit >= max(_SAME_MACHINE * own.limit, own.need)
+            return is_as_before or own.need <= USABLE * limit
+
+        chosen = (
+            Decision(**each | {"shape": shape_of(each["shape"]), "way": Way(*each["way"])})
+            for each in stored["chosen"]
+        )
+        self.chosen, self.scale = list(filter(fits, chosen)), stored["scale"]
+        self._failed = [(shape_of(shape), size) for shape, size in stored["failed"]]
+        self.version += 1
+
+
+def from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """That format has the window's bytes apart, as "fixed"."""
+    names = "shape", "way", "reason", "limit"
+    chosen = [
+        {name: each[name] for name in names} | {"need": each["fixed"] + each["need"]}
+        for each in stored["measured"]
+    ]
+    return {"chosen": chosen, "failed": stored["failed"], "scale": 1.0}

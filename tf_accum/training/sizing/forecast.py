@@ -1,0 +1,200 @@
+"""Predicts the memory of a model's step on a batch, from a trace that never runs."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_accum import rows
+from tf_accum.compiler.graph import within
+from tf_accum.compiler.memory.buffers import Setting
+from tf_accum.compiler.memory.extents import Extents
+from tf_accum.compiler.memory.liveness import profile_of
+from tf_accum.compiler.memory.profile import Peak, Profile
+from tf_accum.compiler.schedule.findings import Findings, findings_of
+from tf_accum.compiler.schedule.schedule import Schedule
+from tf_accum.compiler.schedule.scheduler import make_schedule
+from tf_accum.compiler.trace.markers import tensors_in
+from tf_accum.compiler.trace.recording import Recording
+from tf_accum.frameworks import models
+from tf_accum.frameworks.calls import tiled
+from tf_accum.internals import graphs
+from tf_accum.runtime.meters import Meter, meter_for
+from tf_accum.training.sizing import shapes
+from tf_accum.training.sizing.decisions import Way
+
+GRADIENTS = "gradients"
+# What the process holds while TensorFlow optimizes a step's graph: for any, and for each op in it.
+_GRAPH_BYTES, _GRAPH_BYTES_UNDER_XLA = (16 << 20, 56 << 10), (80 << 20, 128 << 10)
+_GRAPH_UNIT = 16 << 20
+# An eager op overwrites no input, and Python holds on to tensors that a graph would free.
+_EAGER_GROWTH = 2
+# An allocator hands out a larger free block rather than leave a sliver of it.
+_ROUNDING = 1.04
+# Those that the input pipeline may make while a step runs.
+_BATCHES_AHEAD = 2
+
+
+@dataclasses.dataclass
+class Trace:
+    """A step that has been recorded aside, with what its graph does not show.
+
+    Attributes:
+        window_bytes: Those of a window that lasts from batch to batch.
+        update_bytes: What the update takes beside the gradients.
+        can_shelve: Whether what its stages keep may leave the device.
+    """
+
+    recording: Recording
+    window_bytes: int = 0
+    update_bytes: int = 0
+    can_shelve: bool = False
+
+    @functools.cached_property
+    def schedule(self) -> Schedule | None:
+        """None if the layers' calls would be split one by one."""
+        recording = self.recording
+        found = make_schedule(recording.graph, recording.parts, 1, for_xla=recording.for_xla)
+        return None if tiled.leaves_layers_whole(found) else found
+
+    @functools.cached_property
+    def findings(self) -> Findings | None:
+        return findings_of(self.schedule, self.recording.parts) if self.schedule else None
+
+
+class Forecast:
+    """For one batch on one replica. Its methods give bytes."""
+
+    def __init__(self, trace: Trace, batch: Any, model: keras.Model) -> None:
+        self.trace, recording = trace, trace.recording
+        graph, parts = recording.read(recording.outputs), _parts_of(batch)
+        self._extents = Extents(graph, [x.shape for x in parts], shapes.longest_row(batch))
+        self.batch_bytes = sum(map(self._extents.bytes, graph.inputs[: len(parts)]))
+        ops = sum(1 for _ in within(graph.nodes))
+        base, each = _GRAPH_BYTES_UNDER_XLA if recording.for_xla else _GRAPH_BYTES
+        self.graph_bytes = math.ceil((base + each * ops) / _GRAPH_UNIT) * _GRAPH_UNIT
+        self._is_eager, strategy = model.run_eagerly, model.distribute_strategy
+        self._growth = _EAGER_GROWTH if self._is_eager else _ROUNDING
+        is_on_cpu = meter_for(strategy).is_of_host
+        self._setting = Setting(
+            shapes.Shape.of([batch]).rows,
+            recording.for_xla,
+            unfolds=is_on_cpu and not (recording.for_xla or graphs.uses_onednn()),
+            # Replicas get their batches on their own devices.
+            copied_parts=0 if is_on_cpu or strategy.num_replicas_in_sync > 1 else len(parts),
+            update_bytes=trace.update_bytes,
+        )
+        self._whole = profile_of(graph, self._extents, self._setting)
+
+    @functools.cached_property
+    def _cut(self) -> Profile | None:
+        """Only a batch that does not fit needs a schedule."""
+        if (schedule := self.trace.schedule) is None:
+            return None
+        self._extents.bind(schedule.graph)
+        return profile_of(schedule, self._extents, self._setting)
+
+    @property
+    def is_guessed(self) -> bool:
+        """Whether some sizes depend on values, and so may be far smaller."""
+        return self._extents.is_guessed or self._is_eager
+
+    @property
+    def can_cut(self) -> bool:
+        return self._cut is not None
+
+    @property
+    def can_shelve(self) -> bool:
+        return bool(self.trace.can_shelve and self._cut and self._cut.kept)
+
+    def peak(self, way: Way) -> Peak:
+        """With a shelf, it leaves out what stays on the device within `way.shelf`."""
+        found = self._profile(way).peak(way.size or 1, shelves=way.shelf is not None)
+        tiles, held = int(self._growth * found.tiles), int(self._growth * found.held)
+        return Peak(tiles, found.sums + self.trace.window_bytes, held)
+
+    def need(self, way: Way) -> int:
+        return self.peak(way).total + (way.shelf or 0)
+
+    def excused_bytes(self, meter: Meter) -> int:
+        """What a measurement may include that the step does not need."""
+        kinds = (node.kind for node in within(self._extents.graph.nodes))
+        uses_cudnn = any("Conv" in kind or "Cudnn" in kind for kind in kinds)
+        return _BATCHES_AHEAD * self.batch_bytes + meter.spare_workspace() * uses_cudnn
+
+    def by_owner(self, way: Way) -> dict[str, int]:
+        """What the tensors of each layer, loss or metric take at the peak."""
+        found = self._profile(way).by_owner(way.size or 1, shelves=way.shelf is not None)
+        found = {owner: int(self._growth * size) for owner, size in found.items()}
+        return found | {GRADIENTS: self.peak(way).sums}
+
+    def _profile(self, way: Way) -> Profile:
+        return (way.size and self._cut) or self._whole
+
+
+class Forecaster:
+    """For one of a model's steps. It traces once, and again when a size first varies.
+
+    Attributes:
+        wanted: While it traces: takes the `Trace`, which the step then makes in place of running.
+        error: What kept the latest trace from being made, if anything did.
+    """
+
+    def __init__(self, model: keras.Model, name: str) -> None:
+        self._model, self._name = model, name
+        self.wanted: list[Trace] | None = None
+        self.forget()
+
+    def forget(self) -> None:
+        """For when the step may have changed."""
+        self._specs: Any = None
+        self._trace: Trace | None = None
+        self.error: Exception | None = None
+
+    def forecast(self, batch: Any, specs: Any = None) -> Forecast | None:
+        """None if the step cannot be traced whole. `specs` are those of the real step's graph."""
+        model = self._model
+        if model.run_eagerly and not self._may_trace_eager_step():
+            return None
+        batch = rows.as_tensors(batch)
+        specs = rows.common_specs(rows.specs_of(batch, any_rows=False), specs or self._specs)
+        if self._specs is None or repr(specs) != repr(self._specs):
+            self._specs, self._trace = specs, self._traced(specs)
+        return Forecast(self._trace, batch, model) if self._trace else None
+
+    def _may_trace_eager_step(self) -> bool:
+        """A `build` may assign to variables, which in a trace would never happen."""
+        is_built = all(layer.built for layer in models.layers_of(self._model))
+        return is_built and not models.own_method(self._model, self._name)
+
+    def _traced(self, specs: Any) -> Trace | None:
+        model, found, has_tried = self._model, list[Trace](), False
+
+        @tf.autograph.experimental.do_not_convert
+        def in_replica(batch: Any) -> None:
+            nonlocal has_tried
+            if not has_tried:  # Replicas are alike, and so is a second trace for new variables.
+                has_tried, self.wanted, self.error = True, found, None
+                try:
+                    getattr(model, self._name)(batch)
+                except Exception as error:
+                    # The outer trace must end well, to initialize what has been built. If the
+                    # error is the step's own, the real step raises it again.
+                    self.error = error
+                finally:
+                    self.wanted = None
+
+        def run(batch: Any) -> None:
+            model.distribute_strategy.run(in_replica, (batch,))
+
+        tf.function(run, autograph=False).get_concrete_function(specs)
+        return next(iter(found), None)
+
+
+def _parts_of(batch: Any) -> list[Any]:
+    """As the recording counts them."""
+    leaves = tf.nest.flatten(batch)
+    return tf.nest.flatten([x if isinstance(x, tf.TensorSpec) else tensors_in(x) for x in leaves])

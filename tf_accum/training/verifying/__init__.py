@@ -1,0 +1,1 @@
+"""`verify`: compares our step with plain Keras's, on the user's own model and data."""
