@@ -57,7 +57,7 @@ def in_process(name: str, way: str, xla: bool) -> dict[str, Any]:
 
 
 def plan_in(explained: str) -> str:
-    size = re.search(r"micro-batches of ([\d,]+)", explained)
+    size = re.search(r"micro-batches of ([\d,]*\d)", explained)
     kind = "stages" if "Stages" in explained else "one pass" if size else "whole"
     return f"{kind} at {size[1]}" if size else kind
 

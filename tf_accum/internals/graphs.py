@@ -83,6 +83,11 @@ def call_with_captures(function: Any, inputs: list[tf.Tensor]) -> list[tf.Tensor
     return list(function._call_flat(inputs[:count], inputs[count:]))
 
 
+def call_flat(function: Any, arguments: list[tf.Tensor]) -> Any:
+    """Calls a concrete function on the tensors of its arguments, which it does not check."""
+    return function._call_flat(arguments, function.captured_inputs)
+
+
 def keep_as_function(loop: tf.Operation) -> None:
     """Has a `While` op run its graphs as functions, which must then need only its own device."""
     control_flow_util_v2.maybe_set_lowering_attr(loop, False)

@@ -109,7 +109,7 @@ class Keras2Loop:
             with self.step.guarding() if kind == "train" else contextlib.nullcontext():
                 return traced.get(Way(), spec)(batch)
 
-        if kind != "predict" and traced.can_loop(iterator, most):
+        if kind != "predict" and most > 1 and traced.takes_from(iterator):
             results = [traced.run_many(iterator, most)]
         else:
             results = list(map(run, batches_from(iterator, most)))

@@ -16,9 +16,8 @@ def make(owner: TrainStep, kind: str, make_plain: Callable[[], Any]) -> Any:
     for variant in VARIANTS:
         make_plain()  # Keras traces it only when it is first called.
         functions[variant] = getattr(model, f"{kind}_function")
-    # With `steps_per_execution`, Keras traces the step for the iterator's spec. So do these.
-    for_specs = StepGraphs(owner, kind, lambda batch: getattr(model, f"{kind}_step")(batch))
-    sizer = for_specs.sizer
+    own = StepGraphs(owner, kind, lambda batch: getattr(model, f"{kind}_step")(batch))
+    sizer = own.sizer
     assert sizer is not None
 
     def run(batch: Any) -> Any:
@@ -26,9 +25,10 @@ def make(owner: TrainStep, kind: str, make_plain: Callable[[], Any]) -> Any:
         return sizer.run(local, lambda way: functions[way.variant](iter([batch])))
 
     def on_iterator(iterator: Any) -> Any:
-        if for_specs.can_loop(iterator, model.steps_per_execution):
-            return for_specs.run_many(iterator, model.steps_per_execution)
-        batches = models.batches_from(iterator, model.steps_per_execution)
+        most = model.steps_per_execution
+        if own.takes_from(iterator):
+            return own.run_many(iterator, most) if most > 1 else own.run_one(iterator)
+        batches = models.batches_from(iterator, most)
         if not (logs := list(map(run, batches))):
             raise StopIteration
         return logs[-1]

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_accum.internals import graphs
 from tf_accum.training import executions
-from tf_accum.training.sizing.decisions import Way
+from tf_accum.training.sizing.decisions import VARIANTS, Way
 from tf_accum.training.step import TrainStep
 
 Step = Callable[[Any], Any]
@@ -26,24 +26,49 @@ class StepGraphs:
             self.sizer.forget_graphs()
         self._model, self._step = owner.model, step
         self._graphs: dict[Any, Step] = {}
+        self._relaxing = {variant: self._function(reduce_retracing=True) for variant in VARIANTS}
+        self._spec: Any = None
+        self._by_shapes: dict[Any, Any] = {}
         self._executions = executions.Executions(self.sizer, self.get) if self.sizer else None
 
-    def can_loop(self, iterator: Any, most: int) -> bool:
-        """Whether `run_many` can take `most` batches from it."""
-        is_graph = most > 1 and not self._model.run_eagerly
+    def takes_from(self, iterator: Any) -> bool:
+        """Whether `run_many` and `run_one` can serve its batches."""
+        is_graph = not (self._model.run_eagerly or tf.config.functions_run_eagerly())
         is_alone = graphs.is_default(self._model.distribute_strategy)
         return bool(self.sizer and is_graph and is_alone and executions.has_plain_batches(iterator))
 
     def run_many(self, iterator: Any, most: int) -> Any:
-        """Returns the last logs."""
+        """Returns the last logs. The step is traced for the iterator's spec."""
         assert self._executions is not None
         return self._executions.run(iterator, most)
+
+    def run_one(self, iterator: Any) -> Any:
+        """The step is traced for the batch's own shapes until they vary, as under Keras 3.
+
+        Each shape's graph is remembered. A `tf.function` would take as long to find it again as a
+        short step takes to be sized.
+        """
+        assert self.sizer is not None
+        if not (optional := iterator.get_next_as_optional()).has_value():
+            raise StopIteration
+        parts = tf.nest.flatten(batch := optional.get_value())
+        if iterator.element_spec is not self._spec:
+            self._spec, self._by_shapes = iterator.element_spec, {}
+
+        def run(way: Way) -> Any:
+            if (key := (way.variant, *(part.shape for part in parts))) not in self._by_shapes:
+                self._by_shapes[key] = self._relaxing[way.variant].get_concrete_function(batch)
+            return graphs.call_flat(self._by_shapes[key], parts)
+
+        return self.sizer.run([batch], run)
 
     def get(self, way: Way, spec: Any) -> Step:
         if self._model.run_eagerly:
             return self._step
         key = way.variant, self.sizer and self.sizer.attempts.generation, repr(spec)
         if key not in self._graphs:
-            function = tf.function(lambda batch: self._step(batch), autograph=False)
-            self._graphs[key] = function.get_concrete_function(spec)
+            self._graphs[key] = self._function().get_concrete_function(spec)
         return self._graphs[key]
+
+    def _function(self, **options: Any) -> Any:
+        return tf.function(lambda batch: self._step(batch), autograph=False, **options)

@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state, masking, stateless_scope, symbolic_scope
 from keras.src.losses import loss as reductions
+from keras.src.random import seed_generator
 
 from tf_accum import replicas
 from tf_accum.frameworks.keras3.optimizers import backend_variable
@@ -21,6 +22,7 @@ in_stateless_scope = stateless_scope.in_stateless_scope
 mask_of = masking.get_keras_mask
 apply_mask = reductions.apply_mask
 to_same_rank = reductions.squeeze_or_expand_to_same_rank
+global_seed_generator = seed_generator.global_seed_generator
 
 _FROM_LOGITS = ("Sigmoid", "Softmax")
 # The method through which `compute_loss` passes each regulariser and `add_loss` term.
