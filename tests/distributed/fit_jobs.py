@@ -17,8 +17,10 @@ import tensorflow as tf
 
 import tf_accum
 from tests import autotuning
+from tests.gpu.kernels import graphs_that_run
 from tests.support import fit, mlp, regression, sentences, tagger, weights_of
-from tf_accum.internals import graphs
+from tf_accum.distribute import peers
+from tf_accum.internals import copies, graphs
 
 # In batches of 16, the last has one row, and so leaves a worker with none.
 X, Y = regression(33)
@@ -111,6 +113,29 @@ def running_out(rig):
     built.append(rig.model(make))
     found = trained(built[0], dataset().take(2))
     assert rig.is_plain or "8 rows ran out of memory" in tf_accum.explain(built[0])
+    return found
+
+
+def running_out_again(rig):
+    """The workers run out in turns, so one graph is cancelled and runs again."""
+    built = []
+
+    def hungry(x):
+        if not built:
+            return x
+        turn = built[0].optimizer.iterations
+        most = tf.gather([16, 4, 2, 1], tf.minimum(turn, 3))
+        is_due = (tf.shape(x)[0] > most) & (tf.cast(turn, tf.int32) % 2 == rig.index)
+        size = tf.where(is_due & (not rig.is_plain), tf.constant(2**44), 1)
+        return x + tf.fill([size], 0.0)[0]
+
+    def make():
+        trap = tf_accum.row_wise(keras.layers.Lambda(hungry, lambda shape: shape))
+        return keras.Sequential([keras.Input([3]), trap, *mlp().layers])
+
+    built.append(rig.model(make))
+    found = trained(built[0], dataset().take(2))
+    assert rig.is_plain or "2 rows ran out of memory" in tf_accum.explain(built[0])
     return found
 
 
@@ -270,6 +295,7 @@ EXACT = [
     arrays,
     automatic,
     running_out,
+    running_out_again,
     class_weights,
     masks,
     leftovers,
@@ -394,6 +420,37 @@ def collectives(rig):
         return list(places(graph.node, library, []))
 
     return {"split": of(micro_batch_size=2), "both": of(steps=2, micro_batch_size=2)}
+
+
+def ungated(rig):
+    """For each step, the dtypes of the strategy's exchanges that wait for no gate on the host."""
+
+    def is_exchange(op):
+        return any(x.type.startswith("Collective") for x in copies.ops_within([op]))
+
+    def is_gate(op):
+        return op.type.startswith("Collective") and tf.get_static_value(op.inputs[2]) == peers._KEY
+
+    def of(graph):
+        behind, found = set(), []
+        for op in copies.in_order(graph.get_operations()):
+            # TensorFlow also chains the ops with effects, but not NCCL's to the host's.
+            waits = [x for x in op.control_inputs if not copies.is_stateful(x)]
+            if is_gate(op) or not behind.isdisjoint([*waits, *(x.op for x in op.inputs)]):
+                behind.add(op)
+            elif is_exchange(op):
+                found.append(op.outputs[0].dtype.name)
+        return {"gates": sum(map(is_gate, behind)), "before": found}
+
+    def spied(method, **options):
+        model = rig.model(compiling={"metrics": ["mae"]}, **options)
+        with graphs_that_run() as ran:
+            getattr(model, method)(X[:16], Y[:16], batch_size=16, verbose=0)
+        (found,) = (x for x in map(of, ran) if x["gates"] or x["before"])
+        return found
+
+    options = {"micro_batch_size": 3, "memory_limit": "1GB"}
+    return {method: spied(method, **options) for method in ("fit", "evaluate")}
 
 
 def join(replicas=1):

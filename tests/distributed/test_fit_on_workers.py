@@ -15,7 +15,8 @@ from tests.support import ROOT, assert_same_weights, mirrored, mlp
 from tf_accum.cli.local_cluster import LocalCluster
 
 JOBS = "tests.distributed.fit_jobs"
-OTHERS = ["two_passes", "norm_without_rows", "saving", "alone", "collectives", "refusals"]
+OTHERS = ["two_passes", "norm_without_rows", "saving", "alone", "refusals"]
+OTHERS += ["collectives", "ungated"]
 ON_FOUR_REPLICAS = ["arrays", "automatic", "shards", "resumable"]
 # Only so that a hang ends.
 PATIENCE = 900
@@ -79,6 +80,13 @@ def test_gradients_are_reduced_once_for_each_update(found):
     for places in found["collectives"]:
         assert places["split"] == [[]]
         assert places["both"] == [["If"]]
+
+
+def test_only_the_pooling_of_divisors_is_exchanged_before_a_gate_on_the_host(found):
+    pooling = ["float64"] * 2  # The rows, and the loss's divisor.
+    for steps in found["ungated"]:
+        assert steps["fit"] == {"gates": 2, "before": pooling}
+        assert steps["evaluate"] == {"gates": 1, "before": pooling}
 
 
 def test_shared_files_are_written_once_and_whole(found, folder):

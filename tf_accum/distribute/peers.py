@@ -1,22 +1,25 @@
 """Keeps the processes of a cluster in agreement, and frees those that wait for one that failed."""
 
 import contextlib
+import functools
 import pickle
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tf_accum.devices import HOST
 from tf_accum.internals import graphs
 from tf_accum.replicas import process_of
 
 # Far above the keys that tf.distribute counts up from 1. Each shape needs a key of its own.
 _KEY = 0x7ACC0000
 _MOST_WORDS = 2**20
+_FIRST_GATE_KEY = _KEY + 2**16
 _POLLING_SECONDS = 0.2
 _LOST = (
     "Another worker has ended or cannot be reached, so this one cannot go on. Start all workers "
@@ -47,7 +50,8 @@ class Peers:
         """The largest of each, over all processes."""
         if self.count == 1:
             return list(values)
-        return self._reduce(np.array(values, np.float64), "Max", _KEY + len(values)).tolist()
+        own = np.array(values, np.float64)
+        return self._reduce(own, "Max", _KEY + len(values)).numpy().tolist()
 
     def meet(self, activity: str, value: float = 0) -> tuple[float, float]:
         """Returns the least and the largest `value`. Fails if some process is at other work."""
@@ -70,9 +74,18 @@ class Peers:
         sums = [self._reduce(each, "Add", _KEY - step) for each in chunks.reshape(-1, step)]
         return pickle.loads(np.concatenate(sums).tobytes())
 
-    def _reduce(self, values: np.ndarray, how: str, key: int) -> np.ndarray:
+    def gate(self, after: Sequence[Any]) -> tf.Tensor:
+        """In a step, across replicas: is ready once `after` has run in every process.
+
+        A step may be cancelled while it waits here, and then run again. If it were waiting in the
+        strategy's own exchange, the cancelling would destroy NCCL's communicator.
+        """
+        with tf.device(HOST), tf.control_dependencies(after):
+            return tf.identity(self._reduce(0.0, "Add", _gate_key().read_value()))
+
+    def _reduce(self, values: Any, how: str, key: Any) -> tf.Tensor:
         # A group of its own, on the host, can meet while the step's own exchanges are stuck.
-        with tf.device("/device:CPU:0"):
+        with tf.device(HOST):
             return tf.raw_ops.CollectiveReduceV2(
                 input=tf.constant(values),
                 group_size=self.count,
@@ -82,7 +95,7 @@ class Peers:
                 merge_op=how,
                 final_op="Id",
                 communication_hint="ring",
-            ).numpy()
+            )
 
     @contextlib.contextmanager
     def explaining_errors(self) -> Iterator[None]:
@@ -122,6 +135,8 @@ class Peers:
                 own.append(error)
             ended.set()
             exhausted, failed = watching.result()
+        if failed:
+            _gate_key().assign_add(1)
         cause = next(iter(own), None)
         if exhausted:
             raise tf.errors.ResourceExhaustedError(None, None, "A worker ran out.") from cause
@@ -130,3 +145,10 @@ class Peers:
         if failed:
             raise RuntimeError("Another worker's step has failed. Its log says why.") from cause
         return result
+
+
+@functools.cache
+def _gate_key() -> tf.Variable:
+    """A cancelled gate leaves its request with the peer, so a key ends with a step that fails."""
+    with tf.init_scope(), tf.device(HOST):
+        return graphs.local_variable(_FIRST_GATE_KEY, tf.int32)

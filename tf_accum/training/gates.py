@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum import gradients, replicas
+from tf_accum.distribute.peers import Peers
 from tf_accum.distribute.placement import Contribution
 from tf_accum.internals import copies, graphs
 from tf_accum.runtime.journal import UPDATE, Journal
@@ -66,15 +67,12 @@ class Waiting(_Gate):
     def _after_all(self, given: Sequence[Contribution]) -> Iterator[None]:
         graph, placement = graphs.current_graph(), self.accumulation.placement
         earlier = [grad for each in given for grad in each.batch.grads if grad is not None]
-        if graph is not None:
-            earlier += filter(_has_effect, graph.get_operations())
-        with tf.control_dependencies([tf.group(earlier)]):
+        with tf.control_dependencies([tf.group(earlier, effects_so_far())]):
             ready = tf.no_op()
         if graph is not None and (self._gate is None or self._gate.graph is not graph):
             self._gate = ready
         if replicas.spans_processes(placement.strategy):
-            with tf.control_dependencies([ready]):
-                ready = placement.total([tf.identity(0.0) for _ in given])
+            ready = Peers(placement.strategy).gate([ready])
         if self._journal:
             with tf.control_dependencies([ready]):
                 ready = self._journal.mark_update()
@@ -120,6 +118,12 @@ class Closed(_Gate):
         firsts = [tf.reshape(gradients.values_of(grad), [-1])[:1] for grad in grads]
         numbers = tf.concat([[0.0], *(tf.cast(each, tf.float32) for each in firsts)], 0)
         tf.raw_ops.Assert(condition=True, data=[numbers])
+
+
+def effects_so_far() -> list[tf.Operation]:
+    """The ops of the current graph that run though nothing uses them. Eagerly, all have run."""
+    graph = graphs.current_graph()
+    return [] if graph is None else list(filter(_has_effect, graph.get_operations()))
 
 
 def _has_effect(op: tf.Operation) -> bool:

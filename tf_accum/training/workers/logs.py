@@ -7,6 +7,8 @@ import keras
 import tensorflow as tf
 
 from tf_accum import replicas, rows
+from tf_accum.distribute.peers import Peers
+from tf_accum.training import gates
 
 
 def of_all_replicas(model: keras.Model, step: Callable[[Any], Any], batch: Any) -> Any:
@@ -16,8 +18,9 @@ def of_all_replicas(model: keras.Model, step: Callable[[Any], Any], batch: Any) 
     """
     strategy = model.distribute_strategy
     found = strategy.run(lambda share: _in_replica(model, step, share), args=(batch,))
-    logs, are_results = strategy.experimental_local_results(found)[0]
-    results = _by_path(model.get_metrics_result())
+    logs, are_results, gate = strategy.experimental_local_results(found)[0]
+    with tf.control_dependencies([gate]):  # Here, reading a metric is an exchange too.
+        results = _by_path(model.get_metrics_result())
 
     def joined(path: Any, own: Any) -> Any:
         if path not in are_results:
@@ -29,7 +32,7 @@ def of_all_replicas(model: keras.Model, step: Callable[[Any], Any], batch: Any) 
 
 
 def _in_replica(model: keras.Model, step: Callable[[Any], Any], share: Any) -> Any:
-    """Returns the logs' means, and for each that has a metric's name, whether it is its result."""
+    """Returns the logs' means, whether each with a metric's name is its result, and the gate."""
     logs = step(share)
     own, results = _by_path(logs), _by_path(model.get_metrics_result())
     count = tf.cast(rows.count(next(iter(rows.parts_of(share).values()))), tf.float64)
@@ -39,18 +42,25 @@ def _in_replica(model: keras.Model, step: Callable[[Any], Any], share: Any) -> A
         if value is not None and value.shape.rank == 0 and value.dtype != tf.string
     }
     named = [path for path in numbers if path in results]
-    total, *sums = replicas.all_sum(
-        [
-            count,
-            *(tf.math.multiply_no_nan(value, count) for value in numbers.values()),
-            *(_unless_equal(numbers[path], results[path]) * count for path in named),
-        ]
-    )
+    terms = [
+        count,
+        *(tf.math.multiply_no_nan(value, count) for value in numbers.values()),
+        *(_unless_equal(numbers[path], results[path]) * count for path in named),
+    ]
+    gate = tf.distribute.get_replica_context().merge_call(_gate, (terms,))
+    with tf.control_dependencies([gate]):
+        total, *sums = replicas.all_sum(terms)
     for path, each in zip(numbers, sums, strict=False):
         own[path] = tf.cast(tf.math.divide_no_nan(each, total), own[path].dtype)
     are_results = {path: tf.constant(True) for path in own if path in results}
     are_results |= {path: each == 0 for path, each in zip(named, sums[len(numbers) :], strict=True)}
-    return keras.tree.pack_sequence_as(logs, list(own.values())), are_results
+    return keras.tree.pack_sequence_as(logs, list(own.values())), are_results, gate
+
+
+def _gate(strategy: tf.distribute.Strategy, terms: Any) -> tf.Tensor:
+    """No worker begins an exchange of logs while another's step may still fail."""
+    own = tf.nest.flatten(strategy.experimental_local_results(terms))
+    return Peers(strategy).gate([*own, *gates.effects_so_far()])
 
 
 def _unless_equal(number: tf.Tensor, result: tf.Tensor) -> tf.Tensor:
