@@ -7,6 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_accum import devices
+
 # A number, or what reads it as an int64 scalar, so that one graph serves every size.
 Size = int | Callable[[], tf.Tensor]
 AUTO = "auto"
@@ -110,7 +112,7 @@ def count(part: Any) -> tf.Tensor:
     """As an int64 scalar."""
     if isinstance(part, tf.RaggedTensor):
         return part.nrows(tf.int64)
-    return tf.shape(part, tf.int64)[0]
+    return devices.shape_of(part, tf.int64)[0]
 
 
 def between(part: Any, start: Any, stop: Any) -> Any:

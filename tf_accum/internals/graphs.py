@@ -29,6 +29,11 @@ def under_xla() -> bool:
     return marker is not None and marker.IsXLAContext()
 
 
+def eager_device() -> tf.DeviceSpec:
+    """That of the `tf.device` around any trace. A function runs there by default."""
+    return context.context().device_spec
+
+
 def as_under_xla() -> contextlib.AbstractContextManager[None]:
     """For the gradient of a compiled function, which XLA will compile without having said so."""
     return _within(control_flow_ops.XLAControlFlowContext())

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum import gradients, replicas
+from tf_accum import devices, gradients, replicas
 from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.internals import graphs
 from tf_accum.windows.window import Gradient
@@ -33,8 +33,10 @@ class StrayIds:
         """A stray slice becomes zeros for a row that is in use anyway, so no shape changes."""
         grads = list(grads)
         for i, is_stray in self._find(grads, variables).items():
-            count = tf.math.count_nonzero(is_stray)
-            grads[i] = _zeroed(grads[i], is_stray, count > 0, len(variables[i].shape))
+            with devices.on_host():
+                count = tf.math.count_nonzero(is_stray)
+                has_any = count > 0
+            grads[i] = _zeroed(grads[i], is_stray, has_any, len(variables[i].shape))
             self._count(variables[i]).assign_add(count, read_value=False)
         if tf.executing_eagerly():
             self.warn()
@@ -75,12 +77,17 @@ class StrayIds:
 
     def _find(self, grads: Sequence[Gradient], variables: Sequence[Any]) -> dict[int, tf.Tensor]:
         """For each sparse gradient that may have stray slices, which those are."""
-        return {
-            i: (grad.indices < 0) | (tf.cast(grad.indices, tf.int64) >= variables[i].shape[0])
+        ids = {
+            i: grad.indices
             for i, grad in enumerate(grads)
             if isinstance(grad, tf.IndexedSlices)
             and (self.is_compiled or graphs.under_xla() or _is_on_gpu(variables[i]))
         }
+        with devices.on_host():  # The window needs the ids there anyway.
+            return {
+                i: (own < 0) | (tf.cast(own, tf.int64) >= variables[i].shape[0])
+                for i, own in ids.items()
+            }
 
     def _count(self, variable: Any) -> tf.Variable:
         key = replicas.local_index(), optimizers.name_of(variable), variable.shape[0]
@@ -91,14 +98,15 @@ class StrayIds:
 
 
 def _zeroed(grad: Any, is_stray: tf.Tensor, has_any: tf.Tensor, rank: int) -> tf.IndexedSlices:
-    def zeroed() -> tuple[tf.Tensor, tf.Tensor]:
-        in_use = tf.reduce_max(tf.where(is_stray, tf.zeros_like(grad.indices), grad.indices))
+    def zeroed() -> tf.Tensor:
         spread = tf.reshape(is_stray, [-1] + [1] * (rank - 1))
-        values = tf.where(spread, tf.zeros([], grad.dtype), grad.values)
-        return values, tf.where(is_stray, in_use, grad.indices)
+        return tf.where(spread, tf.zeros([], grad.dtype), grad.values)
 
     # As a rule there are none, and the slices need not be copied.
-    values, ids = tf.cond(has_any, zeroed, lambda: (grad.values, grad.indices))
+    values = tf.cond(has_any, zeroed, lambda: grad.values)
+    with devices.on_host():
+        in_use = tf.reduce_max(tf.where(is_stray, tf.zeros_like(grad.indices), grad.indices))
+        ids = tf.where(is_stray, in_use, grad.indices)
     return tf.IndexedSlices(values, ids, grad.dense_shape)
 
 

@@ -91,7 +91,7 @@ class NativeWindow(Window):
         self._may_be_longer = spec.options.get("shapes_are_prefixes", False)
         self.resource = _Resource(spec)
         self.handle = self.resource.resource_handle
-        self._host = None if spec.device_type == "CPU" else host_of(spec.device)
+        self._host = None if spec.device in ("", host := host_of(spec.device)) else host
 
     def call(self, op: Any, **arguments: Any) -> Any:
         """Runs an op on this window."""

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
+from tf_accum import devices
 from tf_accum.compiler.emit.ops import Scope, compiled, shape_of, shaped
 from tf_accum.compiler.emit.results import result_for
 from tf_accum.compiler.emit.saving import SavingScope
-from tf_accum.compiler.emit.tiles import Division, Sizes, Tile
+from tf_accum.compiler.emit.tiles import Division, Sizes, Tile, shape_now
 from tf_accum.compiler.emit.trimming import Bands, SortedDivision
 from tf_accum.compiler.graph import SAVED, Node, Value, has_effect
 from tf_accum.compiler.rules.factor import Combine, Layout
-from tf_accum.compiler.schedule.costs import needs_tuned_kernel
+from tf_accum.compiler.schedule.costs import needs_tuned_kernel, size_of
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
 from tf_accum.compiler.schedule.tiling import Axis
 from tf_accum.internals import graphs
@@ -21,6 +22,8 @@ from tf_accum.internals import graphs
 # TensorFlow lowers a loop to switches and merges. That runs fastest, but hundreds of such loops
 # take it long to optimize, so a step with more than this keeps them as functions.
 MOST_LOWERED_LOOPS = 16
+# A small loop runs as one tile, unless that would copy a larger part of the batch to the device.
+MOST_BYTES_SENT_WHOLE = 4 << 20
 
 
 class Turn(NamedTuple):
@@ -91,7 +94,7 @@ class _Program:
         self._divisions: dict[Axis, Division] = {}
         # Is ready when the latest loop has ended.
         self._done: list[tf.Tensor] = []
-        loops = sum(isinstance(step, Loop) and not step.is_small for step in schedule.steps)
+        loops = sum(isinstance(step, Loop) and not _is_one_tile(step) for step in schedule.steps)
         self._lowers = loops <= MOST_LOWERED_LOOPS or not _is_graph_for_one_cpu()
 
     def run(self, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -100,7 +103,7 @@ class _Program:
         for step in self._steps():
             if not isinstance(step, Loop):
                 scope.run([step])
-            elif step.is_small:
+            elif _is_one_tile(step):
                 scope.run([node for node in step.nodes if not self._has_run(node)])
             else:
                 self._loop(step)
@@ -134,14 +137,15 @@ class _Program:
         if axis.source is None:
             total = scope.sizes.of(axis.length)
         else:
-            total = tf.shape(scope.whole(axis.source))[0]
+            total = shape_now(scope.whole(axis.source), axis.source)[0]
         guards = [scope.sizes.of(each) for each in self._schedule.tiling.guards_of(axis)]
         if all(isinstance(each, int) for each in (total, size, rows)) and not guards:
             return Division(total, min(size * max(total // max(rows, 1), 1), total), scope.sizes)
-        holds = [tf.equal(each, total) for each in guards] + [tf.greater(total, 0)]
-        total = tf.where(tf.reduce_all(holds), total, 1)
-        stretch = tf.maximum(total // tf.maximum(tf.cast(rows, tf.int32), 1), 1)
-        size = tf.minimum(tf.cast(size, tf.int32), total // stretch)
+        with devices.on_host():
+            holds = [tf.equal(each, total) for each in guards] + [tf.greater(total, 0)]
+            total = tf.where(tf.reduce_all(holds), total, 1)
+            stretch = tf.maximum(total // tf.maximum(tf.cast(rows, tf.int32), 1), 1)
+            size = tf.minimum(tf.cast(size, tf.int32), total // stretch)
         return Division(total, size * stretch, scope.sizes)
 
     def _division_for(self, loop: Loop) -> Division:
@@ -248,7 +252,14 @@ class _Program:
         return parts | dict(zip(own, compiled(compute), strict=True))
 
 
+def _is_one_tile(loop: Loop) -> bool:
+    if not (loop.is_small and devices.may_have_batch_on_host()):
+        return loop.is_small
+    given = (x for node in loop.nodes for x in node.inputs if not x.node and x.dtype != tf.resource)
+    return all(size_of(x) <= MOST_BYTES_SENT_WHOLE for x in given)
+
+
 def _is_graph_for_one_cpu() -> bool:
     """Beside a GPU, some ops need the host. Under a strategy, a variable may be remote."""
     is_spread = tf.distribute.has_strategy() or tf.config.list_logical_devices("GPU")
-    return not (is_spread or tf.executing_eagerly() or graphs.under_xla())
+    return not (is_spread or devices.is_apart() or tf.executing_eagerly() or graphs.under_xla())

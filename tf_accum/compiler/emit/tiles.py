@@ -1,5 +1,6 @@
 """The arithmetic of one tile: its share of each size, and its part of each tensor."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_accum import devices
 from tf_accum.compiler.graph import Node, Value
 from tf_accum.compiler.rules import dims
 from tf_accum.compiler.rules.dims import Dim
@@ -43,10 +45,11 @@ class Sizes:
         if symbol.is_maximum:
             return tf.maximum(*map(self.of, symbol.parts))
         if symbol.is_broadcast:
-            parts = map(self.of, symbol.parts)
-            return functools.reduce(lambda a, b: tf.where(tf.equal(a, 1), b, a), parts)
+            parts = list(map(self.of, symbol.parts))
+            with devices.on_host():
+                return functools.reduce(lambda a, b: tf.where(tf.equal(a, 1), b, a), parts)
         if graphs.current_graph() is self._graph:
-            return tf.shape(self._whole(symbol.value))[symbol.axis]
+            return shape_now(self._whole(symbol.value), symbol.value)[symbol.axis]
         with self._graph.as_default():  # type: ignore[union-attr]
             return self.of(dim)
 
@@ -60,11 +63,21 @@ class Sizes:
         return packed(list(map(self.of, entries)), shape, dtype)
 
 
+def where_it_is(value: Value, whole: tf.Tensor, fn: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    """`fn(whole)`. An input of the graph may be on the host, and too large for the device."""
+    return fn(whole) if value.node else devices.beside(whole, fn)
+
+
+def shape_now(whole: tf.Tensor, value: Value) -> tf.Tensor:
+    return tf.shape(whole) if value.node else devices.shape_of(whole)
+
+
 def packed(entries: Sequence[Any], shape: tuple[int, ...], dtype: tf.DType) -> tf.Tensor:
-    if all(isinstance(each, int) for each in entries):
-        return tf.constant(np.reshape(np.array(entries, dtype.as_numpy_dtype), shape), dtype)
-    joined = tf.stack(entries) if shape else entries[0]
-    return tf.cast(tf.reshape(joined, shape) if len(shape) > 1 else joined, dtype)
+    with contextlib.nullcontext() if dtype == tf.int32 else devices.on_host():
+        if all(isinstance(each, int) for each in entries):
+            return tf.constant(np.reshape(np.array(entries, dtype.as_numpy_dtype), shape), dtype)
+        joined = tf.stack(entries) if shape else entries[0]
+        return tf.cast(tf.reshape(joined, shape) if len(shape) > 1 else joined, dtype)
 
 
 class Tile:
@@ -95,7 +108,8 @@ class Tile:
         if isinstance(self.count, int) and isinstance(self.total, int):
             return tf.constant(self.count / self.total, dtype)
         wide = dtype if dtype.size > 2 else tf.float32
-        return tf.cast(tf.cast(self.count, wide) / tf.cast(self.total, wide), dtype)
+        with devices.on_host():
+            return tf.cast(tf.cast(self.count, wide) / tf.cast(self.total, wide), dtype)
 
     def shrunk(self, shape: Value, whole: Callable[[], tf.Tensor], entry: int) -> tf.Tensor:
         """A shape, with the tile's share of one entry. A -1 stays."""
@@ -117,24 +131,25 @@ class Tile:
         return self._rescaled(shape, entry, self.count, self.total)
 
     def _rescaled(self, shape: tf.Tensor, entry: int, old: Any, new: Any) -> tf.Tensor:
-        if shape.shape.is_fully_defined():
-            places = np.arange(shape.shape.num_elements()).reshape(shape.shape)
-        else:
-            places = tf.reshape(tf.range(tf.size(shape)), tf.shape(shape))
-        scaled = shape // tf.cast(old, shape.dtype) * tf.cast(new, shape.dtype)
-        return tf.where(tf.equal(places, entry) & (shape > 0), scaled, shape)
+        with devices.on_host():
+            if shape.shape.is_fully_defined():
+                places = np.arange(shape.shape.num_elements()).reshape(shape.shape)
+            else:
+                places = tf.reshape(tf.range(tf.size(shape)), tf.shape(shape))
+            scaled = shape // tf.cast(old, shape.dtype) * tf.cast(new, shape.dtype)
+            return tf.where(tf.equal(places, entry) & (shape > 0), scaled, shape)
 
     def cut(self, whole: tf.Tensor, value: Value, axis: int) -> tf.Tensor:
         size = value.dims[axis]
         if dims.follows_from_inputs(size):
             bounds = self._bounds_of(size, axis)
         else:
-            bounds = self._bounds(tf.shape(whole)[axis] // self.total, axis)
+            bounds = self._bounds(shape_now(whole, value)[axis] // self.total, axis)
         if graphs.under_xla():  # It would compile a slice anew for each start.
             start, count = bounds
             return tf.gather(whole, start + tf.range(count), axis=axis)
-        rest = (1 << axis) - 1
-        return tf.strided_slice(whole, *bounds, [1] * (axis + 1), begin_mask=rest, end_mask=rest)
+        steps, rest = [1] * (axis + 1), (1 << axis) - 1
+        return where_it_is(value, whole, lambda x: tf.strided_slice(x, *bounds, steps, rest, rest))
 
     def truncated(self, whole: tf.Tensor, value: Value) -> tf.Tensor:
         """What it takes of a tensor that is not cut. This and the next two are for `trimming`."""

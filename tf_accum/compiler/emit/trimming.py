@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_accum.compiler.emit.tiles import Division, Sizes, Tile
+from tf_accum import devices
+from tf_accum.compiler.emit.tiles import Division, Sizes, Tile, where_it_is
 from tf_accum.compiler.graph import Node, Value
 from tf_accum.compiler.rules import dims
 from tf_accum.compiler.rules.dims import Dim, Symbol
 from tf_accum.compiler.rules.factor import Layout, axes_in
 from tf_accum.compiler.schedule.schedule import Loop
 from tf_accum.compiler.schedule.trimming import tokens_within
+
+# A loop has int32 in host memory anyway, and a GPU has no kernel to gather the others.
+_GATHERED_ON_HOST = tf.int32, tf.int8, tf.uint8, tf.int16, tf.uint16, tf.uint32, tf.uint64
 
 
 class Bands(NamedTuple):
@@ -78,14 +82,24 @@ class _TrimmedTile(Tile):
 
     def cut(self, whole: tf.Tensor, value: Value, axis: int) -> tf.Tensor:
         width = tokens_within(value.dims[axis], self._length)
-        rows = _apart(whole, axis, self.total, self._whole.of(width.dim) if width else 1)
-        rows = tf.gather(rows, self._rows, axis=axis)
-        if width:
-            rows = _head(rows, {axis + 2: self.sizes.of(width.dim)})
-        return self.truncated(_flattened(rows, axis), value)
+        tokens = self._whole.of(width.dim) if width else 1
+        kept, own = {axis + 2: self.sizes.of(width.dim)} if width else {}, self._widths_of(value)
+
+        def cut(tensor: tf.Tensor) -> tf.Tensor:
+            rows = tf.gather(_apart(tensor, axis, self.total, tokens), self._rows, axis=axis)
+            return _head(_flattened(_head(rows, kept), axis), own)
+
+        if whole.dtype in _GATHERED_ON_HOST:
+            with devices.on_host():
+                return cut(whole)
+        return where_it_is(value, whole, cut)
 
     def truncated(self, whole: tf.Tensor, value: Value) -> tf.Tensor:
-        return _head(whole, {axis: self.sizes.of(x) for axis, x in _widths_of(value).items()})
+        return _head(whole, self._widths_of(value))
+
+    def _widths_of(self, value: Value) -> dict[int, Any]:
+        """The tile's own, by their axes."""
+        return {axis: self.sizes.of(x) for axis, x in _widths_of(value).items()}
 
     def padded(self, part: tf.Tensor, value: Value, layout: Layout | None) -> tf.Tensor:
         if isinstance(layout, int) and (width := tokens_within(value.dims[layout], self._length)):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_accum import devices
 from tf_accum.rows import least
 
 # XLA compiles for each length, and oneDNN keeps buffers for each.
@@ -26,7 +27,7 @@ def step_of(width: Any) -> tf.Tensor:
 
 
 def width_of(part: tf.Tensor) -> tf.Tensor:
-    return tf.shape(part, tf.int64)[1]
+    return devices.shape_of(part, tf.int64)[1]
 
 
 def last_level(widths: Iterable[Any]) -> tf.Tensor:
@@ -77,8 +78,8 @@ class Layout:
         return tf.where(is_odd, last_level(widths.values()), tf.reduce_max(needed, 0))
 
     def _used(self, flat: Sequence[Any], place: int) -> tf.Tensor:
-        part = flat[place]
-        return tf.reduce_any(tf.not_equal(part, self.fillers[place]), [*range(2, part.shape.rank)])
+        filler, axes = self.fillers[place], [*range(2, flat[place].shape.rank)]
+        return devices.beside(flat[place], lambda x: tf.reduce_any(tf.not_equal(x, filler), axes))
 
     def _counts_padding(self, flat: Sequence[Any], target: int) -> Any:
         """For each row, whether the loss wants an output where the inputs have no token."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum import gradients
+from tf_accum import devices, gradients
 from tf_accum.internals import copies, graphs
 from tf_accum.registry.builtin import Builtin
 from tf_accum.windows.accumulate import NativeAccumulator
@@ -32,7 +32,9 @@ def add(
     buckets = _buckets(batch.grads, raw) if is_apart and not tf.executing_eagerly() else []
     if len(buckets) < 2 or graphs.under_xla():
         return window.add(batch, trace)
-    share = batch._replace(weight=batch.weight / len(buckets), scale=batch.scale * len(buckets))
+    with devices.on_host():
+        count = len(buckets)
+        share = batch._replace(weight=batch.weight / count, scale=batch.scale * count)
     # Otherwise an add may need a later gradient, which then must not wait for it.
     is_plain = not has_own_weight and all(
         grad is None or grad is own for grad, own in zip(batch.grads, raw, strict=True)

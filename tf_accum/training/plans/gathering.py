@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum import gradients
+from tf_accum import devices, gradients
 from tf_accum.compiler.effects import UNKEPT
 from tf_accum.compiler.emit.program import Turn
 from tf_accum.compiler.graph import Node, Value
@@ -83,7 +83,8 @@ def has_rows_in(loop: Loop, schedule: Schedule, values: Value, ids: Value) -> bo
 def joined_slices(pairs: Sequence[Sequence[tf.Tensor]], spec: tf.TensorSpec) -> tf.IndexedSlices:
     values = tf.concat([each for each, _ in pairs], 0)
     ids = tf.concat([tf.cast(each, pairs[0][1].dtype) for _, each in pairs], 0)
-    return tf.IndexedSlices(values, ids, tf.constant(spec.shape.as_list(), tf.int64))
+    with devices.on_host():
+        return tf.IndexedSlices(values, ids, tf.constant(spec.shape.as_list(), tf.int64))
 
 
 class WindowSink:
@@ -149,9 +150,9 @@ class WindowSink:
             grads[i] = joined_slices([[parts[x] for x in pair] for pair in lookups], self._specs[i])
         grads = self._windows.without_strays(grads)
         self._kinds = kinds_of(grads)
-        scale = (
-            float(turn.count) if isinstance(turn.count, int) else tf.cast(turn.count, tf.float64)
-        )
+        count = turn.count
+        with devices.on_host():
+            scale = float(count) if isinstance(count, int) else tf.cast(count, tf.float64)
         with tf.name_scope(UNKEPT):  # The window takes a mean, which `scale` makes a sum.
             buckets.add(self._window, MicroBatch(grads, 1.0, scale), grads)
         return states

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum import gradients, replicas
+from tf_accum import devices, gradients, replicas
 from tf_accum.compiler.effects import UNKEPT
 from tf_accum.compiler.emit.program import Turn
 from tf_accum.compiler.emit.terms import NotLinear, Terms
@@ -95,13 +95,13 @@ class WatchedSink:
     def add(self, states: list[Any], parts: Mapping[Value, tf.Tensor], turn: Turn) -> list[Any]:
         windows, (noise, *lists) = self._windows, states
         weight, total = self._weights(parts, turn)
-        raw = windows.without_strays(self._gradients(parts, turn, weight / total))
+        with devices.on_host():
+            share, scale = weight / total, total / weight
+        raw = windows.without_strays(self._gradients(parts, turn, share))
         # Keras has divided a mean by the number of replicas.
         factor = tf.where(parts[self._factor] != 0, parts[self._factor], 1)
-        grads = windows.hooked(
-            raw, 1.0 if windows.summing else total / weight * replicas.count() / factor
-        )
-        batch, norm = MicroBatch(grads, weight, total / weight, measure=windows.measures), 0
+        grads = windows.hooked(raw, 1.0 if windows.summing else scale * replicas.count() / factor)
+        batch, norm = MicroBatch(grads, weight, scale, measure=windows.measures), 0
         for i in (*self._passed, *self._kept):
             grad = grads[i]
             is_sparse = isinstance(grad, tf.IndexedSlices)
@@ -131,13 +131,16 @@ class WatchedSink:
 
     def _weights(self, parts: Mapping[Value, tf.Tensor], turn: Turn) -> tuple[tf.Tensor, tf.Tensor]:
         """The micro-batch's and the batch's: their tokens if the loss counts any, or their rows."""
-        weight, total = (tf.cast(each, tf.float64) for each in (turn.tile.count, turn.tile.total))
+        with devices.on_host():
+            weight, total = (tf.cast(x, tf.float64) for x in (turn.tile.count, turn.tile.total))
         if self._mask is None:
             return weight, total
         masks = parts[self._mask], turn.whole.whole(self._mask)
-        own, tokens = (tf.math.count_nonzero(each, dtype=tf.float64) for each in masks)
-        own = tf.maximum(own, NEGLIGIBLE_WEIGHT)
-        return tf.where(tokens > 0, own, weight), tf.where(tokens > 0, tokens, total)
+        counts = tf.stack([tf.math.count_nonzero(each, dtype=tf.float64) for each in masks])
+        with devices.on_host():  # One copy fetches both.
+            own, tokens = tf.unstack(counts)
+            own = tf.maximum(own, NEGLIGIBLE_WEIGHT)
+            return tf.where(tokens > 0, own, weight), tf.where(tokens > 0, tokens, total)
 
     def _gradients(
         self, parts: Mapping[Value, tf.Tensor], turn: Turn, share: tf.Tensor
