@@ -54,14 +54,20 @@ def _kernels(op_type):
     return [k for k in registered if k.device_type in ("GPU", "DEFAULT") and not k.label]
 
 
-def _has_kernel(op):
+def gpu_kernel_of(op):
+    """The registration that a GPU would use, or None."""
+
     def allows(constraint):
         dtypes = tf.nest.flatten(op.get_attr(constraint.name))
         return all(t.as_datatype_enum in constraint.allowed_values.list.type for t in dtypes)
 
+    fitting = (kernel for kernel in _kernels(op.type) if all(map(allows, kernel.constraint)))
+    return max(fitting, key=lambda k: (k.device_type == "GPU", k.priority), default=None)
+
+
+def _has_kernel(op):
     # test_library.py looks at our own ops, which have GPU kernels only if there was an nvcc.
-    is_ours = op.type.startswith("TfAccum>")
-    return is_ours or any(all(map(allows, kernel.constraint)) for kernel in _kernels(op.type))
+    return op.type.startswith("TfAccum>") or gpu_kernel_of(op) is not None
 
 
 def _describe(op):

@@ -9,11 +9,9 @@ import tensorflow as tf
 from tensorflow.core.framework import op_def_pb2
 from tensorflow.python.framework import kernels, op_def_registry
 
+from tests.gpu.waits import ON_DEVICE
 from tf_accum import native
 from tf_accum.native import toolchain
-
-# The kernels touch these through the backend. They read and write all else on the host.
-ON_DEVICE = {"values", "squared_norm", "sums32", "sums64"}
 
 
 @pytest.fixture(scope="module")
