@@ -5,6 +5,7 @@ python -m benchmarks.auto [--rounds N] [--only NAME]
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import statistics
@@ -19,11 +20,11 @@ import numpy as np
 import tensorflow as tf
 
 import tf_accum
-from benchmarks import capped, measure, models, two_towers
+from benchmarks import capped, measure, models, sized_models, two_towers
 from tf_accum import memory
 
 layers = keras.layers
-CAP, TARGET, COPIES_TARGET = 2 << 30, 0.85, 4.4
+CAP, TARGET, COPIES_TARGET = 2 << 30, 0.9, 4.4
 LIMIT = "256MiB"
 PLAIN, AUTO, LIMITED, COPIES = "plain", "auto", "limited", "copies"
 
@@ -48,12 +49,20 @@ def towers() -> tuple[keras.Model, list[Any]]:
     return model, [batch]
 
 
+def one_batch(name: str, rows: int) -> tuple[keras.Model, list[Any]]:
+    model, batch = sized_models.compiled(name, rows)
+    return model, [batch]
+
+
 class Workload(NamedTuple):
     make: Callable[[], tuple[keras.Model, list[Any]]]
     sweep: tuple[int, ...]
 
 
 WORKLOADS = {
+    "MLP": Workload(functools.partial(one_batch, "MLP", 131072), tuple(2**n for n in range(8, 16))),
+    "norms": Workload(functools.partial(one_batch, "CNN", 1536), (8, 16, 32, 64, 128, 256)),
+    "LSTM": Workload(functools.partial(one_batch, "LSTM", 4096), (32, 64, 128, 256, 512, 1024)),
     "CNN": Workload(cnn, (4, 8, 16, 32, 64, 128, 256)),
     "transformer": Workload(transformer, (2, 4, 8, 16, 32, 64)),
     "towers": Workload(towers, (16, 32, 64, 128, 256, 512, 1024)),

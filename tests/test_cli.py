@@ -38,7 +38,8 @@ def figure(label, output):
 )
 def test_the_demo(tmp_path, options, accuracy):
     output = run_forked(*demo(tmp_path, *options), cwd=tmp_path)
-    assert "batches of 4,096 that are split into micro-batches of 32" in output
+    assert "batches of 4,096 that are split to fit in 16MiB" in output
+    assert "of the 16.0 MiB allowed" in output and "step agrees with plain Keras's" in output
     assert figure("test accuracy", output) >= accuracy
     assert figure("  tf_accum", output) < 1e-5 < figure("gradient_accumulation_steps", output)
     assert "NativeAccumulator + FusedAdam" in output

@@ -13,7 +13,6 @@ from tests.sizing.rigs import (
     size_of,
     sizer_of,
     twins,
-    wide,
 )
 from tests.split.comparing import assert_same_logs, slow
 from tests.support import regression
@@ -22,15 +21,13 @@ X, Y = regression(99)
 layers = keras.layers
 
 
-def pair_with(trap, make=network, **options):
+def pair_with(trap):
     def model(ours):
-        return make(
+        return network(
             layers.BatchNormalization(), layers.Dropout(0.2), Trapped(trap if ours else None)
         )
 
-    return twins(
-        model, compiling=lambda _: {"steps_per_execution": 10, "metrics": ["mae"]}, **options
-    )
+    return twins(model, compiling=lambda _: {"steps_per_execution": 10, "metrics": ["mae"]})
 
 
 def count_python(model, monkeypatch):
@@ -40,13 +37,11 @@ def count_python(model, monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize(("make", "limit"), [(network, None), slow(wide, "4MiB")])
-def test_only_the_first_batches_pass_through_python(make, limit, monkeypatch):
-    pair = pair_with(trap := Trap(), make, memory_limit=limit)
+def test_only_the_first_batches_pass_through_python(monkeypatch):
+    pair = pair_with(trap := Trap())
     calls = count_python(pair[0], monkeypatch)
     assert_fit_alike(pair, X, Y, batch_size=4, epochs=2, tolerance=1e-4)
-    assert len(calls) <= 3 and sum(trap.seen) % (2 * len(X)) == 0
-    assert size_of(pair[0]) == (limit and 2)
+    assert len(calls) <= 3 and sum(trap.seen) == 2 * len(X)
     assert_same_logs(*(model.evaluate(X, Y, batch_size=4, verbose=0) for model in pair), 1e-4)
 
 

@@ -1,5 +1,7 @@
 """A batch that runs out of memory, at any point, runs again and counts once."""
 
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from tests.split import coupled
 from tests.split.comparing import assert_same_logs, plan_of, slow
 from tests.support import assert_same_weights, mirrored, regression
 from tf_accum.training.sizing import attempts
+from tf_accum.training.sizing.decisions import Way
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 layers = keras.layers
@@ -84,6 +87,20 @@ def test_a_window_of_batches_counts_each_once(component):
     ours.train_on_batch(X[32:], Y[32:])
     plain.train_on_batch(X, Y)
     assert_same_weights(ours, plain)
+
+
+@pytest.mark.slow
+def test_a_model_on_another_device_whose_own_xla_function_reads_the_size():
+    """XLA can read no variable of another device, such as the host's beside a GPU."""
+    with tf.device("CPU:1"):
+        model, _ = twins(lambda ours: network(Trapped(Trap(4) if ours else None)))
+        model.train_on_batch(X[:8], Y[:8])
+        attempts, decision = sizer_of(model).attempts, sizer_of(model).latest[1]
+        read = tf.function(attempts.read_size, jit_compile=True)
+        for size in (4, 2):
+            smaller = dataclasses.replace(decision, way=Way(size))
+            assert attempts.run(smaller, lambda _: read()) == attempts.read_size() == size
+        tf.function(attempts.journal.mark_update, jit_compile=True)()
 
 
 def test_evaluate_and_predict_halve_until_it_fits(caplog):

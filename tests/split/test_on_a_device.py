@@ -8,6 +8,7 @@ from keras import layers
 
 import tf_accum
 from tests.gpu.partitions import DEVICE, HOST, partitions_that_run
+from tests.sizing.rigs import wide
 from tests.split.comparing import assert_same_logs, pair, plan_of, slow
 from tests.support import assert_same_weights, regression, sentences
 from tf_accum.compiler.emit import program
@@ -46,6 +47,15 @@ def test_one_pass():
     model, ran = fitted(lambda: dense(layers.Dropout(0.2)), weighted, size=5)
     assert plan_of(model) == "OnePass"
     assert_works_on_the_device(ran)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", ["4MiB", None])
+def test_an_automatic_size(limit):
+    model, ran = fitted(wide, regression(), size="auto", memory_limit=limit)
+    assert plan_of(model) == ("OnePass" if limit else "WholeBatch")
+    assert ran.devices_of("MatMul") == ran.devices_of("Accumulator") == {DEVICE}
+    assert (0 in ran.sent_whole()) == (limit is None)
 
 
 @pytest.mark.slow

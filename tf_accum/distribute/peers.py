@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_accum.devices import HOST
-from tf_accum.internals import graphs
+from tf_accum.internals import copies, graphs
 from tf_accum.replicas import process_of
 
 # Far above the keys that tf.distribute counts up from 1. Each shape needs a key of its own.
@@ -145,6 +145,16 @@ class Peers:
         if failed:
             raise RuntimeError("Another worker's step has failed. Its log says why.") from cause
         return result
+
+
+def meeting_on_host(values: Sequence[tf.Tensor]) -> tf.Tensor:
+    """In a replica: a `Peers.gate` for `values` and all effects so far, before an exchange."""
+
+    def gate(strategy: tf.distribute.Strategy, given: Any) -> tf.Tensor:
+        own = tf.nest.flatten(strategy.experimental_local_results(given))
+        return Peers(strategy).gate([*own, *copies.effects_so_far()])
+
+    return tf.distribute.get_replica_context().merge_call(gate, (list(values),))
 
 
 @functools.cache

@@ -21,6 +21,17 @@ def is_stateful(op: tf.Operation) -> bool:
     return bool(op._is_stateful)
 
 
+def has_effect(op: tf.Operation) -> bool:
+    """Whether it runs though nothing uses it."""
+    return is_stateful(op) and op.type != "ReadVariableOp"
+
+
+def effects_so_far() -> list[tf.Operation]:
+    """Those of the current graph. Eagerly, all have run."""
+    ops = [] if tf.executing_eagerly() else tf.compat.v1.get_default_graph().get_operations()
+    return list(filter(has_effect, ops))
+
+
 def wait_for(op: tf.Operation, earlier: tf.Operation) -> None:
     op._add_control_input(earlier)
 

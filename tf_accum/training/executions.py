@@ -1,20 +1,21 @@
 """`steps_per_execution` with automatic sizes: many batches in one graph, and still a retry.
 
-The graph takes batches from the iterator while they are no larger than one that has been sized. It
-hands any other back to Python. Before each step it stores the batch and the journal's variables,
-which copies nothing, so that a step which runs out of memory can be undone and run again.
+The graph takes batches from the iterator while they are no larger than one that fits whole. It
+hands any other back to Python, which costs a split step next to nothing. Before each step it stores
+the batch and the journal's variables, which copies nothing, so that a step which runs out of memory
+can be undone and run again.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_accum.devices import HOST
 from tf_accum.internals import copies, graphs
 from tf_accum.training.sizing.attempts import CannotUndo
-from tf_accum.training.sizing.decisions import NEAR, Decision, Way
+from tf_accum.training.sizing.decisions import Decision, Way
 from tf_accum.training.sizing.shapes import Shape
 from tf_accum.training.sizing.sizer import Sizer
 
@@ -60,7 +61,7 @@ class Executions:
 
         while done < most:
             decision = self._sizer.settled
-            if decision and decision.way.shelf is None:
+            if decision and decision.way == Way():
                 steps, latest, batch = self._many(iterator, most - done, decision)
                 done, logs = done + steps, logs if latest is None else latest
             else:
@@ -107,7 +108,7 @@ class _Loop:
 
     def __init__(self, graph: Any, spec: Any, handles: list[tf.Tensor]) -> None:
         self._graph, self._spec, self._handles = graph, spec, handles
-        with tf.device("/device:CPU:0"):
+        with tf.device(HOST):
             self._parts = [graphs.holder(each.dtype) for each in tf.nest.flatten(spec)]
             # Twice the steps that are over, and one more while one is running.
             self._progress = graphs.local_variable(0, tf.int32)
@@ -118,9 +119,7 @@ class _Loop:
         self._function = tf.function(self._trace, autograph=False)
 
     def run(self, iterator: Any, most: int, decision: Decision) -> Progress:
-        rows, extents = decision.shape
-        least = [math.ceil(each / NEAR) * bool(decision.way.size) for each in extents]
-        bounds = tf.constant([[most, 0], [rows, 0], *zip(extents, least, strict=True)], tf.int64)
+        bounds = tf.constant([most, decision.shape.rows, *decision.shape.extents], tf.int64)
         found, logs = self._function(iterator, bounds)
         steps, has_left = found.numpy().tolist()
         return Progress(
@@ -142,7 +141,7 @@ class _Loop:
     def _trace(self, iterator: Any, bounds: tf.Tensor) -> Any:
         spec = tf.nest.map_structure(tf.type_spec_from_value, self._graph.structured_outputs)
 
-        most = tf.cast(bounds[0, 0], tf.int32)
+        most = tf.cast(bounds[0], tf.int32)
 
         def turn(steps: tf.Tensor, _goes_on: Any, _has_left: Any, logs: Any) -> Any:
             def run(batch: Any) -> Any:
@@ -182,8 +181,8 @@ def _assigned(pairs: Any) -> list[tf.Operation]:
 
 
 def _is_within(parts: list[tf.Tensor], bounds: tf.Tensor) -> tf.Tensor:
-    """As `Decision.covers`. `bounds` has the most and the least rows, and then of each extent."""
+    """As `Decision.covers`. `bounds` has the most rows, and then the most of each extent."""
     shapes = [tf.shape(part, tf.int64) for part in parts if part.shape.rank]
     rows = tf.reduce_max([shape[0] for shape in shapes])
     sizes = tf.stack([rows, *(tf.reduce_prod(shape[1:]) for shape in shapes)])
-    return tf.reduce_all((sizes <= bounds[:, 0]) & (sizes >= bounds[:, 1]))
+    return tf.reduce_all(sizes <= bounds)

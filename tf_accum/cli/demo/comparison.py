@@ -12,7 +12,7 @@ from tf_accum.cli.demo.task import LOSS, Task
 
 LARGE, OURS, BUILT_IN = "one large batch", "tf_accum", "Keras's gradient_accumulation_steps"
 _UPDATES = 10
-_PIECES = Split.batch // Split.micro_batch
+_PIECES = 128
 
 
 @dataclasses.dataclass
@@ -35,7 +35,7 @@ def compare(task: Task, recipe: Split) -> dict[str, Run]:
         built_in = {"gradient_accumulation_steps": _PIECES} if name == BUILT_IN else {}
         model.compile(recipe.optimizer(**built_in), LOSS)
         if name == OURS:
-            tf_accum.accumulate(model, micro_batch_size=recipe.micro_batch)
+            tf_accum.accumulate(model, memory_limit=recipe.memory_limit)
         for update in range(_UPDATES):
             rows = np.arange(update * batch, (update + 1) * batch) % len(images)
             for part in np.split(rows, _PIECES if name == BUILT_IN else 1):

@@ -15,7 +15,7 @@ class Split:
         images, labels: One epoch. A small set is repeated, with shifts, and a large one is cut.
     """
 
-    batch, micro_batch = 4096, 32
+    batch, memory_limit = 4096, "16MiB"
 
     def __init__(self, task: Task, epochs: int | None) -> None:
         copies = math.ceil(3 * self.batch / task.examples)
@@ -27,8 +27,8 @@ class Split:
 
     def __str__(self) -> str:
         return (
-            f"{self.epochs} epochs, in batches of {self.batch:,} that are split into micro-batches "
-            f"of {self.micro_batch}"
+            f"{self.epochs} epochs, in batches of {self.batch:,} that are split to fit in "
+            f"{self.memory_limit}"
         )
 
     def optimizer(self, **options: Any) -> keras.optimizers.Optimizer:

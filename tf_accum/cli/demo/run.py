@@ -106,8 +106,11 @@ def _fit(
     record = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda batch, logs: history.append({**logs, "update": len(history) + 1})
     )
-    model = tf_accum.accumulate(model, micro_batch_size=recipe.micro_batch, noise_scale=True)
+    model = tf_accum.accumulate(model, memory_limit=recipe.memory_limit, noise_scale=True)
     x, y = recipe.images, recipe.labels
+    first = x[: recipe.batch], y[: recipe.batch]
+    print(tf_accum.explain(model, *first))
+    print(tf_accum.verify(model, *first))
     model.fit(x, y, batch_size=recipe.batch, epochs=recipe.epochs, callbacks=[record], verbose=2)
     return model, history, model.evaluate(task.test_data(), verbose=0, return_dict=True)["accuracy"]
 

@@ -24,6 +24,9 @@ from tf_accum.internals import copies, graphs
 _OTHER_UNDER_XLA = re.compile(r"Stateless.*(Random|Normal).*|Xla.*|GatherV2|ResourceGather")
 # A constant of up to so many elements is made where it is used, so that TensorFlow can fold it.
 _SMALL_CONSTANT = 64
+# On a small tile an RNN's backward pass outruns its sums, and each turn ahead holds a term of every
+# weight's gradient. TensorFlow would allow 32.
+_TURNS_AT_ONCE = 2
 
 
 @dataclasses.dataclass
@@ -48,6 +51,7 @@ class Scope:
     done: dict[Node, Any] = dataclasses.field(default_factory=dict)
     unused: set[tuple[Node, int]] = dataclasses.field(default_factory=set)
     _parts: dict[tuple[Value, Any], tf.Tensor] = dataclasses.field(default_factory=dict)
+    _functions: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     def whole(self, value: Value) -> tf.Tensor:
         node = value.node
@@ -125,7 +129,7 @@ class Scope:
         elif node.kind in _OWN_KINDS:
             outputs = _OWN_KINDS[node.kind](node, inputs)
         elif self._needs_xla(node):
-            outputs = compiled(lambda: copies.clone(node.op, inputs).outputs)
+            outputs = self._compiled_alone(node, inputs)
         else:
             op = copies.clone(node.op, inputs)
             outputs = op.outputs
@@ -145,6 +149,21 @@ class Scope:
     def _needs_xla(self, node: Node) -> bool:
         is_other = self.for_xla and _OTHER_UNDER_XLA.fullmatch(node.kind)
         return bool(is_other and not graphs.under_xla() and node.outputs[0].dtype != tf.string)
+
+    def _compiled_alone(self, node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Ops that are alike, such as each dropout's first, share one compilation."""
+
+        def run(*given: tf.Tensor) -> list[tf.Tensor]:
+            return copies.clone(node.op, given).outputs
+
+        if any(each.dtype == tf.resource for each in inputs):
+            return compiled(lambda: run(*inputs))
+        specs = [tf.TensorSpec(each.shape, each.dtype) for each in inputs]
+        key = node.kind, *specs, *(repr(node.attr(each.name)) for each in node.op.op_def.attr)
+        if key not in self._functions:
+            function = tf.function(run, autograph=False, jit_compile=True)
+            self._functions[key] = function.get_concrete_function(*specs)
+        return self._functions[key](*inputs)
 
     def _must_rebuild(self, node: Node) -> bool:
         """Otherwise it can run its graphs as they were traced."""
@@ -251,7 +270,7 @@ class _Function:
             body,
             starts,
             shapes,
-            parallel_iterations=node.attr("parallel_iterations"),
+            parallel_iterations=min(node.attr("parallel_iterations"), _TURNS_AT_ONCE),
         )
         found = dict(zip(carried, results, strict=True))
         return [found.get(i) for i in range(len(node.outputs))]

@@ -156,7 +156,7 @@ def _asked_of_tensorflow(node: Node, shapes: list[list[int]]) -> list[Any]:
     with tf.Graph().as_default():
         try:
             outputs = copies.clone(node.op, list(map(_stand_in, node.inputs, shapes))).outputs
-        except ValueError:  # A guess does not suit it.
+        except (ValueError, RuntimeError):  # A guess does not suit it, or it calls a function.
             return unknown
     return [None if each.shape.rank is None else each.shape.as_list() for each in outputs]
 

@@ -23,6 +23,7 @@ from tf_accum.compiler.schedule.costs import is_costly
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
 from tf_accum.compiler.schedule.tiling import Axis, Tiling
 from tf_accum.compiler.trace.importer import body_of
+from tf_accum.compiler.trace.owners import STEP
 
 BATCH, UPDATE = "the batch", "the update"
 
@@ -136,7 +137,10 @@ class _Walk:
             copy = self._new(node.owner, self._extents.bytes(item), frame.share_of(item))
             return [*held_by(node.inputs[:1]), copy]
         size = self._extents.bytes(node.inputs[0] if value.dtype == tf.variant else value)
-        own = self._new(node.owner, size, frame.share_of(value))
+        owner, given = node.owner, held_by(node.inputs)
+        if owner == STEP and given:  # The ops of a custom gradient have no layer's name.
+            owner = max(given, key=lambda each: each.bytes).owner
+        own = self._new(owner, size, frame.share_of(value))
         sources = held_by(x for x in node.inputs if buffers.may_overwrite(node, x, value))
         if compiles:  # It may compute the value again from those, for a later op.
             return [own, *(x for x in sources if x in self._costly)]

@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum import replicas
+from tf_accum.distribute.peers import meeting_on_host
 from tf_accum.internals import graphs
 from tf_accum.training.plans.compiled import Deferred
 from tf_accum.training.weights.divisors import Term, means_in
@@ -38,7 +39,11 @@ class Pooling:
         """The replicas' average."""
 
         def average(own: tf.Tensor) -> tf.Tensor:
-            return replicas.all_sum([own])[0] / replicas.count() if self.applies else own
+            if not self.applies:
+                return own
+            has_peers = replicas.spans_processes(tf.distribute.get_strategy())
+            with tf.control_dependencies([meeting_on_host([own])] if has_peers else []):
+                return replicas.all_sum([own])[0] / replicas.count()
 
         return self._later(average, tf.convert_to_tensor(divisor, tf.float64))
 

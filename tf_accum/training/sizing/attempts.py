@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_accum.devices import HOST
 from tf_accum.distribute.peers import Peers
 from tf_accum.frameworks import models, optimizers
 from tf_accum.frameworks.keras3.models import STEP_FUNCTIONS
@@ -20,7 +21,6 @@ from tf_accum.training.sizing.decisions import Decision, Way
 
 # The most of a step's memory that may go to being able to undo it.
 _JOURNAL_SHARE = 0.25
-_HOST = "/device:CPU:0"
 
 
 class CannotUndo(Exception):
@@ -46,7 +46,7 @@ class Attempts:
 
     def read_size(self) -> tf.Tensor:
         """Loops want it on the host. But XLA can read only the variables of its own device."""
-        device = self._device if graphs.under_xla() else _HOST
+        device = self._device if graphs.under_xla() else HOST
         if device not in self._sizes:
             with tf.init_scope(), tf.device(device):
                 self._sizes[device] = graphs.local_variable(self._size, tf.int64)
@@ -105,7 +105,7 @@ class Attempts:
 def _device_of(model: keras.Model) -> str:
     """Under a strategy that is the host, since XLA compiles nothing that spans replicas."""
     if not graphs.is_default(model.distribute_strategy):
-        return _HOST
+        return HOST
     weights = map(optimizers.backend_variable, models.weights_of(model))
     return next((each.device for each in weights), "")
 

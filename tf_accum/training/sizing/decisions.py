@@ -8,7 +8,7 @@ from tf_accum.training.sizing.shapes import Shape
 # Of a limit. The rest is for the allocator's gaps, and for errors of the prediction.
 USABLE = 0.75
 # A size serves rows that are up to this many times smaller. Still smaller ones get their own.
-NEAR = 1.25
+_NEAR = 1.25
 # What is free varies by this much from run to run, which the margin can take.
 _SAME_MACHINE = 0.85
 
@@ -57,7 +57,7 @@ class Decision:
 
     def covers(self, shape: Shape) -> bool:
         growth = shape.growth(self.shape)
-        is_alike = self.way.size is None or growth * NEAR >= 1
+        is_alike = self.way.size is None or growth * _NEAR >= 1
         return shape.rows <= self.shape.rows and growth <= 1 and is_alike
 
 
@@ -95,7 +95,7 @@ class Decisions:
         return self._below_failures(decision, shape)
 
     def _below_failures(self, decision: Decision, shape: Shape) -> Decision:
-        sizes = [size for each, size in self._failed if each.growth(shape) <= NEAR]
+        sizes = [size for each, size in self._failed if each.growth(shape) <= _NEAR]
         if not sizes or min(decision.rows_at_once, shape.rows) <= (half := min(sizes) // 2):
             return decision
         reason, way = f"{min(sizes):,} rows ran out of memory", decision.way._replace(size=half)

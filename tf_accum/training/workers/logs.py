@@ -7,8 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_accum import replicas, rows
-from tf_accum.distribute.peers import Peers
-from tf_accum.training import gates
+from tf_accum.distribute.peers import meeting_on_host
 
 
 def of_all_replicas(model: keras.Model, step: Callable[[Any], Any], batch: Any) -> Any:
@@ -47,7 +46,7 @@ def _in_replica(model: keras.Model, step: Callable[[Any], Any], share: Any) -> A
         *(tf.math.multiply_no_nan(value, count) for value in numbers.values()),
         *(_unless_equal(numbers[path], results[path]) * count for path in named),
     ]
-    gate = tf.distribute.get_replica_context().merge_call(_gate, (terms,))
+    gate = meeting_on_host(terms)
     with tf.control_dependencies([gate]):
         total, *sums = replicas.all_sum(terms)
     for path, each in zip(numbers, sums, strict=False):
@@ -55,12 +54,6 @@ def _in_replica(model: keras.Model, step: Callable[[Any], Any], share: Any) -> A
     are_results = {path: tf.constant(True) for path in own if path in results}
     are_results |= {path: each == 0 for path, each in zip(named, sums[len(numbers) :], strict=True)}
     return keras.tree.pack_sequence_as(logs, list(own.values())), are_results, gate
-
-
-def _gate(strategy: tf.distribute.Strategy, terms: Any) -> tf.Tensor:
-    """No worker begins an exchange of logs while another's step may still fail."""
-    own = tf.nest.flatten(strategy.experimental_local_results(terms))
-    return Peers(strategy).gate([*own, *gates.effects_so_far()])
 
 
 def _unless_equal(number: tf.Tensor, result: tf.Tensor) -> tf.Tensor:
