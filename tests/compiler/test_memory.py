@@ -94,6 +94,7 @@ def test_a_loops_lists_grow_with_its_turns(length, unknown):
     assert length * WIDE <= found.whole.peak().total <= (length + 6) * WIDE
     assert found.cut.peak(8).total == pytest.approx(found.whole.peak().total / 8, 0.1)
     assert not found.extents.is_guessed
+    assert found.cut.typical_row == pytest.approx(4 * WIDTH, 0.1)
 
 
 def test_sizes_that_no_rule_gives_come_from_tensorflows_shape_functions():

@@ -32,6 +32,10 @@ class Costs:
     def can_shelve(self):
         return self.kept > 0
 
+    @property
+    def typical_row(self):
+        return self.row / 16
+
     def peak(self, way):
         kept = 0 if way.shelf is not None else self.kept * self.rows
         return Peak(self.row * (way.size or self.rows), self.sums, self.held + kept)

@@ -179,7 +179,7 @@ class Trainer:
             )
             self._used, self._runner.dropped = self._folder.restore() or (0, 0)
             self._resumed_after = self._used
-        self._saved_at = self._used, self._sizes_version
+        self._saved_at = self._used, self._sizes
 
     @property
     def optimizer(self) -> AccumulatingOptimizer:
@@ -311,14 +311,16 @@ class Trainer:
             )
 
     @property
-    def _sizes_version(self) -> int:
-        return self._step.automatic.sizers[TRAIN].decisions.version if self._step.automatic else 0
+    def _sizes(self) -> Any:
+        return (
+            self._step.automatic.sizers[TRAIN].decisions.summary if self._step.automatic else None
+        )
 
     @property
     def _save_is_due(self) -> bool:
         """Also if training has chosen a size that a resumed run might not choose again."""
         used, sizes = self._saved_at
-        is_due = _crossed(used, self._used, self._checkpoint_every) or sizes != self._sizes_version
+        is_due = _crossed(used, self._used, self._checkpoint_every) or sizes != self._sizes
         return is_due and self._folder is not None
 
     def _save(self) -> None:
@@ -330,7 +332,7 @@ class Trainer:
         elif self._folder:
             with self._runner.saving():
                 self._folder.save(self._used, self._runner.dropped)
-        self._saved_at = self._used, self._sizes_version
+        self._saved_at = self._used, self._sizes
 
     def _report(self, found: str) -> None:
         if self._has_reported:

@@ -179,7 +179,7 @@ class _Walk:
                 self._fill_lists(node, inner, frame, set(self._buffers[count:]), start)
             results.append([inner.held.get(each, []) for each in body.outputs])
         for value, options in zip(node.outputs, zip(*results, strict=True), strict=False):
-            frame.held[value] = max(options, key=lambda own: sum(each.bytes for each in own))
+            frame.held[value] = max(options, key=lambda own: sum(x.bytes * x.copies for x in own))
 
     def _fill_lists(
         self, loop: Node, inner: _Frame, frame: _Frame, made: set[Buffer], start: int
@@ -195,12 +195,13 @@ class _Walk:
                 more = inner.held.get(carried.get(items.node.inputs[-1]), [])  # type: ignore[arg-type]
                 inner.held[items] = _distinct([inner.held[items], more])
         stored = made.intersection(_distinct(inner.held.get(each, ()) for each in lists))
-        turns = self._extents.turns(loop) if stored else 0
-        for buffer in stored:
-            buffer.bytes *= turns
-            buffer.first = start
-        for buffer in (made - stored) & self._costly:  # The next turn begins before this one ends.
-            buffer.bytes *= 2
+        turns = self._extents.turns(loop) if made else 0
+        for buffer in made:
+            buffer.times *= turns
+            if buffer in stored:
+                buffer.copies, buffer.first = buffer.copies * turns, start
+            elif buffer in self._costly:  # The next turn begins before this one ends.
+                buffer.copies *= 2
 
     def _loop(self, loop: Loop) -> None:
         tiling, size_of, start = self._schedule.tiling, self._extents.bytes, self._now + 1

@@ -16,6 +16,8 @@ class Buffer:
         owner: The code that made it, such as "layer 'dense'".
         bytes: Its size for the whole batch.
         share: The part of that which a tile of one row has. It is 1 if the buffer is not cut.
+        times: How often a tile makes it: more than once within a loop, such as an RNN's.
+        copies: How many of those are alive together.
         is_kept: Whether it waits between two loops, and so may go to the shelf.
         is_sum: Whether it adds up the tiles' terms, as for a weight's gradient.
     """
@@ -25,6 +27,8 @@ class Buffer:
     first: int
     last: int
     share: float = 1
+    times: int = 1
+    copies: int = 1
     is_kept: bool = False
     is_sum: bool = False
 
@@ -58,6 +62,13 @@ class Profile:
         """Whether anything could go to the shelf."""
         return any(each.is_kept for each in self.buffers)
 
+    @property
+    def typical_row(self) -> float:
+        """The bytes that one row has in the tensor of a typical op, going by where the bytes are."""
+        table = self._table
+        sizes = table["bytes"] * table["share"] * table["is_cut"]
+        return float((sizes**2 * table["times"]).sum() / max((sizes * table["times"]).sum(), 1))
+
     def peak(self, size: int = 1, *, shelves: bool = False) -> Peak:
         sizes = self._at_peak(size, shelves)
         tiles, sums = (int(sizes[self._table[x]].sum()) for x in ("is_cut", "is_sum"))
@@ -73,7 +84,7 @@ class Profile:
     def _at_peak(self, size: int, shelves: bool) -> np.ndarray:
         """Each buffer's bytes at that moment."""
         table = self._table
-        sizes = table["bytes"] * np.minimum(table["share"] * size, 1)
+        sizes = table["bytes"] * table["copies"] * np.minimum(table["share"] * size, 1)
         sizes = np.ceil(sizes) * ~(table["is_kept"] & shelves)
         moments = table["last"].max(initial=0) + 2
         changes = np.bincount(table["first"], sizes, moments)
@@ -84,7 +95,7 @@ class Profile:
     @functools.cached_property
     def _table(self) -> dict[str, np.ndarray]:
         kinds = {"bytes": float, "share": float, "first": int, "last": int}
-        kinds |= {"is_kept": bool, "is_sum": bool}
+        kinds |= {"times": int, "copies": int, "is_kept": bool, "is_sum": bool}
         table: dict[str, np.ndarray] = {
             name: np.array([getattr(each, name) for each in self.buffers], kind)
             for name, kind in kinds.items()

@@ -11,9 +11,10 @@ from tf_accum.training.sizing.forecast import Forecast
 from tf_accum.training.sizing.limit import Limit
 from tf_accum.training.sizing.shapes import Shape
 
-# On a CPU, a micro-batch whose tensors take this much is as fast as any larger one. But each also
-# reads the weights and adds to their gradients, so it should be this many times as large as those.
-_AMPLE_BYTES, _AMPLE_OVER_GRADIENTS = 128 << 20, 16
+# A CPU is fastest when an op's tensors are about this large: its overhead is then small, and they
+# still fit in the caches. But each micro-batch also reads the weights and adds to their gradients,
+# so all its tensors together should be this many times as large as those.
+_AMPLE_BYTES, _AMPLE_OVER_GRADIENTS = 6 << 20, 16
 # The shelf is slow, but not as slow as micro-batches that are this many times smaller.
 _WORTH_SHELVING = 16
 
@@ -88,9 +89,10 @@ class Chooser:
         if not self.is_for_cpu:
             return self._most
         forecast, shelf = self._forecast, 0 if self._forecast.can_shelve else None
-        base = forecast.need(Way(1, shelf))
-        wanted = max(_AMPLE_BYTES, _AMPLE_OVER_GRADIENTS * forecast.peak(Way(1, shelf)).sums)
-        return max(self._largest(shelf, self.scale * (base + wanted)), 1)
+        least = forecast.peak(Way(1, shelf))
+        for_gradients = self.scale * (least.total + _AMPLE_OVER_GRADIENTS * least.sums)
+        for_ops = int(_AMPLE_BYTES / max(forecast.typical_row, 1))
+        return min(max(self._largest(shelf, for_gradients), for_ops, 1), self._most)
 
     def _split(self, fitting: int, room_with_shelf: int | None) -> Decision:
         ample = self._ample()

@@ -74,6 +74,11 @@ class Decisions:
         self.chosen: list[Decision] = []
         self._failed: list[tuple[Shape, int]] = []
 
+    @property
+    def summary(self) -> Any:
+        """Changes with each new size, but not with each new shape that gets a known one."""
+        return {each.way.size for each in self.chosen}, len(self._failed), self.scale
+
     def find(self, shape: Shape) -> Decision | None:
         found = (each for each in self.chosen if each.covers(shape))
         best = max(found, key=lambda each: (not each.way.size, each.way.size), default=None)

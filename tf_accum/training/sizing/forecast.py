@@ -110,6 +110,11 @@ class Forecast:
     def can_shelve(self) -> bool:
         return bool(self.trace.can_shelve and self._cut and self._cut.kept)
 
+    @property
+    def typical_row(self) -> float:
+        """See `Profile`."""
+        return self._cut.typical_row if self._cut else 0
+
     def peak(self, way: Way) -> Peak:
         """With a shelf, it leaves out what stays on the device within `way.shelf`."""
         found = self._profile(way).peak(way.size or 1, shelves=way.shelf is not None)
