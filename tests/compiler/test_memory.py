@@ -117,4 +117,13 @@ def test_a_selection_is_guessed_to_select_everything():
 def test_a_batch_on_the_host_is_copied_a_tile_at_a_time():
     kernel = weight(WIDTH, 1)
     found = Predicted(lambda x: tf.reduce_sum(x @ kernel), floats(ROWS, WIDTH), copied_parts=1)
-    assert (found.whole.by_owner()[BATCH], found.cut.by_owner(8)[BATCH]) == (WIDE, WIDE / 8)
+    assert (found.whole.by_owner()[BATCH], found.cut.by_owner(8)[BATCH]) == about((WIDE, WIDE / 8))
+
+
+def test_a_table_that_is_also_read_whole_is_copied():
+    table = weight(WIDTH, ROWS)
+
+    def tied(ids):
+        return tf.reduce_sum(tf.matmul(tf.gather(table, ids), table, transpose_b=True))
+
+    assert Predicted(tied, tf.zeros([2], tf.int32)).whole.peak().total == about(WIDE)

@@ -349,6 +349,36 @@ def test_a_batch_that_runs_out_of_memory_runs_again_and_counts_once(inner, mode)
     assert trap.failures > 1 and int(model.optimizer.iterations) == 6
 
 
+def test_a_batch_that_runs_out_among_several_in_one_execution():
+    trap = Trap()
+    trap.fail_after(8)
+    functions = iter([tf.identity, tf_accum.row_wise(trap)])
+
+    def make():
+        return stack(layers.Dense(4, "tanh"), layers.Lambda(next(functions)), layers.Dense(2))
+
+    options = mse(metrics=["mae"], steps_per_execution=4)
+    model = assert_fits_alike(make, options, X, Y, size={}, batch_size=2)
+    assert trap.failures == 1 and int(model.optimizer.iterations) == 26
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_explain_and_verify_before_any_step(is_right):
+    def make():
+        centred = tf_accum.row_wise(layers.Lambda(lambda x: x - tf.reduce_mean(x, 0)))
+        middle = layers.BatchNormalization() if is_right else centred
+        return tf_keras.Sequential([layers.Dense(4, "tanh"), middle, layers.Dense(2)])
+
+    plain, model = (made(make, mse(metrics=["mae"])) for _ in range(2))
+    plain.build([None, 3])
+    assert "Peak: " in tf_accum.explain(tf_accum.accumulate(model), X, Y)
+    model.set_weights(plain.get_weights())
+    assert bool(tf_accum.verify(model, X, Y)) == is_right
+    logs = [each.train_on_batch(X, Y) for each in (plain, model)]
+    np.testing.assert_allclose(*logs, 1e-5)
+    assert_same_weights(weights_of(model), weights_of(plain))
+
+
 class Graph(tf.experimental.BatchableExtensionType):
     """As GNN's, it is one value, whose nodes and edges differ in number."""
 

@@ -97,6 +97,12 @@ def test_a_task_without_a_preprocessor_is_trimmed(make, data):
     assert "Evaluation is trimmed" in tf_accum.explain(model)
 
 
+def test_explain_and_verify_take_the_text_that_fit_takes():
+    model = tf_accum.accumulate(compiled(adapted(), keras.optimizers.SGD(100.0)))
+    assert "Peak: " in tf_accum.explain(model, tasks.texts())
+    assert tf_accum.verify(model, tasks.texts())
+
+
 def test_lora_is_trimmed_at_an_automatic_size_and_then_generates():
     model, plain = tf_accum.accumulate(adapted(), trim_padding=True), adapted()
     for each in (plain, model):

@@ -239,3 +239,52 @@ def test_stages_keep_to_the_limit_and_use_the_disk_only_if_they_must(limit, spil
     assert_same_weights(ours, plain, 1e-4)
     assert size_of(ours) > 1
     assert ("to disk" in tf_accum.explain(ours)) == spills
+
+
+def embedded(first, x, optimizer="sgd", **options):
+    """Its table is small, and the slices of its gradient are large."""
+    stack = layers.Embedding(101, 512), layers.Dense(8, "tanh"), layers.GlobalAveragePooling1D()
+    model = keras.Sequential([*first, *stack, layers.Dense(2)])
+    model.compile(optimizer, "mse", jit_compile=False)
+    tf_accum.accumulate(model, memory_limit="24MiB", **options)
+    assert peak_bytes(model.train_on_batch, x, np.zeros([x.shape[0], 2])) < 24 << 20
+    return size_of(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"optimizer": "adam", "merge_rows": True}], ids=str)
+def test_slices_that_are_merged_tile_by_tile_are_not_held(options):
+    assert embedded([], np.ones([1024, 16], "int32"), **options) >= 64
+
+
+@pytest.mark.slow
+def test_text_that_the_model_splits_into_words():
+    words = layers.TextVectorization(vocabulary=list("abc"), output_sequence_length=64)
+    assert embedded([words], tf.constant(["a b c " * 20] * 256)) >= 8
+
+
+@pytest.mark.slow
+def test_ragged_rows_that_the_model_pads():
+    class Padded(layers.Layer):
+        def call(self, x):
+            return x.to_tensor()
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    rows = tf.RaggedTensor.from_row_lengths(tf.ones([256 * 64], tf.int32), [32, 96] * 128)
+    assert embedded([Padded()], rows) >= 8
+
+
+@pytest.mark.slow
+def test_unfrozen_layers_get_a_new_size():
+    model, _ = twins(lambda _: wide(), memory_limit="32MiB")
+    model.optimizer.build(model.trainable_weights)
+    sizes = []
+    for is_trained in (False, True):
+        for layer in model.layers[:-1]:
+            layer.trainable = is_trained
+        model.make_train_function(force=True)
+        model.train_on_batch(X[:32], Y[:32])
+        sizes.append(size_of(model))
+    assert sizes == [None, 8]

@@ -64,4 +64,4 @@ def test_a_step_with_no_one_graph_grows_from_one_row_and_stays_within_the_limit(
     pair = twins(make, mode="eager", compiling=lambda _: {}, memory_limit=f"{limit}MiB")
     assert_fit_alike(pair, X, Y, batch_size=48, epochs=3)
     assert list(dict.fromkeys(gpu.seen)) == sizes and gpu.highest <= limit * MIB
-    assert "no one graph" in tf_accum.explain(pair[0])
+    assert "follows real steps" in tf_accum.explain(pair[0])

@@ -96,7 +96,9 @@ def test_kept_tensors_leave_the_device_only_if_they_leave_next_to_no_room():
 
 
 def test_a_guess_refuses_nothing():
-    assert Costs(is_guessed=True).choose(900).way == Way(1)
+    for costs in (Costs(is_guessed=True), Costs(row=1, held=10**6, is_guessed=True)):
+        decision = costs.choose(900)
+        assert decision.way == Way(1) and decision.is_growing
 
 
 @given(rows=st.integers(1, 3000), most=st.integers(1, 3000))

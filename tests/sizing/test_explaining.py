@@ -64,6 +64,7 @@ def test_a_batch_may_be_given_in_any_usual_form():
         ((X[:0], Y[:0]), ValueError, "no rows"),
         ((tf.data.Dataset.range(0),), ValueError, "is empty"),
         ((tf.data.Dataset.range(3), Y), ValueError, "leave out y"),
+        ((tf.TensorSpec([None, 3]),), ValueError, "give them all"),
         ((X[:, :2], Y), ValueError, "shape"),
     ],
 )
@@ -133,4 +134,6 @@ def test_the_prediction_is_near_the_allocators_peak(kind, size):
     model.compile("adam", "mse", jit_compile=False)
     batch = tf.ones([64, 64, 32]), tf.constant(Y)
     text = tf_accum.explain(tf_accum.accumulate(model, micro_batch_size=size), *batch)
-    assert 0.75 < amounts(text, "Peak:")[0] / peak_bytes(model.train_on_batch, *batch) < 1.5
+    # The order of ops varies from step to step, and so does the peak.
+    peaks = [peak_bytes(model.train_on_batch, *batch) for _ in range(5)]
+    assert 0.75 * min(peaks) < amounts(text, "Peak:")[0] < 1.5 * max(peaks)

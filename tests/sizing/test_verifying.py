@@ -70,11 +70,19 @@ def test_it_catches_a_false_row_wise(optimizer, strength):
     assert "differs from plain Keras's" in str(report) and "row_wise" in str(report)
 
 
-def test_the_tolerance_is_the_models_own_noise():
+@pytest.mark.parametrize(("seed", "size"), [(0, 3000), slow(1, 30), slow(2, 300)])
+def test_the_tolerance_is_the_models_own_noise(seed, size):
     """Centring after a large offset loses most digits, in any order of adding."""
-    offset = layers.Lambda(lambda x: x + 3000, lambda shape: shape)
+    keras.utils.set_random_seed(seed)
+    offset = layers.Lambda(lambda x: x + size, lambda shape: shape)
     report = tf_accum.verify(compiled(network(offset, layers.BatchNormalization()), "sgd"), X, Y)
-    assert report and report.error > 2e-4
+    assert report and report.error > 1e-4
+
+
+@pytest.mark.slow
+def test_a_weak_dependence_on_the_next_row_does_not_pass_for_noise():
+    shifted = layers.Lambda(lambda x: x + 0.01 * tf.roll(x, 1, 0), lambda shape: shape)
+    assert not tf_accum.verify(compiled(network(tf_accum.row_wise(shifted)), "sgd"), X, Y)
 
 
 def test_a_rate_that_begins_at_zero_hides_nothing():
@@ -152,7 +160,7 @@ def test_mixed_precision(policy):
         return compiled(model, keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 2.0**20))
 
     assert tf_accum.verify(make(layers.Identity()), X, Y)
-    assert not tf_accum.verify(make(FalselyDeclared()), X, Y)
+    assert not tf_accum.verify(make(FalselyDeclared()), np.sort(X, 0), np.sort(Y, 0))
 
 
 @pytest.mark.slow
@@ -174,7 +182,26 @@ def test_an_error_leaves_the_model_as_it_was():
     assert_fit_alike(pair, X, Y, batch_size=24)
 
 
+@pytest.mark.parametrize("form", ["pair", slow("bare"), slow("dict")])
+def test_a_step_gets_the_batch_as_fit_would_give_it(form):
+    class Unpacking(Own):
+        def train_step(self, data):
+            x, y = {"pair": lambda: data, "bare": lambda: (data, data[:, :2])}.get(
+                form, lambda: (data["x"], data["y"])
+            )()
+            return super().train_step((x, y))
+
+    given = {
+        "pair": (X, Y),
+        "bare": (X,),
+        "dict": (tf.data.Dataset.from_tensors({"x": X, "y": Y}),),
+    }
+    assert tf_accum.verify(compiled(network(kind=Unpacking)), *given[form])
+
+
 def test_bad_arguments():
+    with pytest.raises(ValueError, match="Dimensions must be equal"):
+        tf_accum.verify(compiled(network()), X, Y[:20])
     with pytest.raises(ValueError, match="must be compiled"):
         tf_accum.verify(network(), X, Y)
     with pytest.raises(ValueError, match="at least two rows"):

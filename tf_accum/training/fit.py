@@ -130,7 +130,9 @@ def explain(model: keras.Model, x: Any = None, y: Any = None, sample_weight: Any
     if (step := step_of(model)) is None:
         return f"Model {model.name!r} runs as under plain Keras. Give it to tf_accum.accumulate."
     if x is not None:
-        return preview.describe(step, given_batch.as_batch(x, y, sample_weight, only_shapes=True))
+        return preview.describe(
+            step, given_batch.as_batch(model, x, y, sample_weight, only_shapes=True)
+        )
     if y is not None or sample_weight is not None:
         raise ValueError("explain was given y or sample_weight, but no x.")
     if step.automatic:

@@ -7,13 +7,17 @@ import numpy as np
 import tensorflow as tf
 
 from tf_accum import rows
+from tf_accum.devices import HOST
 from tf_accum.frameworks import kinds, models
+from tf_accum.frameworks.keras3 import tasks
 from tf_accum.frameworks.keras3.models import build_symbolically
 from tf_accum.internals import graphs
 
 
-def as_batch(x: Any, y: Any, sample_weight: Any, *, only_shapes: bool = False) -> Any:
-    """As `fit` would hand it to a step. With `only_shapes`, no array is copied."""
+def as_batch(
+    model: keras.Model, x: Any, y: Any, sample_weight: Any, *, only_shapes: bool = False
+) -> Any:
+    """As `fit` would hand it to a step. With `only_shapes`, arrays become specs."""
     if isinstance(x, tf.data.Dataset):
         if y is not None or sample_weight is not None:
             raise ValueError(
@@ -23,7 +27,11 @@ def as_batch(x: Any, y: Any, sample_weight: Any, *, only_shapes: bool = False) -
             raise ValueError("The dataset is empty, and so has no batch to look at.")
     else:
         batch = keras.utils.pack_x_y_sample_weight(_from_lists(x), _from_lists(y), sample_weight)
-    batch = tf.nest.map_structure(lambda part: _converted(part, only_shapes), batch)
+    given, batch = batch, tf.nest.map_structure(lambda part: _converted(part, only_shapes), batch)
+    has_values = not any(isinstance(part, tf.TensorSpec) for part in tf.nest.flatten(given))
+    if has_values and (preprocess := tasks.preprocessing(model, batch)):
+        with tf.device(HOST):
+            batch = preprocess(tf.nest.map_structure(lambda part: _converted(part, False), given))
     counts = {
         len(part.shape) and part.shape[0] for part in tf.nest.flatten(batch) if part is not None
     }
@@ -34,6 +42,9 @@ def as_batch(x: Any, y: Any, sample_weight: Any, *, only_shapes: bool = False) -
 
 def between(batch: Any, start: int, stop: int) -> Any:
     """Its rows from `start` to `stop`. Its parts may be specs."""
+
+    if len({x.shape[0] for x in tf.nest.flatten(batch) if len(getattr(x, "shape", ()))}) > 1:
+        raise ValueError("The parts of the batch must all have the same number of rows.")
 
     def cut(part: Any) -> Any:
         if isinstance(part, tf.TensorSpec) and part.shape.rank:
@@ -58,7 +69,9 @@ def _from_lists(given: Any) -> Any:
 
 
 def _converted(part: Any, only_shapes: bool) -> Any:
-    if isinstance(part, tf.TensorSpec) and only_shapes and part.shape.is_fully_defined():
+    if isinstance(part, tf.TensorSpec) and only_shapes:
+        if not part.shape.is_fully_defined():
+            raise ValueError(f"Memory depends on every size, so give them all, not {part.shape}.")
         return part
     if part is None or tf.is_tensor(part) or isinstance(part, tf.experimental.ExtensionType):
         return part

@@ -6,6 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum import replicas, rows
+from tf_accum.compiler.graph import Value
+from tf_accum.compiler.schedule.schedule import Schedule
 from tf_accum.compiler.trace.recording import Recording
 from tf_accum.frameworks import kinds, models
 from tf_accum.frameworks.calls.naming import record_aside
@@ -13,14 +15,15 @@ from tf_accum.frameworks.keras3.optimizers import is_linear
 from tf_accum.training.accumulation import Accumulation
 from tf_accum.training.plans.compiled import Deferred
 from tf_accum.training.plans.deferring import run_deferring
+from tf_accum.training.plans.gathering import WindowSink
 from tf_accum.training.plans.plan import Batch
 from tf_accum.training.sizing.forecast import Trace
 from tf_accum.training.sizing.refusals import bytes_of
 from tf_accum.training.source import GradientSource
 from tf_accum.windows.window import Kind
 
-# An update that is not fused has this many tensors of a variable's size at once.
-_UPDATE_COPIES = 2
+# An update that is not fused has temporary tensors for up to this many variables at once.
+_SIDE_BY_SIDE = 8
 # An all-reduce makes a weighted copy of the gradients, and a summed one.
 _EXCHANGE_COPIES = 2
 
@@ -42,10 +45,15 @@ def trace(source: GradientSource, to: Accumulation | None, data: Any) -> Trace:
     update = _EXCHANGE_COPIES * bytes_of(dense) * (replicas.count() > 1)
     if runs_here and not _is_fused(model, to):
         is_sparse_cheap = kinds.is_keras2(model) or is_linear(to.optimizer)
-        sizes = (bytes_of([each]) for each in dense + ([] if is_sparse_cheap else sparse))
-        update += _UPDATE_COPIES * max(sizes, default=0)
+        sizes = sorted(bytes_of([x]) for x in dense + ([] if is_sparse_cheap else sparse))
+        update += max(2 * sum(sizes[-1:]), sum(sizes[-_SIDE_BY_SIDE:]))
     window = bytes_of(dense) * (to.spans_batches and runs_here)
-    return Trace(recording, window, update, can_shelve=runs_here)
+
+    def merged(schedule: Schedule) -> dict[Value, int]:
+        sink = WindowSink.of(to, schedule, deferred.only_update(schedule)) if sparse else None
+        return sink.table_bytes() if sink else {}
+
+    return Trace(recording, window, update, merged, can_shelve=runs_here)
 
 
 def _is_fused(model: Any, accumulation: Accumulation) -> bool:

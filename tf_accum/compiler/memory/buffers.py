@@ -53,7 +53,10 @@ class Setting:
 
 def shared_inputs(node: Node, value: Value) -> list[Value] | None:
     """The inputs whose buffers an output holds on to, if it needs none of its own."""
-    if node.kind in ("Const", "FakeParam", "ReadVariableOp", ir.SIZES):
+    if node.kind == "ReadVariableOp":
+        # Once a variable has been looked up in, TensorFlow copies it for every plain read.
+        return None if any(x.kind == "ResourceGather" for x, _ in node.inputs[0].users) else []
+    if node.kind in ("Const", "FakeParam", ir.SIZES):
         return []
     if node.kind in STORING:
         return [node.inputs[0], node.inputs[-1]]

@@ -30,13 +30,17 @@ class Extents:
         graph: A new reading of the trace. Afterwards its dims are this batch's.
         shapes: Those of its first inputs.
         longest_row: Of the batch's ragged, sparse or text parts, if it has any.
+        rows: The batch's.
 
     Attributes:
         is_guessed: Whether some size depends on values, as that of `tf.boolean_mask`'s result does.
     """
 
-    def __init__(self, graph: Graph, shapes: Sequence[Any], longest_row: int = 0) -> None:
+    def __init__(
+        self, graph: Graph, shapes: Sequence[Any], longest_row: int = 0, rows: int = 1
+    ) -> None:
         self.graph, self.is_guessed, self._longest_row = graph, False, longest_row
+        self._rows = rows
         self._numbers: dict[Symbol, int] = {}
         for value, shape in zip(graph.inputs, shapes, strict=False):
             value.dims = tuple(shape)
@@ -135,6 +139,8 @@ class Extents:
         if node.kind == "TensorListStack" and axis == 0:
             return self.length(node.inputs[0])
         self.is_guessed = True
+        if node.kind == "RaggedTensorToTensor":
+            return self._longest_row if axis and self._longest_row else self._rows
         shapes = [self.shape(each) for each in node.inputs]
         if axis == 0 and node.kind.startswith(("Where", "String")):
             elements = max(map(math.prod, shapes), default=1)

@@ -28,10 +28,20 @@ from tf_accum.compiler.trace.owners import STEP
 BATCH, UPDATE = "the batch", "the update"
 
 
-def profile_of(plan: Schedule | Graph, extents: Extents, setting: Setting) -> Profile:
-    """A bare graph runs whole."""
+def profile_of(
+    plan: Schedule | Graph,
+    extents: Extents,
+    setting: Setting,
+    merged: Mapping[Value, int] | None = None,
+) -> Profile:
+    """A bare graph runs whole.
+
+    Args:
+        merged: The slices of sparse gradients that go to a window tile by tile, and so are never
+            joined. Each has the most bytes that the window can then hold.
+    """
     schedule = plan if isinstance(plan, Schedule) else Schedule(plan, Tiling(), list(plan.nodes))
-    return _Walk(schedule, extents, setting).run()
+    return _Walk(schedule, extents, setting, dict(merged or {})).run()
 
 
 @dataclasses.dataclass
@@ -53,7 +63,10 @@ class _Frame:
 
 
 class _Walk:
-    def __init__(self, schedule: Schedule, extents: Extents, setting: Setting) -> None:
+    def __init__(
+        self, schedule: Schedule, extents: Extents, setting: Setting, merged: dict[Value, int]
+    ) -> None:
+        self._merged = merged
         self._schedule, self._extents, self._setting = schedule, extents, setting
         self._buffers: list[Buffer] = []
         self._now = 0
@@ -128,6 +141,9 @@ class _Walk:
             return _distinct(frame.held.get(each, ()) for each in values)
 
         compiles = self._setting.compiles
+        if frame is self._whole and not self._merged.keys().isdisjoint(node.inputs):
+            self._merged[value] = 0  # The ops between those slices and the update are left out.
+            return held_by(node.inputs)
         if compiles and buffers.is_fused_by_xla(node):
             return held_by(node.inputs)
         if (shared := buffers.shared_inputs(node, value)) is not None:
@@ -229,6 +245,7 @@ class _Walk:
                 own.first, own.is_sum = start, True
                 own.bytes *= wide.size / value.dtype.size
             elif isinstance(tiling.layout_of(value), int):  # Its tiles, until they are joined.
+                own.bytes = min(own.bytes, self._merged.get(value, own.bytes))
                 self._new(own.owner, own.bytes).first = start
 
     def _share_of(self, axis: Axis) -> float:

@@ -64,7 +64,7 @@ class Profile:
 
     @property
     def typical_row(self) -> float:
-        """The bytes that one row has in the tensor of a typical op, going by where the bytes are."""
+        """The bytes of one row in an op's result, as a mean that weighs each by its bytes."""
         table = self._table
         sizes = table["bytes"] * table["share"] * table["is_cut"]
         return float((sizes**2 * table["times"]).sum() / max((sizes * table["times"]).sum(), 1))

@@ -10,6 +10,7 @@ from tf_keras import Model
 from tf_keras.layers import Layer
 from tf_keras.metrics import Metric
 from tf_keras.src.engine import training as engine
+from tf_keras.utils import unpack_x_y_sample_weight
 
 from tf_accum.frameworks.keras2 import layers
 from tf_accum.internals import graphs, tapes
@@ -86,6 +87,10 @@ def loss_of(model: Model, *arguments: Any, training: bool) -> Any:
 
 def stock_model(model: Model) -> type:
     return Model
+
+
+def train_on(model: Model, batch: Any) -> None:
+    model.train_on_batch(*unpack_x_y_sample_weight(batch))
 
 
 def is_compiled(model: Model) -> bool:

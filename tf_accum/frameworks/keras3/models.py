@@ -123,6 +123,12 @@ def retrace(model: keras.Model) -> None:
         model.make_train_function(force=True)
 
 
+def train_on(model: keras.Model, batch: Any) -> None:
+    """One step, which gets the batch as `fit` would give it. `train_on_batch` makes three parts."""
+    model.make_train_function()
+    model.train_function(iter([batch]))
+
+
 def is_compiled(model: keras.Model) -> bool:
     return bool(model.compiled)
 

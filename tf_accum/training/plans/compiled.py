@@ -14,6 +14,7 @@ from tf_accum.compiler.emit.trimming import Bands
 from tf_accum.compiler.graph import MARKER
 from tf_accum.compiler.schedule.findings import findings_of
 from tf_accum.compiler.schedule.mixing import mixing_in
+from tf_accum.compiler.schedule.schedule import Schedule
 from tf_accum.compiler.schedule.trimming import trim
 from tf_accum.compiler.trace.markers import Markers, with_tensors
 from tf_accum.compiler.trace.owners import BACKWARD, STEP
@@ -41,6 +42,13 @@ class Deferred:
     updates: dict[Any, UpdateMarker] = dataclasses.field(default_factory=dict)
     may_pool: bool = False
     pools: bool = False
+
+    def only_update(self, schedule: Schedule) -> UpdateMarker | None:
+        """Tells each update its node. Returns the step's update, if it has just one."""
+        for node in schedule.graph.nodes:
+            if node.kind == MARKER and node.payload.fn in self.updates:
+                self.updates[node.payload.fn].node = node
+        return next((x for x in self.updates.values() if x.node and len(self.updates) == 1), None)
 
 
 class Trimmed(NamedTuple):
@@ -146,13 +154,10 @@ class CompiledStep:
         )
 
     def _sink(self, windows: Any, in_one_pass: bool) -> Sink | None:
-        updates, schedule = self._deferred.updates, self.schedule
-        for node in schedule.graph.nodes:
-            if node.kind == MARKER and node.payload.fn in updates:
-                updates[node.payload.fn].node = node
-        if not updates:
+        schedule = self.schedule
+        if not self._deferred.updates:
             return None
-        only = next((each for each in updates.values() if each.node and len(updates) == 1), None)
+        only = self._deferred.only_update(schedule)
         if not windows.watches_micro_batches:
             return None if graphs.under_xla() else WindowSink.of(windows, schedule, only)
         if (

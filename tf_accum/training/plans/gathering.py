@@ -124,6 +124,13 @@ class WindowSink:
         sink = cls(windows, schedule, max(loops, key=amount), update) if loops else None
         return sink if sink and sink.wanted else None
 
+    def table_bytes(self) -> dict[Value, int]:
+        """For the values of each lookup whose slices it takes."""
+        sizes = {
+            i: self._specs[i].shape.num_elements() * self._specs[i].dtype.size for i in self._slices
+        }
+        return {values: sizes[i] for i, own in self._slices.items() for values, _ in own}
+
     def _places_for_sums(self, schedule: Schedule) -> dict[int, Value]:
         free: dict[tuple[Any, ...], list[int]] = {}
         for i, spec in reversed(list(enumerate(self._specs))):

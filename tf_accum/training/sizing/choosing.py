@@ -62,7 +62,9 @@ class Chooser:
             return self.growing(int(self.shape.rows * self._room / self._need(Way()) / 4))
         ways = [Way()] * may_be_whole + [Way(1)] + [Way(1, 0)] * forecast.can_shelve
         least = min(ways[:1] if self.shape.rows == 1 else ways, key=self._need)
-        if forecast.need(least) > self.limit.utmost and not forecast.is_guessed:
+        if forecast.is_guessed and self._need(least) > self._room:
+            return self.growing(1, shelf=least.shelf)
+        if forecast.need(least) > self.limit.utmost:
             raise DoesNotFit(least)
         if least.size is None:
             return self._decision(least)
@@ -123,11 +125,11 @@ class Chooser:
         need = self._need(way._replace(shelf=way.shelf and 0)) + (way.shelf or 0)
         return Decision(self.shape, way, reason, self.limit.bytes, int(need))
 
-    def growing(self, size: int, need: int = 0) -> Decision:
-        """For a step that has no forecast. It begins small, and real steps show what fits."""
-        is_whole = size >= self.shape.rows == self._most
-        way = Way(None if is_whole else even_size(self.shape.rows, min(size, self._most)))
-        reason = f"the step has no one graph, so its size follows what it takes, and {self.limit}"
+    def growing(self, size: int, need: int = 0, shelf: int | None = None) -> Decision:
+        """For a step with no forecast to go by. It begins small, and real steps show what fits."""
+        is_whole = size >= self.shape.rows == self._most and shelf is None
+        way = Way(None if is_whole else even_size(self.shape.rows, min(size, self._most)), shelf)
+        reason = f"no graph tells its memory, so the size follows real steps, and {self.limit}"
         return Decision(self.shape, way, reason, self.limit.bytes, need, size < self._most)
 
     def like(self, earlier: Sequence[Decision]) -> Decision:
@@ -141,7 +143,8 @@ class Chooser:
         times = min(int(self._room / max(peak, 1)), 4)
         if times * decision.rows_at_once >= self.shape.rows:
             times = min(int(self._room / max(2 * peak, 1)), 4)  # Whole steps hold more.
-        return self.growing(max(times, 1) * decision.rows_at_once, max(times, 1) * peak)
+        times = max(times, 1)
+        return self.growing(times * decision.rows_at_once, times * peak, decision.way.shelf)
 
 
 def even_size(rows: int, most: int) -> int:

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_accum import rows
-from tf_accum.compiler.graph import within
+from tf_accum.compiler.graph import Value, within
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.memory.liveness import profile_of
@@ -45,12 +46,14 @@ class Trace:
     Attributes:
         window_bytes: Those of a window that lasts from batch to batch.
         update_bytes: What the update takes beside the gradients.
+        merged: For a schedule, gives what `profile_of` takes under that name.
         can_shelve: Whether what its stages keep may leave the device.
     """
 
     recording: Recording
     window_bytes: int = 0
     update_bytes: int = 0
+    merged: Callable[[Schedule], dict[Value, int]] | None = None
     can_shelve: bool = False
 
     @functools.cached_property
@@ -71,7 +74,8 @@ class Forecast:
     def __init__(self, trace: Trace, batch: Any, model: keras.Model) -> None:
         self.trace, recording = trace, trace.recording
         graph, parts = recording.read(recording.outputs), _parts_of(batch)
-        self._extents = Extents(graph, [x.shape for x in parts], shapes.longest_row(batch))
+        count = shapes.Shape.of([batch]).rows
+        self._extents = Extents(graph, [x.shape for x in parts], shapes.longest_row(batch), count)
         self.batch_bytes = sum(map(self._extents.bytes, graph.inputs[: len(parts)]))
         ops = sum(1 for _ in within(graph.nodes))
         base, each = _GRAPH_BYTES_UNDER_XLA if recording.for_xla else _GRAPH_BYTES
@@ -80,7 +84,7 @@ class Forecast:
         self._growth = _EAGER_GROWTH if self._is_eager else _ROUNDING
         is_on_cpu = meter_for(strategy).is_of_host
         self._setting = Setting(
-            shapes.Shape.of([batch]).rows,
+            count,
             recording.for_xla,
             unfolds=is_on_cpu and not (recording.for_xla or graphs.uses_onednn()),
             # Replicas get their batches on their own devices.
@@ -95,7 +99,8 @@ class Forecast:
         if (schedule := self.trace.schedule) is None:
             return None
         self._extents.bind(schedule.graph)
-        return profile_of(schedule, self._extents, self._setting)
+        merged = self.trace.merged(schedule) if self.trace.merged else None
+        return profile_of(schedule, self._extents, self._setting, merged)
 
     @property
     def is_guessed(self) -> bool:

@@ -24,9 +24,7 @@ class Monitor:
 
     def __init__(self, meter: Meter, peers: Peers, *, is_on: bool) -> None:
         self._meter, self._peers, self._is_on = meter, peers, is_on
-        self._shapes: dict[Decision, list[Shape]] = collections.defaultdict(list)
-        self._peaks: dict[Decision, list[int]] = collections.defaultdict(list)
-        self._closed: set[Decision] = set()
+        self.reopen()
 
     def is_watching(self, decision: Decision) -> bool:
         return self._is_on and decision not in self._closed
@@ -45,6 +43,12 @@ class Monitor:
         peak = self._meter.peak(lambda: results.append(step()))
         self._peaks[decision].append(int(self._peers.most(peak)[0]))
         return results[0], self._peaks[decision]
+
+    def reopen(self) -> None:
+        """For new graphs."""
+        self._shapes: dict[Decision, list[Shape]] = collections.defaultdict(list)
+        self._peaks: dict[Decision, list[int]] = collections.defaultdict(list)
+        self._closed: set[Decision] = set()
 
     def close(self, decision: Decision) -> None:
         self._closed.add(decision)

@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from tf_accum.distribute.peers import Peers
+from tf_accum.frameworks import models
 from tf_accum.memory import Amount
 from tf_accum.runtime.meters import meter_for
 from tf_accum.runtime.shelf import Shelf
@@ -73,6 +74,7 @@ class Sizer:
         self.attempts, self.decisions = Attempts(owner.model, self._peers, owner.shelf), Decisions()
         self.latest: tuple[Shape, Decision] | None = None
         self.outlook: Outlook | None = None
+        self._trained: set[int] | None = None
         self._lock, self._has_changed = threading.RLock(), False
         # The decisions for dense batches by their parts' shapes, as of one version of them.
         self._remembered: tuple[int, dict[Any, tuple[Shape, Decision]]] = -1, {}
@@ -80,8 +82,15 @@ class Sizer:
         self._corrected: tuple[float, float] | None = math.inf, 1.0
 
     def forget_graphs(self) -> None:
+        """For when the step is to be traced anew. Sizes stand unless other weights are trained."""
         self._forecaster.forget()
+        self._monitor.reopen()
         self.attempts.find_functions()
+        if self._trained is not None and self._trained != self._trained_now():
+            self.decisions.rescale(self.decisions.scale)
+
+    def _trained_now(self) -> set[int]:
+        return set(map(id, models.weights_of(self._owner.model, trainable=True)))
 
     def load(self, stored: dict[str, Any]) -> None:
         """Takes over another run's sizes, as far as they fit here."""
@@ -158,6 +167,7 @@ class Sizer:
         batch = max(batches, key=lambda each: size_of([each])[::-1])
         self.outlook = outlook = self.predict(batch, shape, specs)
         self.attempts.find_functions()
+        self._trained = self._trained_now()
         if self._peers.most(outlook.refusal is not None)[0]:
             why = outlook.refusal or "The batch does not fit on another worker, whose log says why."
             raise exhausted(f"{why} No weight has moved.")

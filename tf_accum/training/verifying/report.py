@@ -18,7 +18,7 @@ class Difference:
         floor: What storing the result may round away.
         slack: What a long sum may lose in any order. Nudged inputs do not show all of that.
         error: Between our change and that.
-        noise: The most by which plain Keras's own has differed, with its inputs nudged.
+        noise: The most by which plain Keras's own has differed, on nudged or reordered rows.
     """
 
     name: str
@@ -35,6 +35,11 @@ class Difference:
         if not self.error:
             return 0
         return self.error / allowed if allowed and math.isfinite(self.error) else math.inf
+
+    def note_noise(self, distance: float, *, is_sure: bool) -> None:
+        """Unless it is sure to be rounding, it must be small. With dropout, rows' order matters."""
+        if is_sure or distance <= min(100 * max(self.noise, self.floor), 0.02 * self.change):
+            self.noise = max(self.noise, distance)
 
     def relative(self, norm: float) -> float:
         return norm and (norm / self.change if self.change else math.inf)

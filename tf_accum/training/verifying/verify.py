@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -25,20 +26,19 @@ from tf_accum.training.sizing.shapes import Shape
 from tf_accum.training.verifying import report, state
 from tf_accum.training.verifying.plain import as_plain
 from tf_accum.training.verifying.report import Difference, Report
-from tf_accum.training.verifying.state import Snapshot
+from tf_accum.training.verifying.state import PIECE, Snapshot
 
 # For a step whose memory cannot be predicted.
 _FEW_ROWS = 8
 # A warm-up may begin at a rate of 0, and a loss scale so high that the first updates are skipped.
 _MOST_IDLE_STEPS = 16
-# In units in the last place. The larger ones are tried only if the steps seem to differ: a ReLU
-# near 0 may have flipped in ours and, by chance, in none of the runs so far.
-_NUDGES, _LARGER_NUDGES = (1, 1), (4, 16)
+# In units in the last place. The larger ones are tried only if the steps seem to differ.
+_NUDGES, _LARGER_NUDGES = (1, 1), (8, 128)
 # In 16 bits, one unit is already a large nudge.
 _COARSE = 1e-4
 # In units in the last place.
 _LOST_IN_A_SUM = 512
-_CUTS = 3
+_CUTS, _REORDERINGS = 3, 2
 
 
 def verify(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) -> Report:
@@ -68,7 +68,7 @@ def verify(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None)
     """
     _check(model)
     step = fit.step_of(model)
-    batch = given_batch.as_batch(x, y, sample_weight)
+    batch = given_batch.as_batch(model, x, y, sample_weight)
     settings = step.settings if step else None
     given_batch.build_for(model, batch)
     with as_plain(model):
@@ -108,6 +108,8 @@ def _fitting(model: keras.Model, batch: Any, settings: Settings | None) -> Any:
         while True:
             part = batch if count == total else given_batch.between(batch, 0, count)
             if (forecast := step.forecasters[TRAIN].forecast(part)) is None:
+                if (error := step.forecasters[TRAIN].error) and not model.run_eagerly:
+                    raise error
                 return given_batch.between(batch, 0, min(total, _FEW_ROWS))
             limit = Limit.read(amount, meter_for(model.distribute_strategy), forecast.graph_bytes)
             need = forecast.need(Way())
@@ -140,31 +142,37 @@ class _Comparison:
         self._found = {key: self._difference(key) for key in self._compared()}
         with as_plain(self._model):
             how = self._run_ours()
+        ours = Snapshot(self._model, self._start)
         for key, each in self._found.items():
-            each.error = self._distance(key, self._start.value(key))
+            each.error = self._distance(key, self._start, ours)
         for units in _NUDGES:
             self._measure_noise(units)
         found = list(self._found.values())
         doubt = self._doubt(has_moved, found)
-        for units in _LARGER_NUDGES if doubt is None and self._epsilon < _COARSE else ():
-            if any(each.excess > 1 for each in found):
-                self._measure_noise(units)
+        # A ReLU near 0 may have flipped in ours and, by chance, in none of the runs so far. And a
+        # small nudge seldom changes how a large sum is rounded.
+        further = [self._measure_reordering] * _REORDERINGS
+        if self._epsilon < _COARSE:
+            further += [functools.partial(self._measure_noise, units) for units in _LARGER_NUDGES]
+        for measure in further:
+            if doubt is None and any(each.excess > 1 for each in found):
+                measure()
         return Report.of(found, self._rows, how, doubt, self._hint())
 
     def _find_start(self) -> bool:
         """Runs plain Keras's step until it moves a weight. Returns whether it has."""
         for _ in range(_MOST_IDLE_STEPS):
             self._model.reset_metrics()
-            self._start = Snapshot(self._model)
+            self._start = Snapshot(self._model, self._saved)
             self._train(self._batch)
-            self._plain = Snapshot(self._model)
+            self._plain = Snapshot(self._model, self._start)
             keys = self._trained & self._start.variables.keys()
-            if any(np.any(self._start.value(key) != self._plain.value(key)) for key in keys):
+            if any(self._start.values[key] is not self._plain.values[key] for key in keys):
                 return True
         return False
 
     def _compared(self) -> list[int]:
-        """Each call starts the metrics anew, so with several calls they have only the last's."""
+        """A window's metrics are over its batches, which is not what it promises to match."""
         of_metrics = [x for each in metrics.metrics_of(self._model) for x in each.variables]
         skipped = set(map(id, map(optimizers.backend_variable, of_metrics * self._has_window)))
         return [
@@ -184,7 +192,7 @@ class _Comparison:
             state.noting_new_variables(self._saved, self._start),
         ):
             for batch in batches:
-                self._model.train_on_batch(*keras.utils.unpack_x_y_sample_weight(batch))
+                models.train_on(self._model, batch)
 
     def _run_ours(self) -> str:
         """Returns how the rows were cut."""
@@ -205,46 +213,65 @@ class _Comparison:
         return ", ".join(ways + [f"in micro-batches of {size or 0:,}"] * bool(size))
 
     def _measure_noise(self, units: int) -> None:
-        nudge = functools.partial(self._nudged, units)
+        def nudge_weight(key: int, copies: np.ndarray) -> None:
+            if key in self._trained:
+                self._nudge(copies[:1], units)
+                copies[1:] = copies[:1]
 
-        def nudge_weight(variable: Any, value: np.ndarray) -> np.ndarray:
-            is_trained = id(optimizers.backend_variable(variable)) in self._trained
-            return np.stack([nudge(value[0])] * len(value)) if is_trained else value
-
-        def nudge_input(part: Any) -> Any:
-            is_float = isinstance(part, tf.Tensor) and part.dtype.is_floating
-            # A whole number may be an id or a label, and 0 may mark padding.
-            return tf.where(part == tf.round(part), part, nudge(part.numpy())) if is_float else part
+        def nudged_input(part: Any) -> Any:
+            if not (isinstance(part, tf.Tensor) and part.dtype.is_floating):
+                return part
+            self._nudge(values := np.array(part), units)
+            # A whole number may be an id, and 0 may mark padding.
+            return tf.where(part == tf.round(part), part, values)
 
         self._start.restore(nudge_weight)
-        nudged = Snapshot(self._model)
-        x, *rest = keras.utils.unpack_x_y_sample_weight(self._batch)
-        self._train((tf.nest.map_structure(nudge_input, x), *rest))
+        before = Snapshot(self._model, self._start)
+        x, *rest = self._batch if isinstance(self._batch, tuple) else [self._batch]
+        x = tf.nest.map_structure(nudged_input, x)
+        self._train((x, *rest) if isinstance(self._batch, tuple) else x)
+        after = Snapshot(self._model, before)
         for key, found in self._found.items():
-            found.noise = max(found.noise, self._distance(key, nudged.value(key)))
+            found.note_noise(self._distance(key, before, after), is_sure=units == 1)
 
-    def _nudged(self, units: int, values: np.ndarray) -> np.ndarray:
-        signs = self._random.integers(0, 2, values.shape, np.int8) * 2 - 1
-        return np.asarray(values + values * signs * (units * self._epsilon), values.dtype)
+    def _measure_reordering(self) -> None:
+        parts = list(filter(rows.has_rows, tf.nest.flatten(self._batch)))
+        if any(isinstance(x, tf.SparseTensor) or x.shape[0] != self._rows for x in parts):
+            return
+        order = self._random.permutation(self._rows)
+        self._start.restore()
+        self._train(
+            tf.nest.map_structure(
+                lambda x: tf.gather(x, order) if rows.has_rows(x) else x, self._batch
+            )
+        )
+        after = Snapshot(self._model, self._start)
+        for key, found in self._found.items():
+            found.note_noise(self._distance(key, self._start, after), is_sure=False)
+
+    def _nudge(self, values: np.ndarray, units: int) -> None:
+        """Moves each up or down, in place."""
+        flat = values.reshape(-1)
+        for piece in (flat[start : start + PIECE] for start in range(0, flat.size, PIECE)):
+            piece[:] = piece * (
+                1 + self._random.choice([-units, units], piece.size) * self._epsilon
+            )
 
     def _difference(self, key: int) -> Difference:
-        before, after = self._start.value(key), self._plain.value(key)
-        variable, change = self._plain.variables[key], _minus(after, before)
-        dtype = optimizers.backend_variable(variable).dtype
-        name, size = name_of(variable), _norm(change)
-        if not dtype.is_floating:
-            return Difference(name, size, 0, 0)
-        floor = _epsilon_of(dtype) * _norm(after[change != 0]) / 2
-        return Difference(name, size, floor, _LOST_IN_A_SUM * _epsilon_of(sum_dtype(dtype)) * size)
+        variable, pair = self._plain.variables[key], (self._plain, self._start)
+        name, dtype = name_of(variable), optimizers.backend_variable(variable).dtype
+        change = _norm(_changes(key, *pair))
+        if not (dtype.is_floating and change):
+            return Difference(name, change, 0, 0)
+        pieces = zip(self._plain.values[key].pieces(), _changes(key, *pair), strict=True)
+        floor = _epsilon_of(dtype) * _norm(after[moved != 0] for after, moved in pieces) / 2
+        slack = _LOST_IN_A_SUM * _epsilon_of(sum_dtype(dtype)) * change
+        return Difference(name, change, floor, slack)
 
-    def _distance(self, key: int, before: np.ndarray) -> float:
-        """Between the variable's change since `before`, and the change under plain Keras."""
-        own = optimizers.backend_variable(self._plain.variables[key])
-        copies = self._model.distribute_strategy.experimental_local_results(own)
-        now = np.stack([each.numpy() for each in copies])
-        return _norm(
-            _minus(_minus(now, before), _minus(self._plain.value(key), self._start.value(key)))
-        )
+    def _distance(self, key: int, before: Snapshot, after: Snapshot) -> float:
+        """Between a variable's change from `before` to `after`, and that under plain Keras."""
+        both = _changes(key, after, before), _changes(key, self._plain, self._start)
+        return _norm(itertools.starmap(_minus, itertools.zip_longest(*both, fillvalue=np.zeros(1))))
 
     def _doubt(self, has_moved: bool, found: list[Difference]) -> str | None:
         if not all(math.isfinite(each.change) for each in found):
@@ -261,9 +288,7 @@ class _Comparison:
     def _hint(self) -> str:
         settings = self._settings
         if self._has_window:
-            return (
-                "A window of batches is exact only if rows do not interact. Pass one large batch."
-            )
+            return "A window differs if rows interact, or with dropout. Pass one large batch."
         if settings and (settings.trim_padding or settings.merge_rows):
             return "trim_padding changes dropout's numbers, and merge_rows a sparse update."
         return "Look for code that is declared row_wise, or trusted by component=, and mixes rows."
@@ -280,5 +305,11 @@ def _minus(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return np.where(first == second, 0, first.astype(wide) - second.astype(wide))
 
 
-def _norm(values: np.ndarray) -> float:
-    return float(np.linalg.norm(np.abs(values).astype(np.float64).ravel()))
+def _changes(key: int, after: Snapshot, before: Snapshot) -> Iterator[np.ndarray]:
+    """Piece by piece. There are none if the variable is as it was."""
+    new, old = after.values[key], before.values[key]
+    return iter(()) if new is old else map(_minus, new.pieces(), old.pieces())
+
+
+def _norm(pieces: Iterable[np.ndarray]) -> float:
+    return math.sqrt(sum(np.square(np.abs(each).astype(np.float64)).sum() for each in pieces))
