@@ -116,15 +116,12 @@ def explain(model: keras.Model, x: Any = None, y: Any = None, sample_weight: Any
 
     Example:
         >>> print(tf_accum.explain(model, x[:4096], y[:4096]))
-        Training batches of 4,096 run as 8 micro-batches of 512, in one pass (OnePass).
-          Why one: no micro-batch has to wait for the work on another.
-          Why 512: 1,024 would need 87.2 MiB, and memory_limit is 64.0 MiB.
-          Peak: 33.9 MiB of the 64.0 MiB allowed.
-                                   whole     planned
-            layer 'dense'      268.8 MiB    33.6 MiB
-            summed gradients   268.8 KiB   285.6 KiB
-          Beside that: weights 272.0 KiB, optimizer 544.1 KiB, the batch 256.0 KiB, graphs about
-          22.0 MiB.
+        Training batches of 4,096 run as 16 micro-batches of 256, in one pass (OnePass).
+          ...
+          Peak: 8.7 MiB of the 64.0 MiB allowed.
+                                  whole     planned
+            layer 'dense'      66.6 MiB     4.2 MiB
+            ...
     """
     check_model(model)
     if (step := step_of(model)) is None:

@@ -34,7 +34,8 @@ class Monitor:
     ) -> tuple[Any, list[int]]:
         """Returns `step()`. If that was measured, also the decision's peaks so far."""
         shapes, results = self._shapes[decision], []
-        is_due = decision.is_growing or shape in shapes
+        # A last batch with fewer rows would make a growing size look cheaper than it is.
+        is_due = shape.rows == decision.shape.rows and (decision.is_growing or shape in shapes)
         shapes.append(shape)
         if not is_due:
             if len(shapes) >= _PATIENCE:

@@ -61,9 +61,9 @@ def verify(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None)
 
     Example:
         >>> print(report := tf_accum.verify(model, x, y))
-        tf_accum's step agrees with plain Keras's, on 512 rows in micro-batches of 171.
-          Worst: dense/kernel, whose change differs by 3.1e-06. Rounding alone moves plain Keras's
-          by 4.0e-06.
+        tf_accum's step agrees with plain Keras's, on 96 rows in micro-batches of 32.
+          Worst: sequential/dense/kernel, whose change differs by 1.9e-06. Rounding alone moves
+          plain Keras's by 2.2e-05.
         >>> assert report
     """
     _check(model)
