@@ -252,7 +252,7 @@ ATTRIBUTES = [
     ("copies.py", graph, "_get_function _add_function_recursive _create_op_internal"),
     ("copies.py", lambda _: graph(_).outputs[0].op, "_add_control_input"),
     ("handles.py", lambda _: graph(_).outputs[0].op, "_id"),
-    ("graphs.py", seeded_context, "_rng config"),
+    ("graphs.py", seeded_context, "config"),
     ("clusters.py", cluster_class, "stop schedule"),
     ("clusters.py", cluster_module, "Worker._process_closure"),
     ("clusters.py", seeded_context, "_handle executor"),

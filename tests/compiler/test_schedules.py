@@ -1,5 +1,6 @@
 """What is cut, in which loop it runs, and what passes between loops."""
 
+import gc
 import itertools
 
 import keras
@@ -225,3 +226,15 @@ def test_a_wide_head_behind_one_norm_runs_once():
     step = with_gradients(lambda x, y: tf.reduce_mean(entropy(normed(x @ W), y)), [W, HEAD])
     loops = checked(step, floats(10, 3), ids(50, 10)).schedule.loops
     assert sum("CrossEntropy" in node.kind for loop in loops for node in loop.nodes) == 1
+
+
+def test_a_py_function_outlives_the_trace_that_it_came_from():
+    x = floats(8, 3)
+
+    def doubled(x):
+        return tf.py_function(lambda each: 2 * each, [tf.tanh(x)], x.dtype)
+
+    split = Split(doubled, specs_of([x]))
+    del split.schedule
+    gc.collect()
+    assert_close(split(x), doubled(x))

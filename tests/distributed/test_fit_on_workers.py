@@ -82,11 +82,11 @@ def test_gradients_are_reduced_once_for_each_update(found):
         assert places["both"] == [["If"]]
 
 
-def test_only_the_pooling_of_divisors_is_exchanged_before_a_gate_on_the_host(found):
-    pooling = ["float64"] * 2  # The rows, and the loss's divisor.
+def test_nothing_is_exchanged_before_a_gate_on_the_host(found):
+    """The gates are for the rows, the loss's divisor, any gradients, and the logs."""
     for steps in found["ungated"]:
-        assert steps["fit"] == {"gates": 2, "before": pooling}
-        assert steps["evaluate"] == {"gates": 1, "before": pooling}
+        assert steps["fit"] == {"gates": 4, "before": []}
+        assert steps["evaluate"] == {"gates": 3, "before": []}
 
 
 def test_shared_files_are_written_once_and_whole(found, folder):

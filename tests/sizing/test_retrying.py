@@ -100,7 +100,7 @@ def test_a_model_on_another_device_whose_own_xla_function_reads_the_size():
         for size in (4, 2):
             smaller = dataclasses.replace(decision, way=Way(size))
             assert attempts.run(smaller, lambda _: read()) == attempts.read_size() == size
-        tf.function(attempts.journal.mark_update, jit_compile=True)()
+        tf.function(lambda: attempts.journal.mark_update() and None, jit_compile=True)()
 
 
 def test_evaluate_and_predict_halve_until_it_fits(caplog):

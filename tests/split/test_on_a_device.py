@@ -8,7 +8,7 @@ from keras import layers
 
 import tf_accum
 from tests.gpu.partitions import DEVICE, HOST, partitions_that_run
-from tests.sizing.rigs import wide
+from tests.sizing.rigs import twins, wide
 from tests.split.comparing import assert_same_logs, pair, plan_of, slow
 from tests.support import assert_same_weights, regression, sentences
 from tf_accum.compiler.emit import program
@@ -50,12 +50,21 @@ def test_one_pass():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("limit", ["4MiB", None])
-def test_an_automatic_size(limit):
-    model, ran = fitted(wide, regression(), size="auto", memory_limit=limit)
-    assert plan_of(model) == ("OnePass" if limit else "WholeBatch")
+def test_an_automatic_size():
+    model, ran = fitted(wide, regression(), size="auto", memory_limit="4MiB")
+    assert plan_of(model) == "OnePass"
+    assert_works_on_the_device(ran)
+
+
+@pytest.mark.slow
+def test_batches_that_fit_and_share_an_execution():
+    with tf.device(DEVICE):
+        model, plain = twins(lambda _: dense(), compiling=lambda _: {"steps_per_execution": 8})
+        plain.fit(batches(regression(), 4), verbose=0, shuffle=False)
+        with partitions_that_run() as ran:
+            model.fit(batches(regression(), 4), verbose=0, shuffle=False)
+    assert_same_weights(model, plain)
     assert ran.devices_of("MatMul") == ran.devices_of("Accumulator") == {DEVICE}
-    assert (0 in ran.sent_whole()) == (limit is None)
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from tensorflow.python.ops import handle_data_util, resource_variable_ops
 
 # They tie an op to its own graph.
 _LOCAL_ATTRIBUTES = ("_class", "_gradient_op_type", "_output_shapes")
+_PY_FUNCS = "_py_funcs_used_in_graph"
 _REBUILT: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 copy_handle_data = handle_data_util.copy_handle_data
@@ -107,6 +108,9 @@ def clone(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> Any:
             graph._add_function_recursive(function)
         else:
             function.add_to_graph(graph)
+    if "PyFunc" in op.type:  # Its Python function lives only as long as a graph that lists it.
+        listed = (each for own in (graph, op.graph) for each in getattr(own, _PY_FUNCS, []))
+        setattr(graph, _PY_FUNCS, list({id(each): each for each in listed}.values()))
     attributes = {k: v for k, v in op.node_def.attr.items() if k not in _LOCAL_ATTRIBUTES}
     dtypes = [output.dtype for output in op.outputs]
     return graph._create_op_internal(op.type, list(inputs), dtypes, None, op.name, attributes)
