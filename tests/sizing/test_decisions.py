@@ -80,7 +80,7 @@ def test_a_gpu_gets_the_largest_size_that_divides_the_batch():
 def test_a_cpu_gets_no_more_than_brings_speed_and_more_for_a_model_with_many_weights():
     few, many = (Costs(row=MIB, sums=n * MIB).choose(3000 * MIB, is_for_cpu=True) for n in (1, 64))
     assert few.way.size < 256 and "no faster" in few.reason
-    assert many.way.size == 1024
+    assert many.way.size == 256
 
 
 def test_a_batch_that_fits_is_split_only_if_it_must_be():

@@ -14,7 +14,7 @@ from tf_accum.training.sizing.shapes import Shape
 # A CPU is fastest when an op's tensors are about this large: its overhead is then small, and they
 # still fit in the caches. But each micro-batch also reads the weights and adds to their gradients,
 # so all its tensors together should be this many times as large as those.
-_AMPLE_BYTES, _AMPLE_OVER_GRADIENTS = 6 << 20, 16
+_AMPLE_BYTES, _AMPLE_OVER_GRADIENTS = 6 << 20, 4
 # The shelf is slow, but not as slow as micro-batches that are this many times smaller.
 _WORTH_SHELVING = 16
 
