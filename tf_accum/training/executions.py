@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_accum.devices import HOST
+from tf_accum.devices import HOST, shape_of
 from tf_accum.internals import copies, graphs
 from tf_accum.training.sizing.attempts import CannotUndo
 from tf_accum.training.sizing.decisions import Decision, Way
@@ -112,15 +112,19 @@ class _Loop:
             self._parts = [graphs.holder(each.dtype) for each in tf.nest.flatten(spec)]
             # Twice the steps that are over, and one more while one is running.
             self._progress = graphs.local_variable(0, tf.int32)
+            self._has_left = graphs.local_variable(False, tf.bool)
         self._state = []
         for handle in handles:
             with tf.device(handle.device):
                 self._state.append(graphs.holder(copies.variable_dtype(handle)))
-        self._function = tf.function(self._trace, autograph=False)
+        self._function: Any = None
 
     def run(self, iterator: Any, most: int, decision: Decision) -> Progress:
         bounds = tf.constant([most, decision.shape.rows, *decision.shape.extents], tf.int64)
-        found, logs = self._function(iterator, bounds)
+        if self._function is None:
+            function = tf.function(self._trace, autograph=False)
+            self._function = function.get_concrete_function(iterator, bounds)
+        found, logs = graphs.call_flat(self._function, tf.nest.flatten([iterator, bounds], True))
         steps, has_left = found.numpy().tolist()
         return Progress(
             steps, logs.get_value() if steps else None, self.batch() if has_left else None
@@ -139,41 +143,49 @@ class _Loop:
         return [each.read_value() for each in self._state]
 
     def _trace(self, iterator: Any, bounds: tf.Tensor) -> Any:
-        spec = tf.nest.map_structure(tf.type_spec_from_value, self._graph.structured_outputs)
-
+        """The condition fetches. A branch around the step would cost an op for each variable."""
         most = tf.cast(bounds[0], tf.int32)
 
-        def turn(steps: tf.Tensor, _goes_on: Any, _has_left: Any, logs: Any) -> Any:
-            def run(batch: Any) -> Any:
-                pairs = zip(self._state, map(copies.read, self._handles), strict=True)
-                with tf.control_dependencies([*_assigned(pairs), *self._store(batch)]):
-                    begun = self._progress.assign(2 * steps + 1, read_value=False)
-                with tf.control_dependencies([begun]):
-                    return steps + 1, True, False, _Optional.from_value(self._graph(batch))
+        def store(batch: Any) -> tf.Tensor:
+            parts = tf.nest.flatten(batch)
+            with tf.control_dependencies(_assigned(zip(self._parts, parts, strict=True))):
+                is_sized = _is_within(parts, bounds[1:])
+                return _after(self._has_left.assign(~is_sized, read_value=False), is_sized)
 
-            def hand_back(batch: Any) -> Any:
-                self._store(batch)
-                return steps, False, True, logs
+        def fetch() -> tf.Tensor:
+            taken = iterator.get_next_as_optional()
+            return tf.cond(taken.has_value(), lambda: store(taken.get_value()), lambda: False)
 
-            def take(batch: Any) -> Any:
-                is_sized = _is_within(tf.nest.flatten(batch), bounds[1:])
-                return tf.cond(is_sized, lambda: run(batch), lambda: hand_back(batch))
+        def goes_on(steps: tf.Tensor, _logs: Any) -> tf.Tensor:
+            between = self._progress.assign(2 * steps, read_value=False)
+            return tf.cond(_after(between, steps < most), fetch, lambda: False)
 
-            with tf.control_dependencies([self._progress.assign(2 * steps, read_value=False)]):
-                taken = iterator.get_next_as_optional()
-            ended = steps, False, False, logs
-            return tf.cond(taken.has_value(), lambda: take(taken.get_value()), lambda: ended)
+        def turn(steps: tf.Tensor, _logs: Any) -> Any:
+            batch = tf.nest.map_structure(_shaped, self.batch(), self._spec)
+            pairs = zip(self._state, map(copies.read, self._handles), strict=True)
+            with tf.control_dependencies(_assigned(pairs)):
+                begun = self._progress.assign(2 * steps + 1, read_value=False)
+            with tf.control_dependencies([begun]):
+                return steps + 1, _Optional.from_value(self._graph(batch))
 
-        steps, _, has_left, logs = tf.while_loop(
-            lambda steps, goes_on, *_: goes_on & (steps < most),
-            turn,
-            (0, True, False, _Optional.empty(spec)),
-            parallel_iterations=1,  # So a step is over before the next batch is taken.
+        spec = tf.nest.map_structure(tf.type_spec_from_value, self._graph.structured_outputs)
+        first = _after(self._has_left.assign(False, read_value=False), 0)
+        # One turn at a time, so that a step is over before the next batch is taken.
+        steps, logs = tf.while_loop(
+            goes_on, turn, (first, _Optional.empty(spec)), parallel_iterations=1
         )
-        return tf.stack([steps, tf.cast(has_left, tf.int32)]), logs
+        with tf.control_dependencies([steps]):
+            return tf.stack([steps, tf.cast(self._has_left, tf.int32)]), logs
 
-    def _store(self, batch: Any) -> list[tf.Operation]:
-        return _assigned(zip(self._parts, tf.nest.flatten(batch), strict=True))
+
+def _after(op: tf.Operation, value: Any) -> tf.Tensor:
+    with tf.control_dependencies([op]):
+        return tf.identity(value)
+
+
+def _shaped(part: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
+    part.set_shape(spec.shape)
+    return part
 
 
 def _assigned(pairs: Any) -> list[tf.Operation]:
@@ -182,7 +194,7 @@ def _assigned(pairs: Any) -> list[tf.Operation]:
 
 def _is_within(parts: list[tf.Tensor], bounds: tf.Tensor) -> tf.Tensor:
     """As `Decision.covers`. `bounds` has the most rows, and then the most of each extent."""
-    shapes = [tf.shape(part, tf.int64) for part in parts if part.shape.rank]
-    rows = tf.reduce_max([shape[0] for shape in shapes])
+    shapes = [shape_of(part, tf.int64) for part in parts if part.shape.rank]
+    rows = functools.reduce(tf.maximum, [shape[0] for shape in shapes])
     sizes = tf.stack([rows, *(tf.reduce_prod(shape[1:]) for shape in shapes)])
     return tf.reduce_all(sizes <= bounds)

@@ -17,6 +17,8 @@ from tf_accum.training.sizing.shapes import Shape
 _AMPLE_BYTES, _AMPLE_OVER_GRADIENTS = 6 << 20, 4
 # The shelf is slow, but not as slow as micro-batches that are this many times smaller.
 _WORTH_SHELVING = 16
+# Of the room that is left. Tiles that stay among others that go leave gaps in the heap.
+_KEPT_ON_A_CPU = 0.6
 
 
 class DoesNotFit(Exception):
@@ -108,7 +110,8 @@ class Chooser:
             larger = Way() if 2 * size > self.shape.rows else way._replace(size=2 * size)
             reason = f"{larger.size or self.shape.rows:,} {self._would_need(larger)}"
         if room_with_shelf is not None:
-            way = way._replace(shelf=max(int(room_with_shelf - self._need(way)), 0))
+            left = max(room_with_shelf - self._need(way), 0)
+            way = way._replace(shelf=int(left * (_KEPT_ON_A_CPU if self.is_for_cpu else 1)))
         return self._decision(way, reason)
 
     def _would_need(self, way: Way) -> str:
