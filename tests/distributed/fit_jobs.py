@@ -95,15 +95,15 @@ def automatic(rig):
     return found | {"predict": model.predict(dataset().map(lambda x, _: x), verbose=0)}
 
 
-def running_out(rig):
-    """One worker runs out of memory in the second batch."""
+def trained_while_running_out(rig, is_due, explained):
+    """A layer asks for too much memory whenever `is_due(rows, iterations)` holds."""
     built = []
 
     def hungry(x):
         if not built:
             return x
-        is_due = (tf.shape(x)[0] > 4) & (built[0].optimizer.iterations > 0) & (rig.index == 1)
-        size = tf.where(is_due, tf.constant(2**44), 1)
+        fails = is_due(tf.shape(x)[0], built[0].optimizer.iterations)
+        size = tf.where(fails, tf.constant(2**44), 1)
         return x + tf.fill([size], 0.0)[0]
 
     def make():
@@ -112,31 +112,27 @@ def running_out(rig):
 
     built.append(rig.model(make))
     found = trained(built[0], dataset().take(2))
-    assert rig.is_plain or "8 rows ran out of memory" in tf_accum.explain(built[0])
+    assert rig.is_plain or explained in tf_accum.explain(built[0])
     return found
+
+
+def running_out(rig):
+    """One worker runs out of memory in the second batch."""
+
+    def is_due(rows, iterations):
+        return (rows > 4) & (iterations > 0) & (rig.index == 1)
+
+    return trained_while_running_out(rig, is_due, "8 rows ran out of memory")
 
 
 def running_out_again(rig):
     """The workers run out in turns, so one graph is cancelled and runs again."""
-    built = []
 
-    def hungry(x):
-        if not built:
-            return x
-        turn = built[0].optimizer.iterations
+    def is_due(rows, turn):
         most = tf.gather([16, 4, 2, 1], tf.minimum(turn, 3))
-        is_due = (tf.shape(x)[0] > most) & (tf.cast(turn, tf.int32) % 2 == rig.index)
-        size = tf.where(is_due & (not rig.is_plain), tf.constant(2**44), 1)
-        return x + tf.fill([size], 0.0)[0]
+        return (rows > most) & (tf.cast(turn, tf.int32) % 2 == rig.index) & (not rig.is_plain)
 
-    def make():
-        trap = tf_accum.row_wise(keras.layers.Lambda(hungry, lambda shape: shape))
-        return keras.Sequential([keras.Input([3]), trap, *mlp().layers])
-
-    built.append(rig.model(make))
-    found = trained(built[0], dataset().take(2))
-    assert rig.is_plain or "2 rows ran out of memory" in tf_accum.explain(built[0])
-    return found
+    return trained_while_running_out(rig, is_due, "2 rows ran out of memory")
 
 
 def class_weights(rig):

@@ -57,6 +57,9 @@ class _Frame:
     share: float = 1
     held: dict[Value, list[Buffer]] = dataclasses.field(default_factory=dict)
 
+    def held_by(self, values: Iterable[Value]) -> list[Buffer]:
+        return _distinct(self.held.get(each, ()) for each in values)
+
     def share_of(self, value: Value) -> float:
         layout = self.tiling.layout_of(value)
         return self.share if isinstance(layout, int) or layout == Combine.PRIVATE else 1
@@ -113,7 +116,7 @@ class _Walk:
             for node in sorted(together, key=lambda each: bool(each.bodies)):
                 if node.kind not in MEASURING_OPS:
                     self._use(node.inputs, frame)
-                    self._readers.update(_distinct(frame.held.get(x, ()) for x in node.inputs))
+                    self._readers.update(frame.held_by(node.inputs))
                 if node.bodies:
                     self._function(node, frame)
                 else:
@@ -131,16 +134,13 @@ class _Walk:
             self._declared(node, frame)
         elif node.kind == MARKER and node.payload.uses_variables and node.inputs:
             self._new(UPDATE, self._setting.update_bytes)
-            for buffer in _distinct(frame.held.get(each, ()) for each in node.inputs):
+            for buffer in frame.held_by(node.inputs):
                 buffer.is_sum = True
         elif node.kind == SAVED:  # Only its hook knows what it is packed to.
             self._extents.is_guessed = True
 
     def _buffers_of(self, node: Node, value: Value, frame: _Frame) -> list[Buffer]:
-        def held_by(values: Iterable[Value]) -> list[Buffer]:
-            return _distinct(frame.held.get(each, ()) for each in values)
-
-        compiles = self._setting.compiles
+        held_by, compiles = frame.held_by, self._setting.compiles
         if frame is self._whole and not self._merged.keys().isdisjoint(node.inputs):
             self._merged[value] = 0  # The ops between those slices and the update are left out.
             return held_by(node.inputs)
@@ -192,14 +192,12 @@ class _Walk:
             self._use(body.outputs, inner)
             if node.kind == WHILE:
                 self._use(node.inputs, frame)
-                self._fill_lists(node, inner, frame, set(self._buffers[count:]), start)
+                self._fill_lists(node, inner, set(self._buffers[count:]), start)
             results.append([inner.held.get(each, []) for each in body.outputs])
         for value, options in zip(node.outputs, zip(*results, strict=True), strict=False):
             frame.held[value] = max(options, key=lambda own: sum(x.bytes * x.copies for x in own))
 
-    def _fill_lists(
-        self, loop: Node, inner: _Frame, frame: _Frame, made: set[Buffer], start: int
-    ) -> None:
+    def _fill_lists(self, loop: Node, inner: _Frame, made: set[Buffer], start: int) -> None:
         """What one turn has left in a list is there once for each turn."""
         body = loop.bodies[1]
         lists = [each for each in body.outputs if each.dtype == tf.variant]
@@ -210,7 +208,7 @@ class _Walk:
             if items.node and items.node.kind in buffers.STORING and not self._setting.compiles:
                 more = inner.held.get(carried.get(items.node.inputs[-1]), [])  # type: ignore[arg-type]
                 inner.held[items] = _distinct([inner.held[items], more])
-        stored = made.intersection(_distinct(inner.held.get(each, ()) for each in lists))
+        stored = made.intersection(inner.held_by(lists))
         turns = self._extents.turns(loop) if made else 0
         for buffer in made:
             buffer.times *= turns

@@ -10,7 +10,7 @@ import numpy as np
 
 @dataclasses.dataclass(eq=False)
 class Buffer:
-    """It is alive from the moment `first` to the moment `last`. Each op is one moment.
+    """It is alive from the moment `first` to the moment `last`. Ops side by side share a moment.
 
     Attributes:
         owner: The code that made it, such as "layer 'dense'".
