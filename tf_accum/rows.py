@@ -108,11 +108,11 @@ def common_specs(new: Any, old: Any) -> Any:
         return new
 
 
-def count(part: Any) -> tf.Tensor:
-    """As an int64 scalar."""
+def count(part: Any, dtype: tf.DType = tf.int64) -> tf.Tensor:
+    """As a scalar. An int32 stays on the host."""
     if isinstance(part, tf.RaggedTensor):
-        return part.nrows(tf.int64)
-    return devices.shape_of(part, tf.int64)[0]
+        return part.nrows(dtype)
+    return devices.shape_of(part, dtype)[0]
 
 
 def between(part: Any, start: Any, stop: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum import devices, rows
+from tf_accum import rows
 from tf_accum.compiler.effects import Effect
 from tf_accum.compiler.emit import program
 from tf_accum.compiler.graph import CALL, Graph, Value, within
@@ -69,18 +69,13 @@ def _rows_of(data: Any) -> Any:
     """Those of its longest part. A value such as a graph has parts of its own."""
     parts = [[x] if tf.is_tensor(x) else tensors_in(x) for x in tf.nest.flatten(data)]
     counts = [
-        _count(x) if x.shape[:1] == [None] or not x.shape.rank else x.shape[0]
+        rows.count(x, tf.int32) if x.shape[:1] == [None] or not x.shape.rank else x.shape[0]
         for x in tf.nest.flatten(parts)
         if rows.has_rows(x)
     ]
     if all(isinstance(each, int) for each in counts):
         return max(counts, default=1)
     return functools.reduce(tf.maximum, counts)
-
-
-def _count(part: Any) -> tf.Tensor:
-    """As an int32, which stays on the host."""
-    return part.nrows(tf.int32) if isinstance(part, tf.RaggedTensor) else devices.shape_of(part)[0]
 
 
 def leaves_layers_whole(schedule: Schedule) -> bool:
