@@ -1,5 +1,6 @@
 """The compiler's own form of a traced graph, which it is free to rewrite."""
 
+import copy
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -16,8 +17,13 @@ SUM_TO = "SumTo"  # Sums its first input down to the shape in its second: a broa
 MOMENTS, VARIANCE = "Moments", "Variance"
 AFTER = "After"  # Gives its first input once its second has been computed.
 SAVED = "Saved"  # An activation where the backward pass takes it up. It may wait there packed.
+SHRUNK = "Shrunk"  # A shape that only a run can tell, with one entry cut to a tile of rows.
+# The first hands a tensor to the shelf, and gives a receipt. The second takes that, and fetches it.
+SHELVE, UNSHELVE = "Shelve", "Unshelve"
 # Those that run other graphs.
 CALL, IF, CASE, WHILE, ROW_WISE = "Call", "If", "Case", "While", "RowWise"
+# In elements.
+_SMALL_CONSTANT = 64
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -67,6 +73,8 @@ class Node:
         payload: What a node of the compiler's own kinds needs beside its inputs.
         place: Its position in the graph.
         key: As for a value.
+        origin: For a copy that works on a tile of rows, and needs more for that than smaller
+            inputs: a `schedule.tiling.Origin`.
     """
 
     kind: str
@@ -80,6 +88,16 @@ class Node:
     payload: Any = None
     place: int = 0
     key: Any = None
+    origin: Any = None
+
+    def copy(self, inputs: Iterable[Value], after: Iterable["Node"] = ()) -> "Node":
+        """The same op on other inputs, with outputs of its own."""
+        twin = copy.copy(self)
+        twin.inputs, twin.after = list(inputs), list(after)
+        twin.outputs = list(map(copy.copy, self.outputs))
+        for value in twin.outputs:
+            value.node, value.users = twin, []
+        return twin
 
     def attr(self, name: str, default: Any = None) -> Any:
         try:
@@ -145,6 +163,13 @@ class Graph:
         for node in self.nodes:
             node.inputs = list(map(latest, node.inputs))
         self.outputs = list(map(latest, self.outputs))
+
+
+def is_on_demand(node: Node | None) -> bool:
+    """Whether it is made wherever it is used, so that TensorFlow can fold it."""
+    if node is None or node.kind != "Const":
+        return node is not None and node.kind == SIZES
+    return node.outputs[0].shape.num_elements() <= _SMALL_CONSTANT
 
 
 def has_effect(node: Node) -> bool:

@@ -22,8 +22,6 @@ from tf_accum.internals import copies, graphs
 
 # XLA gives these another meaning: other random numbers, or a result for an id outside its table.
 _OTHER_UNDER_XLA = re.compile(r"Stateless.*(Random|Normal).*|Xla.*|GatherV2|ResourceGather")
-# A constant of up to so many elements is made where it is used, so that TensorFlow can fold it.
-_SMALL_CONSTANT = 64
 # On a small tile an RNN's backward pass outruns its sums, and each turn ahead holds a term of every
 # weight's gradient. TensorFlow would allow 32.
 _TURNS_AT_ONCE = 2
@@ -39,7 +37,9 @@ class Scope:
         outer: Has the whole tensors, if this is the body of a loop over tiles.
         tensors: Tiles for the values that are spread, and whole tensors for the others.
         done: For a node that has been emitted, an op that waits for it.
-        unused: The inputs of markers that are passed as None.
+        unused: The inputs of markers that are passed as None, by each marker and their places.
+        rows: Within a nest, the scope of the tile of rows that it works on.
+        shared_tables: As in a `Schedule`.
     """
 
     sizes: Sizes
@@ -49,7 +49,9 @@ class Scope:
     outer: "Scope | None" = None
     tensors: dict[Value, tf.Tensor] = dataclasses.field(default_factory=dict)
     done: dict[Node, Any] = dataclasses.field(default_factory=dict)
-    unused: set[tuple[Node, int]] = dataclasses.field(default_factory=set)
+    unused: set[tuple[Any, int]] = dataclasses.field(default_factory=set)
+    rows: "Scope | None" = None
+    shared_tables: frozenset[Any] = frozenset()
     _parts: dict[tuple[Value, Any], tf.Tensor] = dataclasses.field(default_factory=dict)
     _functions: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
@@ -67,7 +69,7 @@ class Scope:
 
     def _has_whole(self, value: Value) -> bool:
         is_whole = self.tiling.layout_of(value) in (None, Combine.SAME)
-        return (value in self.tensors and is_whole) or _is_on_demand(value.node)
+        return (value in self.tensors and is_whole) or ir.is_on_demand(value.node)
 
     def part(self, value: Value, layout: Layout | None) -> tf.Tensor:
         """What a tile takes of a value: all of it, if there is no layout."""
@@ -89,7 +91,7 @@ class Scope:
         if wanted is not None and tf.executing_eagerly():
             last_users = {x: n for n in nodes for x in self._inputs_of(n) if x not in wanted}
         for node in nodes:
-            if _is_on_demand(node):
+            if ir.is_on_demand(node):
                 continue
             earlier = [self.done[each] for each in node.after if each in self.done]
             with contextlib.ExitStack() as stack:
@@ -111,7 +113,7 @@ class Scope:
         if node.kind == ir.MARKER:
             given = enumerate(node.inputs)
             results = node.payload.call(
-                [None if (node, i) in self.unused else self.whole(x) for i, x in given]
+                [None if (node.payload, i) in self.unused else self.whole(x) for i, x in given]
             )
             self.tensors.update(zip(node.outputs, results, strict=True))
             return
@@ -121,20 +123,7 @@ class Scope:
             else self.part(value, factor.ins.get(place))
             for place, value in enumerate(node.inputs)
         ]
-        is_tiled = bool(factor.ins) or any(x != Combine.SAME for x in factor.outs.values())
-        if node.bodies and ((cut and cut.bodies) or self._must_rebuild(node)):
-            outputs = _Function(self, node, inputs).run()
-        elif is_tiled and node.kind in _ON_TILES:
-            outputs = _ON_TILES[node.kind](node, inputs, factor, self.tile)
-        elif node.kind in _OWN_KINDS:
-            outputs = _OWN_KINDS[node.kind](node, inputs)
-        elif self._needs_xla(node):
-            outputs = self._compiled_alone(node, inputs)
-        else:
-            op = copies.clone(node.op, inputs)
-            outputs = op.outputs
-            self._note_done(node, op)
-        for value, tensor in zip(node.outputs, outputs, strict=True):
+        for value, tensor in zip(node.outputs, self.apply(node, inputs), strict=True):
             if tensor is None:
                 continue
             self._note_done(node, tensor)
@@ -142,6 +131,33 @@ class Scope:
             self.tensors[value] = shaped(tensor, value, layout, self.tile)
             if value.dtype == tf.resource and not tf.executing_eagerly():
                 copies.copy_handle_data(value.tensor, tensor)
+
+    def apply(self, node: Node, inputs: list[tf.Tensor]) -> Sequence[Any]:
+        """Returns the node's outputs, given the parts of its inputs that its cut asks for."""
+        cut = self.tiling.cuts.get(node)
+        if cut and cut.factor.is_tiled and node.kind in ON_TILES:
+            on_tile = functools.partial(ON_TILES[node.kind], self, node, inputs, cut.factor)
+            return compiled(on_tile) if self._needs_xla(node) else on_tile()
+        return self.plainly(node, inputs)
+
+    def plainly(self, node: Node, inputs: list[tf.Tensor]) -> Sequence[Any]:
+        """As if this scope's tile were the whole."""
+        cut = self.tiling.cuts.get(node)
+        if node.origin and self.rows:
+            if node.kind != ir.SHRUNK:
+                return self.rows.apply(node.origin.node, inputs)
+            return [self.rows.tile.shrunk(node.payload[0], lambda: inputs[0], node.payload[1])]
+        if node.bodies and ((cut and cut.bodies) or self._must_rebuild(node)):
+            return _Function(self, node, inputs).run()
+        if node.kind in _OWN_KINDS:
+            return _OWN_KINDS[node.kind](node, inputs)
+        if self._needs_xla(node):
+            return self._compiled_alone(node, inputs)
+        if node.kind == "ResourceGather" and node.inputs[0].tensor.ref() in self.shared_tables:
+            table = tf.raw_ops.ReadVariableOp(resource=inputs[0], dtype=node.outputs[0].dtype)
+            return [tf.gather(table, inputs[1], batch_dims=node.attr("batch_dims"))]
+        self._note_done(node, op := copies.clone(node.op, inputs))
+        return op.outputs
 
     def _note_done(self, node: Node, sign: Any) -> None:
         self.done.setdefault(node, None if tf.executing_eagerly() else sign)
@@ -169,12 +185,6 @@ class Scope:
         """Otherwise it can run its graphs as they were traced."""
         inner = (each for body in node.bodies for each in ir.within(body.nodes))
         return any(each.kind == ir.MARKER or self._needs_xla(each) for each in inner)
-
-
-def _is_on_demand(node: Node | None) -> bool:
-    if node is None or node.kind != "Const":
-        return node is not None and node.kind == ir.SIZES
-    return node.outputs[0].shape.num_elements() <= _SMALL_CONSTANT
 
 
 def _constant(node: Node) -> tf.Tensor:
@@ -287,61 +297,56 @@ def _shape(node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     return [tf.raw_ops.Shape(input=inputs[0], out_type=node.outputs[0].dtype)]
 
 
-def _mean(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> list[tf.Tensor]:
-    mean = tile.padded_mean(copies.clone(node.op, inputs).outputs[0], node)
-    if factor.outs[0] != Combine.SUM:
-        return [mean]
-    return [mean * tile.fraction(mean.dtype)]
+def _means(scope: Scope, node: Node, inputs: list[tf.Tensor], factor: Factor) -> list[tf.Tensor]:
+    means = list(scope.plainly(node, inputs))
+    if node.kind == "Mean":
+        means = [scope.tile.padded_mean(means[0], node)]
+    return [x * scope.tile.fraction(x.dtype) for x in means] if factor.outs[0] == Combine.SUM else means
 
 
-def _moments(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> list[tf.Tensor]:
-    parts = variance.moments(node, inputs)
-    return [x * tile.fraction(x.dtype) for x in parts] if factor.outs[0] == Combine.SUM else parts
-
-
-def _measure(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> list[tf.Tensor]:
+def _measure(scope: Scope, node: Node, inputs: list[tf.Tensor], factor: Factor) -> list[tf.Tensor]:
     """A shape is always that of the whole tensor."""
     axis: Any = factor.ins[0]
     (own,) = _shape(node, inputs) if node.kind == "Shape" else copies.clone(node.op, inputs).outputs
-    return [tile.grown(own, {"Shape": axis, "Size": 0}.get(node.kind, axis - 1))]
+    return [scope.tile.grown(own, {"Shape": axis, "Size": 0}.get(node.kind, axis - 1))]
 
 
-def _draw(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> list[tf.Tensor]:
-    like = tf.TensorSpec(shape_of(node.outputs[0], None, None), node.outputs[0].dtype)
-    return [draws.of_rows(node.kind, inputs, like, tile.start, tile.count)]
+def _draw(scope: Scope, node: Node, inputs: list[tf.Tensor], factor: Factor) -> list[tf.Tensor]:
+    rows = scope.rows.tile if node.origin and scope.rows else None
+    return [draws.of_tile(node, inputs, factor.sizes[0], scope.tile, rows)]
 
 
-def _segment_sum(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> Any:
+def _segment_sum(scope: Scope, node: Node, inputs: list[tf.Tensor], factor: Factor) -> Any:
     values, ids, segments = inputs
     if factor.sizes:
         # Each row has a range of segments, which moves to the row's place in the tile.
-        count = tf.cast(tile.count, ids.dtype)
+        count = tf.cast(scope.tile.count, ids.dtype)
         stride = tf.maximum(tf.cast(segments, ids.dtype) // count, 1)
         by_row = tf.reshape(ids, [count, tf.size(ids, ids.dtype) // count])
         ids = tf.reshape(by_row % stride + tf.range(count)[:, None] * stride, [-1])
     return copies.clone(node.op, [values, ids, segments]).outputs
 
 
-def _optional_value(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> Any:
+def _optional_value(scope: Scope, node: Node, inputs: list[tf.Tensor], factor: Factor) -> Any:
     (value,) = node.outputs
-    shape = shape_of(value, factor.outs[0], tile)
+    shape = shape_of(value, factor.outs[0], scope.tile)
     return tf.raw_ops.OptionalGetValue(
         optional=inputs[0], output_types=[value.dtype], output_shapes=[shape]
     )
 
 
-def _filler(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> list[tf.Tensor]:
+def _filler(scope: Scope, node: Node, inputs: list[tf.Tensor], factor: Factor) -> list[tf.Tensor]:
     (value,) = node.outputs
-    shape = [size or 0 for size in shape_of(value, factor.outs[0], tile)]  # XLA takes 0 for any.
+    shape = [size or 0 for size in shape_of(value, factor.outs[0], scope.tile)]  # XLA takes 0 for any.
     return [tf.raw_ops.FakeParam(dtype=value.dtype, shape=shape)]
 
 
-def _ensured(node: Node, inputs: list[tf.Tensor], factor: Factor, tile: Tile) -> list[tf.Tensor]:
+def _ensured(scope: Scope, node: Node, inputs: list[tf.Tensor], factor: Factor) -> list[tf.Tensor]:
     """The whole tensor's size is checked, where the tile's is another."""
     axis, shape = factor.ins[0], tf.TensorShape(node.attr("shape"))
     if shape.rank is None or shape[axis] is None:
         return [tf.ensure_shape(inputs[0], shape)]
-    whole = tile.grown(tf.shape(inputs[0]), axis)  # type: ignore[arg-type]
+    whole = scope.tile.grown(tf.shape(inputs[0]), axis)  # type: ignore[arg-type]
     is_sure = node.inputs[0].dims[axis] == shape[axis]
     with tf.control_dependencies(
         [] if is_sure else [tf.debugging.assert_equal(whole[axis], shape[axis])]
@@ -358,14 +363,13 @@ _OWN_KINDS: dict[str, Callable[[Node, list[tf.Tensor]], Any]] = {
     "AddN": lambda _, inputs: [tf.raw_ops.AddN(inputs=inputs)],
 }
 # The ops that need more than smaller inputs.
-_ON_TILES: dict[str, Callable[[Node, list[tf.Tensor], Factor, Tile], Any]] = {
+ON_TILES: dict[str, Callable[[Scope, Node, list[tf.Tensor], Factor], Any]] = {
     **dict.fromkeys(movement.DRAWS, _draw),
     **dict.fromkeys(("Shape", "Size", "TensorListElementShape"), _measure),
     "EnsureShape": _ensured,
     "FakeParam": _filler,
-    "Mean": _mean,
-    ir.MOMENTS: _moments,
+    **dict.fromkeys(("Mean", ir.MOMENTS), _means),
     "OptionalGetValue": _optional_value,
-    "Squeeze": lambda node, inputs, *_: [tf.squeeze(inputs[0], movement.squeezed_axes(node))],
+    "Squeeze": lambda _, node, inputs, __: [tf.squeeze(inputs[0], movement.squeezed_axes(node))],
     "UnsortedSegmentSum": _segment_sum,
 }

@@ -1,5 +1,6 @@
 """Emits a schedule: its whole ops as they were traced, and a `tf.while_loop` for each loop."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -10,12 +11,14 @@ from tf_accum import devices
 from tf_accum.compiler.emit.ops import Scope, compiled, shape_of, shaped
 from tf_accum.compiler.emit.results import result_for
 from tf_accum.compiler.emit.saving import SavingScope
-from tf_accum.compiler.emit.tiles import Division, Sizes, Tile, shape_now
+from tf_accum.compiler.emit.tiles import Division, NestedSizes, Sizes, Tile, shape_now
 from tf_accum.compiler.emit.trimming import Bands, SortedDivision
-from tf_accum.compiler.graph import SAVED, Node, Value, has_effect
+from tf_accum.compiler.graph import SAVED, SHELVE, UNSHELVE, Node, Value
+from tf_accum.compiler.effects import UNKEPT
+from tf_accum.compiler.rules.dims import Dim
 from tf_accum.compiler.rules.factor import Combine, Layout
 from tf_accum.compiler.schedule.costs import needs_tuned_kernel, size_of
-from tf_accum.compiler.schedule.schedule import Loop, Schedule
+from tf_accum.compiler.schedule.schedule import Loop, Nest, Schedule, inputs_of
 from tf_accum.compiler.schedule.tiling import Axis
 from tf_accum.internals import graphs
 
@@ -24,6 +27,7 @@ from tf_accum.internals import graphs
 MOST_LOWERED_LOOPS = 16
 # A small loop runs as one tile, unless that would copy a larger part of the batch to the device.
 MOST_BYTES_SENT_WHOLE = 4 << 20
+_UNEVEN_PARTS = "The batch's parts differ in their numbers of rows, so no one row can be tiled."
 
 
 class Turn(NamedTuple):
@@ -41,13 +45,13 @@ class Sink(Protocol):
     Attributes:
         wanted: What it is handed in each turn, with the layouts. None is for a whole tensor.
         supplies: The exits for which `end` returns tensors.
-        unused: The inputs of markers that it makes needless. They are passed as None.
+        unused: The inputs of markers that it makes needless, as a `Scope` has them.
     """
 
     loop: Loop
     wanted: dict[Value, Layout | None]
     supplies: list[Value]
-    unused: set[tuple[Node, int]]
+    unused: set[tuple[Any, int]]
 
     def begin(self, turns: Any) -> list[Any]:
         """Returns what the loop is to carry for it."""
@@ -83,13 +87,21 @@ def emit(
     schedule: Schedule, arguments: Sequence[tf.Tensor], settings: EmitOptions
 ) -> list[tf.Tensor]:
     """Returns the outputs of the schedule's graph, given its inputs."""
-    return _Program(schedule, settings).run(arguments)
+    if schedule.nests:
+        settings = dataclasses.replace(settings, size=1)
+    scope: Scope = Scope(Sizes(lambda value: scope.whole(value)), settings.compiles)
+    scope.unused = settings.sink.unused if settings.sink else set()
+    scope.shared_tables = schedule.shared_tables
+    pairs = zip(schedule.graph.inputs, arguments, strict=True)
+    with tf.name_scope(UNKEPT) if schedule.shared_tables else contextlib.nullcontext():
+        for handle in (x for own, x in pairs if own.tensor.ref() in schedule.shared_tables):
+            tf.raw_ops.DisableCopyOnRead(resource=handle)
+    return _Program(schedule, settings, scope).run(arguments)
 
 
 class _Program:
-    def __init__(self, schedule: Schedule, settings: EmitOptions) -> None:
-        self._schedule, self._settings = schedule, settings
-        self._scope: Scope = Scope(Sizes(lambda value: self._scope.whole(value)), settings.compiles)
+    def __init__(self, schedule: Schedule, settings: EmitOptions, scope: Scope) -> None:
+        self._schedule, self._settings, self._scope = schedule, settings, scope
         self._kept: dict[Value, tuple[Any, tf.Tensor]] = {}
         self._divisions: dict[Axis, Division] = {}
         # Is ready when the latest loop has ended.
@@ -97,47 +109,85 @@ class _Program:
         loops = sum(isinstance(step, Loop) and not _is_one_tile(step) for step in schedule.steps)
         self._lowers = loops <= MOST_LOWERED_LOOPS or not _is_graph_for_one_cpu()
 
-    def run(self, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        graph, scope = self._schedule.graph, self._scope
+    def run(self, arguments: Sequence[Any], *, frees: bool = False) -> list[tf.Tensor]:
+        """If it `frees`, it drops each tensor after its last use, as a graph does by itself."""
+        graph, scope, sink = self._schedule.graph, self._scope, self._settings.sink
         scope.tensors.update(zip(graph.inputs, arguments, strict=True))
-        for step in self._steps():
-            if not isinstance(step, Loop):
-                scope.run([step])
+        wanted = {sink.loop: sink.wanted} if sink else {}
+        steps, self._needed = self._schedule.needed(scope.unused, wanted)
+        last_users = {x: step for step in steps for x in inputs_of(step)} if frees else {}
+        for step in steps:
+            if isinstance(step, Nest):
+                self._whole_nest(step)
+            elif not isinstance(step, Loop):
+                self._shelve(step) if step.kind in (SHELVE, UNSHELVE) else scope.run([step])
             elif _is_one_tile(step):
                 scope.run([node for node in step.nodes if not self._has_run(node)])
             else:
                 self._loop(step)
+            for value in inputs_of(step) if frees else ():
+                if last_users[value] is step and value not in graph.outputs:
+                    scope.tensors.pop(value, None)
         return list(map(scope.whole, graph.outputs))
 
-    def _steps(self) -> list[Node | Loop]:
-        """The schedule's, less the whole nodes that only the sink's unused inputs need."""
-        schedule, sink = self._schedule, self._settings.sink
-        self._scope.unused = unused = sink.unused if sink else set()
-        self._needed, steps = set(schedule.graph.outputs), []
-        for step in reversed(schedule.steps):
-            if isinstance(step, Loop):
-                self._needed |= {x for n in step.nodes for x in n.inputs} - set(step.exits)
-                self._needed.update(schedule.tiling.measured_by(step.axis))
-                if sink and sink.loop is step:
-                    self._needed.update(sink.wanted.keys() - set(step.exits))
-            elif has_effect(step) or not self._needed.isdisjoint(step.outputs):
-                self._needed.update(x for i, x in enumerate(step.inputs) if (step, i) not in unused)
-            else:
-                continue
-            steps.append(step)
-        return steps[::-1]
+    def _nest(self, nest: Nest, around: Scope, sizes: Sizes) -> Scope:
+        """Gives its outputs to the scope around it, and returns its own."""
+        inner = Scope(sizes, around.for_xla, unused=around.unused, rows=around)
+        inner.shared_tables, settings = around.shared_tables, self._settings
+        settings = dataclasses.replace(settings, sink=None, packs=False, bands=None)
+        _, needed = nest.schedule.needed(around.unused, {})
+        pairs = zip(nest.schedule.graph.inputs, nest.inputs, strict=True)
+        arguments = [around.part(*taken) if own in needed else None for own, taken in pairs]
+        program = _Program(nest.schedule, settings, inner)
+        results = program.run(arguments, frees=tf.executing_eagerly())
+        around.tensors.update(zip(nest.outputs, results, strict=True))
+        return inner
+
+    def _whole_nest(self, nest: Nest) -> None:
+        scope = self._scope
+        with self._after(nest.nodes):
+            inner = self._nest(nest, scope, scope.sizes)
+        done = {node.key: sign for node, sign in inner.done.items() if node.effect}
+        scope.done.update((x, done[x.key]) for x in nest.nodes if x.effect and x.key in done)
+
+    def _after(self, nodes: Sequence[Node]) -> contextlib.AbstractContextManager[Any]:
+        """Waits for the latest loop, and for the effects that those nodes must follow."""
+        done = self._scope.done
+        return tf.control_dependencies(
+            [*self._done, *(done[x] for node in nodes for x in node.after if x in done)]
+        )
+
+    def _shelve(self, node: Node) -> None:
+        """The tensor is a list of one tile."""
+        scope, (given,), (result,) = self._scope, node.inputs, node.outputs
+        with self._after([node]):
+            turn = tf.identity(0)
+            if node.kind == SHELVE:
+                place, tensor = self._settings.keeping(given), scope.whole(given)
+                items = place.begin(tf.TensorSpec(tensor.shape, tensor.dtype), 1)
+                scope.done[node] = items = place.add(items, turn, tensor)
+                self._kept[result] = place, items
+                return
+            place, items = self._kept.pop(given)
+            tensor = shaped(place.item(items, turn), result, None, None)
+        scope.done[node] = scope.tensors[result] = tensor
+        place.release(after=[tensor])
 
     def _has_run(self, node: Node) -> bool:
         scope = self._scope
         return node in scope.done and all(x in scope.tensors for x in node.outputs if x.users)
 
+    def _length_of(self, axis: Axis) -> Any:
+        if axis.source is None:
+            return self._scope.sizes.of(axis.length)
+        return shape_now(self._scope.whole(axis.source), axis.source)[0]
+
     def _division(self, axis: Axis) -> Division:
         """If a guard fails, the whole axis is one unit."""
         scope, size, rows = self._scope, self._settings.size, self._settings.rows
-        if axis.source is None:
-            total = scope.sizes.of(axis.length)
-        else:
-            total = shape_now(scope.whole(axis.source), axis.source)[0]
+        if axis.size:
+            return self._division_within_a_row(axis)
+        total = self._length_of(axis)
         guards = [scope.sizes.of(each) for each in self._schedule.tiling.guards_of(axis)]
         if all(isinstance(each, int) for each in (total, size, rows)) and not guards:
             return Division(total, min(size * max(total // max(rows, 1), 1), total), scope.sizes)
@@ -148,12 +198,31 @@ class _Program:
             size = tf.minimum(tf.cast(size, tf.int32), total // stretch)
         return Division(total, size * stretch, scope.sizes)
 
+    def _division_within_a_row(self, axis: Axis) -> Division:
+        scope = self._scope
+
+        def size_now(size: Dim) -> Any:
+            if size not in axis.homes:
+                return scope.sizes.of(size)
+            value, place = axis.homes[size]
+            return shape_now(scope.whole(value), value)[place]
+
+        total, others = size_now(axis.length), list(map(size_now, axis.multiples))
+        if all(isinstance(each, int) for each in (total, *others)):
+            return Division(total, min(axis.size, total), scope.sizes)
+        with devices.on_host():
+            pairs = zip(others, axis.multiples.values(), strict=True)
+            holds = [tf.equal(each, total * times) for each, times in pairs]
+            total = tf.where(tf.reduce_all([*holds, tf.greater(total, 0)]), total, 1)
+            return Division(total, tf.minimum(axis.size, total), scope.sizes)
+
     def _division_for(self, loop: Loop) -> Division:
         if loop.axis not in self._divisions:
             self._divisions[loop.axis] = self._division(loop.axis)
         plain, bands = self._divisions[loop.axis], self._settings.bands
         if loop.is_trimmed and bands:
-            return SortedDivision(plain, loop, self._schedule.graph.inputs, bands())
+            own = bands().row_by_row() if loop in self._schedule.nests else bands()
+            return SortedDivision(plain, loop, self._schedule.graph.inputs, own)
         return plain
 
     def _is_function(self, loop: Loop) -> bool:
@@ -187,8 +256,7 @@ class _Program:
                 own += sink.add(states[len(own) :], parts, Turn(turn, turns, tile, scope))
             return turn + 1, own
 
-        earlier = [scope.done[x] for node in loop.nodes for x in node.after if x in scope.done]
-        with tf.control_dependencies([*self._done, *earlier]):
+        with self._after(loop.nodes):
             first, states = tf.identity(0), [result.begin(turns) for result in results]
             for place, value in zip(places, loop.kept, strict=True):
                 shape = shape_of(value, tiling.layout_of(value), Tile(0, None, None, scope.sizes))
@@ -222,18 +290,13 @@ class _Program:
         outer, tiling = self._scope, self._schedule.tiling
         packs = self._settings.packs and any(node.kind == SAVED for node in loop.nodes)
         scope = (SavingScope if packs else Scope)(tile.sizes, outer.for_xla, tiling, tile, outer)
+        scope.rows, scope.shared_tables = outer.rows, outer.shared_tables
         for value in loop.fetched:
             place, items = self._kept[value]
             scope.tensors[value] = shaped(
                 place.item(items, turn), value, tiling.layout_of(value), tile
             )
         made = {*loop.fetched, *(value for node in loop.nodes for value in node.outputs)}
-        taken = [
-            (value, tiling.cuts[node].factor.ins.get(place) if node in tiling.cuts else None)
-            for node in loop.nodes
-            for place, value in enumerate(node.inputs)
-            if value not in made or (value in tiling.spreads and not tiling.flows(node, place))
-        ]
         own = [value for value in wanted if value in made]
 
         def compute() -> list[tf.Tensor]:
@@ -241,6 +304,10 @@ class _Program:
             return [scope.tensors[value] for value in own]
 
         parts = {x: scope.part(x, layout) for x, layout in wanted.items() if x not in made}
+        if nest := self._schedule.nests.get(loop):
+            self._nest(nest, scope, self._sizes_within(nest, loop.axis, tile))
+            return parts | {value: scope.tensors[value] for value in own}
+        taken = tiling.taken_by(loop.nodes, loop.fetched)
         crossing = [*loop.fetched, *own, *(value for value, _ in taken)]
         if not self._settings.compiles or any(x.dtype in (tf.string, tf.variant) for x in crossing):
             is_apart = self._is_function(loop) and any(map(needs_tuned_kernel, loop.nodes))
@@ -250,6 +317,17 @@ class _Program:
             if isinstance(layout, int) or (value.node and value.node.inputs):
                 scope.part(value, layout)
         return parts | dict(zip(own, compiled(compute), strict=True))
+
+    def _sizes_within(self, nest: Nest, axis: Axis, tile: Tile) -> Sizes:
+        if nest.rows is None:
+            return tile.sizes
+        length = self._length_of(axis)
+        holds = [tf.equal(tile.sizes.of(x), length) for x in self._schedule.tiling.guards_of(axis)]
+        with devices.on_host():
+            checks = [tf.Assert(tf.reduce_all(holds), [_UNEVEN_PARTS])] if holds else []
+        with tf.control_dependencies(checks):
+            count = tf.identity(length // tile.total * tile.count)
+        return NestedSizes(tile.sizes, nest.rows, count)
 
 
 def _is_one_tile(loop: Loop) -> bool:

@@ -63,6 +63,18 @@ class Sizes:
         return packed(list(map(self.of, entries)), shape, dtype)
 
 
+class NestedSizes(Sizes):
+    """Within a nest, where the symbol `rows` stands for `count`."""
+
+    def __init__(self, outer: Sizes, rows: dims.Symbol, count: Any) -> None:
+        self.cache, self._outer, self._rows, self._count = {}, outer, rows, count
+
+    def of(self, dim: Dim) -> Any:
+        if self._rows not in dims.symbols_in(dim):
+            return self._outer.of(dim)
+        return self._count if dim == self._rows.dim else super().of(dim)
+
+
 def where_it_is(value: Value, whole: tf.Tensor, fn: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
     """`fn(whole)`. An input of the graph may be on the host, and too large for the device."""
     return fn(whole) if value.node else devices.beside(whole, fn)

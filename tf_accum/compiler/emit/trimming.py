@@ -34,6 +34,13 @@ class Bands(NamedTuple):
     edges: tf.Tensor
     widths: Mapping[int, tf.Tensor]
 
+    def row_by_row(self) -> "Bands":
+        """Each row keeps the width of its band."""
+        edges = tf.range(tf.maximum(tf.size(self.order, tf.int32), 1) + 1)
+        bands = tf.searchsorted(self.edges[1:-1], edges[:-1], side="right")
+        widths = {place: tf.gather(own, bands) for place, own in self.widths.items()}
+        return Bands(self.order, edges, widths)
+
 
 class SortedDivision(Division):
     """If the loop has one unit in place of the rows, as for an empty batch, nothing is trimmed."""

@@ -3,13 +3,16 @@
 import dataclasses
 import math
 import re
+from collections.abc import Container
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_accum.compiler import graph as ir
 from tf_accum.compiler.graph import Node, Value
 from tf_accum.compiler.memory.extents import Extents
-from tf_accum.compiler.rules import arithmetic
+from tf_accum.compiler.rules import arithmetic, dims
+from tf_accum.compiler.rules.contents import is_constant
 
 _VIEWS = frozenset(
     [
@@ -42,6 +45,7 @@ class Setting:
         unfolds: Whether convolutions run on TensorFlow's own CPU kernels.
         copied_parts: How many of the graph's first inputs have to be copied to the device.
         update_bytes: What the optimizer's marker takes beside its inputs.
+        is_on_cpu: Whether small tiles are as fast as large ones.
     """
 
     rows: int
@@ -49,13 +53,31 @@ class Setting:
     unfolds: bool = False
     copied_parts: int = 0
     update_bytes: int = 0
+    is_on_cpu: bool = True
 
 
-def shared_inputs(node: Node, value: Value) -> list[Value] | None:
-    """The inputs whose buffers an output holds on to, if it needs none of its own."""
+class Scratch(NamedTuple):
+    """A buffer that lasts for one op.
+
+    Attributes:
+        like: The input or output that it is a copy of, if it is one.
+        most: The bytes that it never passes.
+    """
+
+    like: Value | None
+    bytes: float
+    most: float = math.inf
+
+
+def shared_inputs(node: Node, value: Value, tables: Container[Any] = ()) -> list[Value] | None:
+    """The inputs whose buffers an output holds on to, if it needs none of its own.
+
+    `tables` are a schedule's `shared_tables`.
+    """
     if node.kind == "ReadVariableOp":
         # Once a variable has been looked up in, TensorFlow copies it for every plain read.
-        return None if any(x.kind == "ResourceGather" for x, _ in node.inputs[0].users) else []
+        (handle,) = node.inputs
+        return None if is_table(handle) and handle.tensor.ref() not in tables else []
     if node.kind in ("Const", "FakeParam", ir.SIZES):
         return []
     if node.kind in STORING:
@@ -63,13 +85,27 @@ def shared_inputs(node: Node, value: Value) -> list[Value] | None:
     if value.dtype == tf.variant and node.kind != "TensorListFromTensor":
         return [each for each in node.inputs if each.dtype == tf.variant or node.kind in _VIEWS]
     source = node.inputs[0] if node.inputs else value
+    if node.kind == "Transpose" and _only_moves_ones(node):
+        return [source]
     is_idle = node.kind in _IDLE and (source.dims, source.dtype) == (value.dims, value.dtype)
     return [source] if is_idle or node.kind in _VIEWS or node.kind == "TensorListPopBack" else None
+
+
+def is_table(handle: Value) -> bool:
+    return any(user.kind == "ResourceGather" for user, _ in handle.users)
 
 
 def may_overwrite(node: Node, source: Value, value: Value) -> bool:
     """Whether the output can take that input's buffer, if nothing else needs it any more."""
     return node.kind in _IN_PLACE and (source.dims, source.dtype) == (value.dims, value.dtype)
+
+
+def _only_moves_ones(transpose: Node) -> bool:
+    source, order = transpose.inputs
+    if source.dims is None or not is_constant(order.contents):
+        return False
+    moved = [axis for axis in order.contents if dims.unless_empty(source.dims[axis]) != 1]
+    return moved == sorted(moved)
 
 
 def is_fused_by_xla(node: Node) -> bool:
@@ -78,17 +114,19 @@ def is_fused_by_xla(node: Node) -> bool:
     return node.kind in _FUSED and bool(users) and all(user.kind in _FUSING for user in users)
 
 
-def scratch_of(node: Node, extents: Extents, setting: Setting) -> list[tuple[float, float]]:
-    """What the kernel takes while it runs: each buffer's bytes, and the most that it can have."""
-    sizes = list(map(extents.bytes, [*node.inputs, *node.outputs]))
+def scratch_of(node: Node, extents: Extents, setting: Setting) -> list[Scratch]:
+    """What the kernel takes while it runs."""
     if _CONVOLUTION.fullmatch(node.kind) and "Backprop" in node.kind and setting.unfolds:
         (kernel,) = node.outputs if "Filter" in node.kind else node.inputs[1:2]
         *patch, channels = extents.shape(kernel) or [1]
-        return [(sizes[2] / max(channels, 1) * math.prod(patch), _UNFOLDED_BYTES)]
+        size = extents.bytes(node.inputs[2]) / max(channels, 1) * math.prod(patch)
+        return [Scratch(None, size, _UNFOLDED_BYTES)]
     if _CONVOLUTION.fullmatch(node.kind):  # oneDNN and cuDNN want the images in another layout.
-        return [(max(sizes), math.inf)]
+        return [Scratch(None, max(map(extents.bytes, [*node.inputs, *node.outputs])))]
     if node.kind == "Einsum":
-        return [(extents.bytes(each), math.inf) for each in _transposed_by_einsum(node)]
+        return [Scratch(each, extents.bytes(each)) for each in _transposed_by_einsum(node)]
+    if node.kind == ir.UNSHELVE:  # It passes through NumPy.
+        return [Scratch(None, extents.bytes(node.outputs[0]))]
     return []
 
 

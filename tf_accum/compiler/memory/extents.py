@@ -56,6 +56,9 @@ class Extents:
                     if symbol := dims.symbol_of(size):
                         self._numbers.setdefault(symbol, self.number(number))
 
+    def assume(self, symbol: Symbol, number: int) -> None:
+        self._numbers[symbol] = number
+
     def number(self, size: Dim) -> int:
         if isinstance(size, int):
             return max(size, 0)

@@ -7,12 +7,13 @@ whose lists then count once for each of its turns.
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from tf_accum import gradients
-from tf_accum.compiler.graph import MARKER, ROW_WISE, SAVED, WHILE, Graph, Node, Value
+from tf_accum.compiler.graph import MARKER, ROW_WISE, SAVED, SHELVE, WHILE, Graph, Node, Value
 from tf_accum.compiler.memory import buffers
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
@@ -20,8 +21,8 @@ from tf_accum.compiler.memory.profile import Buffer, Profile
 from tf_accum.compiler.rules.contents import MEASURING_OPS
 from tf_accum.compiler.rules.factor import Combine
 from tf_accum.compiler.schedule.costs import is_costly
-from tf_accum.compiler.schedule.schedule import Loop, Schedule
-from tf_accum.compiler.schedule.tiling import Axis, Tiling
+from tf_accum.compiler.schedule.schedule import Loop, Nest, Schedule, inputs_of
+from tf_accum.compiler.schedule.tiling import Axis, Cut, Tiling
 from tf_accum.compiler.trace.importer import body_of
 from tf_accum.compiler.trace.owners import STEP
 
@@ -50,11 +51,13 @@ class _Frame:
 
     Attributes:
         held: The buffers that each value keeps alive. A view has another's, and a list has many.
-        share: The part of a cut tensor that a tile of one row has.
+        share: The part of a cut tensor that a tile has: one of one row, if it is of rows.
+        compiles: Whether XLA compiles it.
     """
 
     tiling: Tiling = dataclasses.field(default_factory=Tiling)
     share: float = 1
+    compiles: bool = False
     held: dict[Value, list[Buffer]] = dataclasses.field(default_factory=dict)
 
     def held_by(self, values: Iterable[Value]) -> list[Buffer]:
@@ -78,24 +81,49 @@ class _Walk:
         self._overwriting: list[tuple[Buffer, list[Buffer], Mapping[Buffer, int]]] = []
         self._readers = collections.Counter[Buffer]()
         self._costly: set[Buffer] = set()
-        self._whole = _Frame()
+        self._whole = _Frame(compiles=setting.compiles and not schedule.all_nests)
+        self._spans: dict[Any, range] = {}
+        self._tables = schedule.shared_tables
         self._copied = set(schedule.graph.inputs[: setting.copied_parts])
         self._kept: dict[Value, Buffer] = {}
 
     def run(self) -> Profile:
-        for is_loop, steps in itertools.groupby(self._schedule.steps, _is_tiled):
-            if is_loop:
-                for loop in steps:
-                    self._loop(loop)  # type: ignore[arg-type]
-            else:
-                nodes = (x for step in steps for x in getattr(step, "nodes", [step]))
-                self._nodes(list(dict.fromkeys(nodes)), self._whole)
+        self._steps(self._schedule, self._whole)
         self._now += 1
         self._use(self._schedule.graph.outputs, self._whole)
         for buffer, sources, readers in self._overwriting:
             if any(each.last == buffer.first and readers[each] == 1 for each in sources):
                 buffer.first += 1
-        return Profile([each for each in self._buffers if each.bytes and each.first <= each.last])
+        alive = [each for each in self._buffers if each.bytes and each.first <= each.last]
+        return Profile(alive, self._spans)
+
+    def _steps(self, schedule: Schedule, whole: _Frame) -> None:
+        for steps in runs_in(schedule):
+            start = self._now + 1
+            if isinstance(steps[0], Nest):
+                self._nest(steps[0], whole)
+            elif is_tiled(steps[0]):
+                self._loop(steps[0], schedule, whole)
+            else:
+                self._nodes(nodes_in(steps), whole)
+            self._spans.update(dict.fromkeys(steps, range(start, self._now + 1)))
+
+    def _nest(self, nest: Nest, around: _Frame) -> None:
+        """Its shapes are a tile's already, so nothing in it depends on the size of that."""
+        graph, inner, count = nest.schedule.graph, _Frame(), len(self._buffers)
+        self._now += 1
+        for own, (value, layout) in zip(graph.inputs, nest.inputs, strict=True):
+            if isinstance(layout, int) and value not in around.held:
+                inner.held[own] = [self._new(BATCH, self._extents.bytes(own))]
+            else:
+                self._use([value], around)
+                inner.held[own] = around.held.get(value, [])
+        self._steps(nest.schedule, inner)
+        for value, own in zip(nest.outputs, graph.outputs, strict=True):
+            around.held[value] = inner.held.get(own, [])
+        for buffer in self._buffers[count:]:
+            buffer.bytes, buffer.share = buffer.bytes * min(buffer.share, 1), 1
+            buffer.is_of_row = around is not self._whole
 
     def _new(self, owner: str, size: float, share: float = 1) -> Buffer:
         self._buffers.append(Buffer(owner, size, self._now, self._now, share))
@@ -128,8 +156,9 @@ class _Walk:
             self._costly.update(frame.held[value] if is_costly(node) else ())
         cut = frame.tiling.cuts.get(node)
         share = frame.share if cut and cut.factor.ins else 1
-        for size, most in buffers.scratch_of(node, self._extents, self._setting):
-            self._new(node.owner, min(size, most), share * max(size / most, 1))
+        for like, size, most in buffers.scratch_of(node, self._extents, self._setting):
+            own = share if like is None or not cut or _is_cut(like, node, cut) else 1
+            self._new(node.owner, min(size, most), own * max(size / most, 1))
         if node.kind == ROW_WISE:
             self._declared(node, frame)
         elif node.kind == MARKER and node.payload.uses_variables and node.inputs:
@@ -140,13 +169,17 @@ class _Walk:
             self._extents.is_guessed = True
 
     def _buffers_of(self, node: Node, value: Value, frame: _Frame) -> list[Buffer]:
-        held_by, compiles = frame.held_by, self._setting.compiles
+        held_by, compiles = frame.held_by, frame.compiles
+        if node.kind == SHELVE:
+            kept = self._new(node.owner, self._extents.bytes(node.inputs[0]))
+            kept.is_kept = True
+            return [kept]
         if frame is self._whole and not self._merged.keys().isdisjoint(node.inputs):
             self._merged[value] = 0  # The ops between those slices and the update are left out.
             return held_by(node.inputs)
         if compiles and buffers.is_fused_by_xla(node):
             return held_by(node.inputs)
-        if (shared := buffers.shared_inputs(node, value)) is not None:
+        if (shared := buffers.shared_inputs(node, value, self._tables)) is not None:
             if not (compiles and value.dtype == tf.variant and node.kind in buffers.STORING):
                 return held_by(shared)
             item = node.inputs[-1]  # XLA's lists are arrays, into which it copies.
@@ -180,12 +213,13 @@ class _Walk:
 
     def _function(self, node: Node, frame: _Frame) -> None:
         """Only one of a branch's bodies runs, so they share their moments' worst."""
-        cut = frame.tiling.cuts.get(node)
+        cut, share = node.origin[1:] if node.origin else (frame.tiling.cuts.get(node), frame.share)
         tilings = cut.bodies if cut and cut.bodies else [Tiling()] * len(node.bodies)
         results: list[list[list[Buffer]]] = []
         for body, tiling in list(zip(node.bodies, tilings, strict=True))[node.kind == WHILE :]:
             given = (frame.held.get(each, []) for each in node.arguments)
-            inner = _Frame(tiling, frame.share, dict(zip(body.inputs, given, strict=False)))
+            held = dict(zip(body.inputs, given, strict=False))
+            inner = _Frame(tiling, share, frame.compiles, held)
             count, start = len(self._buffers), self._now
             self._nodes(body.nodes, inner)
             self._now += 1
@@ -205,7 +239,7 @@ class _Walk:
         pairs = zip(body.inputs, body.outputs, strict=True)
         carried = {old: new for old, new in pairs if old.dtype != tf.variant}
         for items in lists:
-            if items.node and items.node.kind in buffers.STORING and not self._setting.compiles:
+            if items.node and items.node.kind in buffers.STORING and not inner.compiles:
                 more = inner.held.get(carried.get(items.node.inputs[-1]), [])  # type: ignore[arg-type]
                 inner.held[items] = _distinct([inner.held[items], more])
         stored = made.intersection(inner.held_by(lists))
@@ -217,18 +251,24 @@ class _Walk:
             elif buffer in self._costly:  # The next turn begins before this one ends.
                 buffer.copies *= 2
 
-    def _loop(self, loop: Loop) -> None:
-        tiling, size_of, start = self._schedule.tiling, self._extents.bytes, self._now + 1
-        frame = _Frame(tiling, self._share_of(loop.axis))
+    def _loop(self, loop: Loop, schedule: Schedule, whole: _Frame) -> None:
+        tiling, size_of, start = schedule.tiling, self._extents.bytes, self._now + 1
+        nest, share = schedule.nests.get(loop), share_of(loop.axis, tiling, self._extents, self._setting)
+        frame = _Frame(tiling, share, self._setting.compiles and not nest)
         for value in loop.fetched:
             frame.held[value] = [self._new(value.node.owner, size_of(value), frame.share)]
-        self._nodes(loop.nodes, frame)
+        if nest:
+            self._nest(nest, frame)
+        else:
+            if loop.axis.size:
+                self._slices(loop, frame)
+            self._nodes(loop.nodes, frame)
         self._now += 1
         # XLA returns all of a tile's terms together. Otherwise each is added as soon as it is made.
         sums = [x for x in loop.exits if tiling.layout_of(x) == Combine.SUM]
-        self._use({*loop.exits, *loop.kept} - set(() if self._setting.compiles else sums), frame)
-        taken = {value for node in loop.nodes for value in node.inputs}
-        self._use(taken - self._copied, self._whole)
+        self._use({*loop.exits, *loop.kept} - set(() if frame.compiles else sums), frame)
+        taken = {value for value, _ in nest.inputs} if nest else set(inputs_of(loop))
+        self._use(taken - self._copied, whole)
         for value in loop.fetched:
             self._kept[value].last = self._now
         for value in loop.kept:
@@ -237,26 +277,50 @@ class _Walk:
         self._now += 1
         for value in loop.exits:
             own = self._new(value.node.owner, size_of(value))
-            self._whole.held[value] = [own]
+            whole.held[value] = [own]
             if value in sums:
                 wide = gradients.sum_dtype(value.dtype) if value.dtype.is_floating else value.dtype
-                own.first, own.is_sum = start, True
+                own.first, own.is_sum = start, not loop.axis.size
                 own.bytes *= wide.size / value.dtype.size
             elif isinstance(tiling.layout_of(value), int):  # Its tiles, until they are joined.
                 own.bytes = min(own.bytes, self._merged.get(value, own.bytes))
                 self._new(own.owner, own.bytes).first = start
 
-    def _share_of(self, axis: Axis) -> float:
-        """As the emitter divides it: a longer axis has as many tiles as the batch has."""
-        number: Callable[..., int] = self._extents.number
-        length, guards = number(axis.length), self._schedule.tiling.guards_of(axis)
-        if not length or any(number(each) != length for each in guards):
-            return 1
-        return max(length // max(self._setting.rows, 1), 1) / length
+    def _slices(self, loop: Loop, frame: _Frame) -> None:
+        """A tile of rows shares its tensor's buffer as a rule. One along another axis is a copy."""
+        for value, layout in frame.tiling.taken_by(loop.nodes):
+            if isinstance(layout, int) and value not in frame.held:
+                owner = value.node.owner if value.node else BATCH
+                frame.held[value] = [self._new(owner, self._extents.bytes(value), frame.share)]
 
 
-def _is_tiled(step: Node | Loop) -> bool:
+def share_of(axis: Axis, tiling: Tiling, extents: Extents, setting: Setting) -> float:
+    """As the emitter divides it: a longer axis of rows has as many tiles as the batch has."""
+    length = extents.number(axis.length)
+    if not length or any(extents.number(each) != length for each in tiling.guards_of(axis)):
+        return 1
+    return min(axis.size or max(length // max(setting.rows, 1), 1), length) / length
+
+
+def runs_in(schedule: Schedule) -> Iterator[list[Any]]:
+    """Each loop over tiles and each nest by itself, and the steps between them together."""
+    for is_apart, steps in itertools.groupby(
+        schedule.steps, lambda step: isinstance(step, Nest) or is_tiled(step)
+    ):
+        yield from ([step] for step in steps) if is_apart else [list(steps)]
+
+
+def nodes_in(steps: Sequence[Any]) -> list[Node]:
+    return list(dict.fromkeys(x for step in steps for x in getattr(step, "nodes", [step])))
+
+
+def is_tiled(step: Any) -> bool:
     return isinstance(step, Loop) and not step.is_small
+
+
+def _is_cut(value: Value, node: Node, cut: Cut) -> bool:
+    sides = (node.inputs, cut.factor.ins), (node.outputs, cut.factor.outs)
+    return any(own[i] is value and isinstance(x, int) for own, of in sides for i, x in of.items())
 
 
 def _distinct(groups: Iterable[Iterable[Buffer]]) -> list[Buffer]:

@@ -30,6 +30,8 @@ class Symbol:
         numbers: The known sizes that it and its followers have met.
         width: Itself, if it is the width of some padded rows that will be trimmed. Or else such a
             width that it has been broadcast with.
+        is_of_tile: Whether it counts the rows of a tile, which the loop around it then supplies.
+        is_unit: Whether it is 1, or else 0, as on a replica that has no rows.
     """
 
     value: Any = None
@@ -41,6 +43,8 @@ class Symbol:
     leader: "Symbol | None" = None
     numbers: set[int] = dataclasses.field(default_factory=set)
     width: "Symbol | None" = None
+    is_of_tile: bool = False
+    is_unit: bool = False
 
     @property
     def family(self) -> "Symbol":
@@ -106,13 +110,20 @@ def symbol_of(dim: Dim | None) -> Symbol | None:
     return symbols[0] if len(symbols) == 1 and dim == symbols[0].dim else None
 
 
+def unless_empty(dim: Dim) -> Dim:
+    """What it is in a tensor that has any elements."""
+    if isinstance(dim, int):
+        return dim
+    return _product([(dim, 1), *((x.dim, -power) for x, power in dim.powers if x.is_unit)])
+
+
 def follows_from_inputs(dim: Dim | None) -> bool:
     """Whether it can be worked out from the shapes of the graph's inputs."""
 
     def is_known(symbol: Symbol) -> bool:
         if symbol.operands:
             return all(map(follows_from_inputs, symbol.operands))
-        return symbol.value is not None and symbol.value.node is None
+        return symbol.is_of_tile or (symbol.value is not None and symbol.value.node is None)
 
     return is_whole(dim) and all(map(is_known, symbols_in(dim)))
 

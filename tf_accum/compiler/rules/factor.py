@@ -48,6 +48,11 @@ class Factor(NamedTuple):
     sizes: Mapping[int, int] = types.MappingProxyType({})
     is_separable: bool = True
 
+    @property
+    def is_tiled(self) -> bool:
+        """False if every tile only repeats the whole op."""
+        return bool(self.ins) or any(each != Combine.SAME for each in self.outs.values())
+
 
 Rule = Callable[[Node], Iterable[Factor]]
 RULES: dict[str, Rule] = {}

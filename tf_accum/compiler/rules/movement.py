@@ -46,6 +46,7 @@ def _reshape(node: Node) -> list[Factor]:
     """Two axes that have equally many elements before them run over the same stretch of memory."""
 
     def starts(shape: Any) -> dict[dims.Dim, int]:
+        shape = list(map(dims.unless_empty, shape))
         return {dims.times(*shape[:axis]): axis for axis, size in enumerate(shape) if size != 1}
 
     before, after = node.inputs[0], node.outputs[0]
@@ -72,6 +73,7 @@ def _new_axis(node: Node) -> list[Factor]:
 
 def squeezed_axes(node: Node) -> list[int]:
     """Where none are given, those of the whole tensor: a tile may have more axes of size 1."""
+    node = node.origin.node if node.origin else node
     shape, rank = node.inputs[0].dims, rank_of(node.inputs[0])
     if axes := node.attr("squeeze_dims"):
         return [axis % rank for axis in axes]
@@ -156,12 +158,13 @@ def _fill(node: Node) -> list[Factor]:
 
 @rule(DRAWS)
 def _draw(node: Node) -> list[Factor]:
-    """Philox can start anywhere, but only gives neighbouring elements: so the outermost axis."""
-    rank_of(node.outputs[0])
-    if numbers_in(node.inputs[3]) == _THREEFRY:
-        return []
-    axes = [axis for axis, size in enumerate(node.outputs[0].dims) if size != 1]
-    return [Factor({}, {0: axis}, {0: axis}) for axis in axes[:1]]
+    """Philox can start anywhere. See also `runs_before`."""
+    return [] if numbers_in(node.inputs[3]) == _THREEFRY else _fill(node)
+
+
+def runs_before(draw: Node, axis: Any) -> dims.Dim:
+    """Philox gives only neighbouring elements, so a tile along that axis takes so many draws."""
+    return dims.unless_empty(dims.times(*draw.outputs[0].dims[:axis]))
 
 
 @rule("Tile")
@@ -209,13 +212,19 @@ def _scatter_nd(node: Node) -> list[Factor]:
 def _segment_sum(node: Node) -> list[Factor]:
     axes, count = range(rank_of(node.inputs[0])), rank_of(node.inputs[1])
     found = labelled([axes, axes[:count]], [[None, *axes[count:]]])
-    if _undoes_batched_gather(node):
+    if _batched_gather_undone_by(node):
         return [Factor({0: 0, 1: 0}, {0: 0}, {2: 0}), *found[1:]]
     return found
 
 
-def _undoes_batched_gather(node: Node) -> bool:
-    """Whether each row's ids lie in a range of segments that is the row's own.
+def has_a_range_for_each_id(segment_sum: Node) -> bool:
+    """Whether its tiles may end anywhere, and not only between the rows."""
+    gather = _batched_gather_undone_by(segment_sum.origin.node if segment_sum.origin else segment_sum)
+    return gather is not None and all(n == 1 for n in gather.inputs[1].dims[gather.attr("batch_dims") :])
+
+
+def _batched_gather_undone_by(node: Node) -> Node | None:
+    """If there is one, each row's ids lie in a range of segments that is the row's own.
 
     The gradient of a gather with `batch_dims` flattens the table, and adds `row * stride` to the
     ids that the gather has checked.
@@ -225,15 +234,15 @@ def _undoes_batched_gather(node: Node) -> bool:
         return value.node.inputs if value.node and value.node.kind == kind else None
 
     if not ((flat := input_of(node.inputs[1], "Reshape")) and "gradient" in node.op.name):
-        return False
+        return None
     ids, offsets = flat[0], 0
     while True:
         users = [user for user, place in ids.users if user.kind == "GatherV2" and place == 1]
-        if offsets and any(user.attr("batch_dims") == offsets for user in users):
-            return True
+        if offsets and (found := [x for x in users if x.attr("batch_dims") == offsets]):
+            return found[0]
         terms = input_of(ids, "AddV2")
         if not (terms and terms[1].node and terms[1].node.op.type == "Reshape"):
-            return False
+            return None
         ids, offsets = terms[0], offsets + 1
 
 

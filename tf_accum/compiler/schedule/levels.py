@@ -32,7 +32,7 @@ class Levels:
 
     def __init__(self, graph: Graph, tiling: Tiling) -> None:
         self._graph, self._tiling = graph, tiling
-        self._order = _order_of_effects(graph)
+        self._order = order_of_effects(graph)
         axes = dict.fromkeys(cut.axis for cut in tiling.cuts.values())
         self._measured = {axis: tiling.measured_by(axis) for axis in axes}
         self._take_in_lists()
@@ -87,7 +87,7 @@ class Levels:
             or any(x.dtype == tf.variant for x in node.outputs)
         ):
             return
-        tiling.add(node, _repeated(node, axis))
+        tiling.add(node, repeated(node, axis))
         level = max(self.of[each] + waits for each, waits in self._waits(node))
         if level < self.of[node]:
             self.of[node] = level
@@ -102,7 +102,7 @@ class Levels:
             if is_list and node not in cuts and not node.effect and not node.bodies:
                 axes = {cuts[x].axis if x in cuts else None for x, _ in node.outputs[0].users}
                 if len(axes) == 1 and (axis := axes.pop()) and node.place > axis.start:
-                    self._tiling.add(node, _repeated(node, axis))
+                    self._tiling.add(node, repeated(node, axis))
 
     def _find_exits(self) -> None:
         graph, tiling = self._graph, self._tiling
@@ -206,12 +206,12 @@ class Levels:
         )
 
 
-def _repeated(node: Node, axis: Axis) -> Cut:
+def repeated(node: Node, axis: Axis) -> Cut:
     """Every tile runs the whole node."""
     return Cut(axis, Factor({}, dict.fromkeys(range(len(node.outputs)), Combine.SAME)))
 
 
-def _order_of_effects(graph: Graph) -> dict[Node, list[Node]]:
+def order_of_effects(graph: Graph) -> dict[Node, list[Node]]:
     """For each node, the earlier ones that it must follow though it takes no tensor from them.
 
     The users of a resource keep their order, except that reads need none among themselves. So do

@@ -38,11 +38,12 @@ class PossibleCuts:
 
     def cut(self, node: Node, axis: Axis, factor: Factor) -> Cut | None:
         """None unless every size along the factor is shown to be a multiple of the axis's."""
-        is_used = any(x.users for i, x in enumerate(node.outputs) if i not in factor.outs)
-        if is_used or not factor.is_separable or not self._pays(node, factor):
+        if not self.allows(node, factor):
+            return None
+        if node.kind in movement.DRAWS and movement.runs_before(node, factor.outs[0]) != 1:
             return None
         guards: set[Dim] = set()
-        for size in _sizes_along(node, factor):
+        for size in sizes_along(node, factor):
             if (found := dims.multiple_of(size, axis.length)) is None:
                 return None
             guards |= found
@@ -51,7 +52,11 @@ class PossibleCuts:
             return None
         return Cut(axis, factor, frozenset(guards))
 
-    def _pays(self, node: Node, factor: Factor) -> bool:
+    def allows(self, node: Node, factor: Factor) -> bool:
+        """Whether tiles along that factor are right, and save memory, whatever their sizes."""
+        is_used = any(x.users for i, x in enumerate(node.outputs) if i not in factor.outs)
+        if is_used or not factor.is_separable:
+            return False
         if node.kind in movement.SCATTERING and factor.outs[0] in REDUCED:
             return size_of(node.outputs[0]) < size_of(node.inputs[node.kind == "ScatterNd"])
         # XLA makes normal numbers from pairs that lie far apart, so only a whole draw is exact.
@@ -65,7 +70,7 @@ class PossibleCuts:
         return self._functions[key]
 
 
-def _sizes_along(node: Node, factor: Factor) -> Iterable[Dim]:
+def sizes_along(node: Node, factor: Factor) -> Iterable[Dim]:
     if node.kind == "FakeParam":
         return
     pairs = [(node.inputs[i], layout) for i, layout in factor.ins.items()]

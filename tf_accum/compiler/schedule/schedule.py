@@ -2,9 +2,13 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
 
-from tf_accum.compiler.graph import SIZES, Graph, Node, Value
+from tf_accum.compiler.graph import MARKER, SIZES, Graph, Node, Value, has_effect
+from tf_accum.compiler.rules.dims import Symbol
+from tf_accum.compiler.rules.factor import Layout
 from tf_accum.compiler.schedule.costs import is_costly
 from tf_accum.compiler.schedule.tiling import Axis, Tiling
 
@@ -42,24 +46,86 @@ class Loop:
         return any(not (value.dtype.is_integer or value.dtype.is_bool) for value in costly)
 
 
+@dataclasses.dataclass(eq=False)
+class Nest:
+    """A schedule of its own for a part of another: a loop's work on one tile, or some whole nodes.
+
+    Attributes:
+        schedule: Its graph is a copy of that part, with the shapes of a tile.
+        nodes: Those that it stands for.
+        inputs: For each input of that graph, the value and the layout in which to take it.
+        outputs: For each of its outputs, the value that it is.
+        rows: In its shapes, what stands for the rows of a tile, if that is no number.
+    """
+
+    schedule: "Schedule"
+    nodes: list[Node]
+    inputs: list[tuple[Value, Layout | None]]
+    outputs: list[Value]
+    rows: Symbol | None = None
+
+
 @dataclasses.dataclass
 class Schedule:
-    """`print` shows it."""
+    """`print` shows it.
+
+    Attributes:
+        steps: Each is a node, a loop or a nest.
+        nests: For the loops whose tile of one row is cut further.
+        shared_tables: The traced handles of the variables that are looked up in a plain read.
+    """
 
     graph: Graph
     tiling: Tiling
-    steps: list[Node | Loop]
+    steps: list[Any]
+    nests: dict[Loop, Nest] = dataclasses.field(default_factory=dict)
+    shared_tables: frozenset[Any] = frozenset()
+
+    @property
+    def all_nests(self) -> list[Nest]:
+        return [*self.nests.values(), *(step for step in self.steps if isinstance(step, Nest))]
 
     @property
     def loops(self) -> list[Loop]:
         return [step for step in self.steps if isinstance(step, Loop)]
 
+    def needed(
+        self, unused: Container[tuple[Any, int]], wanted: Mapping[Loop, Iterable[Value]]
+    ) -> tuple[list[Any], set[Value]]:
+        """The steps less the whole nodes that lead to nothing, and the values that they take.
+
+        Args:
+            unused: Inputs of markers that do not count, by each marker and their places.
+            wanted: What is asked of some loops beside their exits.
+        """
+        needed, steps = set(self.graph.outputs), []
+        for step in reversed(self.steps):
+            if nest := step if isinstance(step, Nest) else self.nests.get(step):
+                _, inner = nest.schedule.needed(unused, {})
+                pairs = zip(nest.schedule.graph.inputs, nest.inputs, strict=True)
+                taken = {value for own, (value, _) in pairs if own in inner}
+            elif isinstance(step, Loop):
+                taken = set(inputs_of(step))
+            elif has_effect(step) or not needed.isdisjoint(step.outputs):
+                marker = step.payload if step.kind == MARKER else None
+                taken = {x for i, x in enumerate(step.inputs) if (marker, i) not in unused}
+            else:
+                continue
+            if isinstance(step, Loop):
+                taken = taken.union(wanted.get(step, ())) - set(step.exits)
+                taken.update(self.tiling.measured_by(step.axis))
+            needed |= taken
+            steps.append(step)
+        return steps[::-1], needed
+
     def __str__(self) -> str:
         lines = []
-        for is_loop, steps in itertools.groupby(self.steps, lambda step: isinstance(step, Loop)):
-            if is_loop:
-                lines += [line for loop in steps for line in self._describe(loop)]  # type: ignore[arg-type]
-            elif kinds := _kinds(list(steps)):  # type: ignore[arg-type]
+        for kind, steps in itertools.groupby(self.steps, type):
+            if kind is Loop:
+                lines += [line for loop in steps for line in self._describe(loop)]
+            elif kind is Nest:
+                lines += [str(nest.schedule) for nest in steps]
+            elif kinds := _kinds(list(steps)):
                 lines.append(f"whole: {kinds}")
         return "\n".join(lines)
 
@@ -70,11 +136,19 @@ class Schedule:
 
         length = loop.axis.length if isinstance(loop.axis.length, int) else "the"
         how = ", in one tile" * loop.is_small + ", trimmed" * loop.is_trimmed
-        lines = [f"loop over {length} rows{how}: {_kinds(loop.nodes)}"]
+        over = f"{length} in tiles of {loop.axis.size}" if loop.axis.size else f"{length} rows{how}"
+        lines = [f"loop over {over}: {_kinds(loop.nodes)}"]
+        if nest := self.nests.get(loop):
+            lines = [f"loop over {over}, each in", textwrap.indent(str(nest.schedule), "    ")]
         exits = [f"{value} ({layout(value)})" for value in loop.exits]
         for verb, listed in (("fetches", loop.fetched), ("keeps", loop.kept), ("gives", exits)):
             lines += [f"  {verb} {', '.join(map(str, listed))}"] * bool(listed)
         return lines
+
+
+def inputs_of(step: Node | Loop) -> list[Value]:
+    """A loop's include those that pass between its own nodes."""
+    return [x for node in step.nodes for x in node.inputs] if isinstance(step, Loop) else step.inputs
 
 
 def _kinds(nodes: Sequence[Node]) -> str:

@@ -20,11 +20,18 @@ class Axis:
     Attributes:
         source: The tensor whose first axis has that length, unless the inputs' shapes give it.
         is_of_batch: Whether a part of the batch has that length.
+        size: For an axis within a row: the most units in a tile. The emitter is told that of rows.
+        multiples: For such an axis: the sizes that must be so many times its length. If one is not,
+            there is one tile.
+        homes: For those sizes that the inputs' shapes do not give: a tensor, and its axis.
     """
 
     length: Dim
     source: Value | None = None
     is_of_batch: bool = False
+    size: int = 0
+    multiples: dict[Dim, int] = dataclasses.field(default_factory=dict)
+    homes: dict[Dim, tuple[Value, int]] = dataclasses.field(default_factory=dict)
 
     @property
     def start(self) -> int:
@@ -44,6 +51,18 @@ class Cut(NamedTuple):
     factor: Factor
     guards: frozenset[Dim] = frozenset()
     bodies: Sequence["Tiling"] = ()
+
+
+class Origin(NamedTuple):
+    """The node that a copy within a nest stands for, and how that is cut along the rows.
+
+    Attributes:
+        share: The part of all rows that a tile has.
+    """
+
+    node: Node
+    cut: Cut
+    share: float
 
 
 class Spread(NamedTuple):
@@ -81,6 +100,18 @@ class Tiling:
 
     def flowing_into(self, node: Node) -> list[Value]:
         return [value for place, value in enumerate(node.inputs) if self.flows(node, place)]
+
+    def taken_by(
+        self, nodes: Sequence[Node], fetched: Sequence[Value] = ()
+    ) -> list[tuple[Value, Layout | None]]:
+        """What a loop's nodes take from outside, each with the layout that they want."""
+        made = {*fetched, *(value for node in nodes for value in node.outputs)}
+        return [
+            (value, self.cuts[node].factor.ins.get(place) if node in self.cuts else None)
+            for node in nodes
+            for place, value in enumerate(node.inputs)
+            if value not in made or (value in self.spreads and not self.flows(node, place))
+        ]
 
     def guards_of(self, axis: Axis) -> list[Dim]:
         found = (each for cut in self.cuts.values() if cut.axis is axis for each in cut.guards)

@@ -56,8 +56,9 @@ class UpdateMarker:
         start = sum(map(len, self.places().values()))
         return self.node.inputs[start], self.node.inputs[start + 1] if self.has_mask else None
 
-    def inputs_for(self, gathered: Any) -> set[tuple[Node, int]]:
-        return {(self.node, k) for i, own in self.places().items() if i in gathered for k in own}
+    def inputs_for(self, gathered: Any) -> set[tuple[Any, int]]:
+        places = (own for i, own in self.places().items() if i in gathered)
+        return {(self.node.payload, k) for own in places for k in own}
 
 
 def lookups_in(values: Value, ids: Value) -> Iterator[tuple[Value, Value]]:

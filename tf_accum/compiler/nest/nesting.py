@@ -1,0 +1,166 @@
+"""Gives a nest to each part of a schedule that does not fit even with tiles of one row."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_accum.compiler.graph import Node, Value, is_on_demand
+from tf_accum.compiler.memory import buffers, liveness
+from tf_accum.compiler.memory.buffers import Setting
+from tf_accum.compiler.memory.extents import Extents
+from tf_accum.compiler.memory.profile import Profile
+from tf_accum.compiler.nest import extract, timing
+from tf_accum.compiler.nest.search import Search
+from tf_accum.compiler.rules.factor import Combine
+from tf_accum.compiler.schedule.schedule import Loop, Nest, Schedule, inputs_of
+
+# A search goes by estimates. If its schedule takes more, it is asked again, for so much less.
+_MOST_ROUNDS = 4
+# Of the room. A larger tensor that is the same for all rows, such as a causal mask, is made anew
+# for each, where it can be cut or dropped.
+_WORTH_SINKING = 1 / 128
+
+
+class Nested(NamedTuple):
+    """A schedule that fits, or that comes nearest.
+
+    Attributes:
+        extra_time: What its nests are estimated to add, as a part of the step's time without them.
+    """
+
+    schedule: Schedule
+    profile: Profile
+    extra_time: float
+
+
+@dataclasses.dataclass
+class Nesting:
+    """For a schedule of rows, to whose graph `extents` is bound.
+
+    Attributes:
+        merged: As `profile_of` takes it.
+        shelves: Whether what is kept goes to the shelf.
+    """
+
+    schedule: Schedule
+    extents: Extents
+    setting: Setting
+    merged: Mapping[Value, int] | None = None
+    shelves: bool = False
+
+    def within(self, room: float) -> Nested:
+        self._room = room
+        plain = dataclasses.replace(self.schedule, shared_tables=self._shared_tables())
+        profile, self._tables = self._profile(plain), plain.shared_tables
+        runs = list(liveness.runs_in(plain))
+        during = [profile.during(run[0], shelves=self.shelves) for run in runs]
+        loops = [x[0] for x, (peak, _) in zip(runs, during, strict=True) if peak > room and self._is_cut(x[0])]
+        sunk = self._sunk(loops)
+        plain.steps = [step for step in plain.steps if step not in sunk]
+        profile, runs = self._profile(plain), list(liveness.runs_in(plain))
+        parts: dict[Any, tuple[Nest, Search]] = {}
+        for i, run in enumerate(runs):
+            peak, lasting = profile.during(run[0], shelves=self.shelves)
+            if run[0] in loops:
+                parts[run[0]] = self._of_loop(run[0], sunk, room - lasting)
+            elif peak > room and not liveness.is_tiled(run[0]):
+                parts[run[0]] = self._of_run(run, runs[i + 1 :], sunk, room - lasting)
+        return self._searched(plain, runs, parts)
+
+    def _searched(self, plain: Schedule, runs: list[Any], parts: dict[Any, tuple[Nest, Search]]) -> Nested:
+        rooms = {first: search.room for first, (_, search) in parts.items()}
+        nests, extra, due = dict[Any, Nest](), dict[Any, float](), list(parts)
+        for _ in range(_MOST_ROUNDS):
+            fitting = []
+            for first in due:
+                nest, search = parts[first]
+                best = search.best(rooms[first])
+                nests[first] = dataclasses.replace(nest, schedule=search.schedule_of(best))
+                extra[first] = (best.estimate.seconds - search.plain_seconds) / self._share(first)
+                fitting += [first] * (best.estimate.peak <= rooms[first])
+            schedule = dataclasses.replace(plain, steps=[], nests={})
+            for run in runs:
+                if liveness.is_tiled(run[0]) and run[0] in nests:
+                    schedule.nests[run[0]] = nests[run[0]]
+                schedule.steps += [nests[run[0]]] if run[0] in nests and not liveness.is_tiled(run[0]) else run
+            profile, due = self._profile(schedule), []
+            for first in fitting:
+                step = first if first in schedule.nests else nests[first]
+                if (excess := profile.during(step, shelves=self.shelves)[0] - self._room) > 0:
+                    rooms[first] -= 1.25 * excess + rooms[first] / 64
+                    due.append(first)
+            if not due:
+                break
+        seconds = sum(timing.seconds_of(x, self.extents) for x in self.schedule.graph.nodes)
+        return Nested(schedule, profile, max(sum(extra.values()) / max(seconds, timing.OP_SECONDS), 0))
+
+    def _profile(self, schedule: Schedule) -> Profile:
+        return liveness.profile_of(schedule, self.extents, self.setting, self.merged)
+
+    def _share(self, step: Any) -> float:
+        if not liveness.is_tiled(step):
+            return 1
+        return liveness.share_of(step.axis, self.schedule.tiling, self.extents, self.setting)
+
+    def _is_cut(self, step: Any) -> bool:
+        """Whether it is a loop whose guards hold for this batch."""
+        guards = self.schedule.tiling.guards_of(step.axis) if liveness.is_tiled(step) else None
+        number = self.extents.number
+        return guards is not None and all(number(x) == number(step.axis.length) for x in guards)
+
+    def _shared_tables(self) -> frozenset[Any]:
+        """An embedding that is also a head's kernel, which TensorFlow would copy for that."""
+        handles = (x for x in self.schedule.graph.inputs if x.dtype == tf.resource)
+        tables = (x for x in filter(buffers.is_table, handles))
+        read = (x for x in tables if any(user.kind == "ReadVariableOp" for user, _ in x.users))
+        return frozenset(handle.tensor.ref() for handle in read)
+
+    def _sunk(self, loops: list[Loop]) -> set[Node]:
+        """The whole nodes with large results that only those loops need, and need whole."""
+        tiling, outputs = self.schedule.tiling, set(self.schedule.graph.outputs)
+        others = {x for loop in self.schedule.loops if loop not in loops for x in loop.nodes}
+        within, sunk = {node for loop in loops for node in loop.nodes} - others, set[Node]()
+
+        def takes_whole(user: Node, place: int) -> bool:
+            cut = tiling.cuts.get(user)
+            return user in sunk or (user in within and not (cut and place in cut.factor.ins))
+
+        for node in reversed(self.schedule.graph.nodes):
+            is_plain = not (node in tiling.cuts or node.effect or node.bodies or is_on_demand(node))
+            is_large = sum(map(self.extents.bytes, node.outputs)) > self._room * _WORTH_SINKING
+            is_own = all(takes_whole(*user) for value in node.outputs for user in value.users)
+            if is_plain and is_large and is_own and outputs.isdisjoint(node.outputs) and node not in within:
+                sunk.add(node)
+        return sunk
+
+    def _of_loop(self, loop: Loop, sunk: set[Node], room: float) -> tuple[Nest, Search]:
+        tiling = self.schedule.tiling
+        nest = extract.of_loop(loop, tiling, self.extents, self._share(loop), set(_needed(loop, sunk)))
+        sums = [i for i, x in enumerate(nest.outputs) if tiling.layout_of(x) == Combine.SUM]
+        return nest, self._search(nest, sums, room)
+
+    def _of_run(self, run: list[Any], later: list[Any], sunk: set[Node], room: float) -> tuple[Nest, Search]:
+        taken = {*self.schedule.graph.outputs, *(x for node in sunk for x in node.inputs)}
+        for step in (step for steps in later for step in steps):
+            taken.update(inputs_of(step))
+            taken.update(self.schedule.tiling.measured_by(step.axis) if isinstance(step, Loop) else ())
+        nodes = liveness.nodes_in(run)
+        outputs = [x for node in nodes if not is_on_demand(node) for x in node.outputs if x in taken]
+        nest = extract.of_whole_nodes(nodes, outputs, self.extents)
+        return nest, self._search(nest, (), room)
+
+    def _search(self, nest: Nest, sums: Any, room: float) -> Search:
+        graph, least = nest.schedule.graph, self._room / 64
+        return Search(graph, self.extents, self.setting, sums, max(room, least), self.shelves, self._tables)
+
+
+def _needed(loop: Loop, sunk: set[Node]) -> Iterator[Node]:
+    seen, pending = set[Node](), list(loop.nodes)
+    while pending:
+        for value in pending.pop().inputs:
+            if value.node in sunk and value.node not in seen:
+                seen.add(value.node)
+                pending.append(value.node)
+                yield value.node

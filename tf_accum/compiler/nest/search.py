@@ -1,0 +1,162 @@
+"""Finds the quickest schedule for a nest's graph that fits in some room.
+
+It tries loops around the largest tensors, then around smaller ones too. For each it tries to keep
+everything, and then to recompute more and more.
+"""
+
+import bisect
+import dataclasses
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from tf_accum.compiler.graph import Graph
+from tf_accum.compiler.memory.buffers import Setting
+from tf_accum.compiler.memory.extents import Extents
+from tf_accum.compiler.nest import timing
+from tf_accum.compiler.nest.checkpoints import Checkpoints
+from tf_accum.compiler.nest.fusion import fuse
+from tf_accum.compiler.nest.sequence import in_sequence
+from tf_accum.compiler.nest.tasks import Action, Estimate, Task, Tasks
+from tf_accum.compiler.nest.transient import Transients
+from tf_accum.compiler.rules import expansions
+from tf_accum.compiler.schedule.propagation import PossibleCuts
+from tf_accum.compiler.schedule.schedule import Schedule
+
+# As parts of the room: a tensor that no step waits for; the least that may be worth a loop; and
+# what a tile of that should be able to shrink to.
+_SMALL, _LEAST_LARGE, _TILE = 1 / 2048, 1 / 128, 1 / 32
+_SEGMENTS = 1, 2, 4, 8, 16, 32, 64
+# Of time in bytes, as multiples of `Checkpoints.price`.
+_PRICES = 4, 1, 1 / 4, 1 / 16, 1 / 256
+
+
+class Candidate(NamedTuple):
+    """`recipe` has the segments and the price by which it recomputes, if it does."""
+
+    tasks: Tasks
+    actions: Sequence[Action]
+    estimate: Estimate
+    checkpoints: Checkpoints | None = None
+    recipe: tuple[int, float] = (1, 0)
+
+
+@dataclasses.dataclass
+class Search:
+    """For one nest.
+
+    Attributes:
+        sums: The places of the graph's outputs that are added to a sum as soon as they are made.
+        room: In bytes.
+        shelves: Whether what is kept goes to the shelf.
+        tables: A schedule's `shared_tables`.
+    """
+
+    graph: Graph
+    extents: Extents
+    setting: Setting
+    sums: Collection[int]
+    room: float
+    shelves: bool
+    tables: frozenset
+
+    def __post_init__(self) -> None:
+        graph, size_of = self.graph, self.extents.bytes
+        self._small, self._cuts = self.room * _SMALL, PossibleCuts(self.setting.compiles)
+        self.plain_seconds = sum(timing.seconds_of(node, self.extents) for node in graph.nodes)
+        large = [
+            node
+            for node in graph.nodes
+            if any(size_of(x) > self.room * _LEAST_LARGE for x in [*node.inputs, *node.outputs])
+        ]
+        expansions.expand(graph, {x for x in large if x.kind not in expansions.SLOWER})
+        self._tried: list[Tasks] = []
+
+    def best(self, room: float) -> Candidate:
+        """If none fits, the one that comes nearest. `room` may be less than at first."""
+        best: Candidate | None = None
+        for tasks in self._all_tasks():
+            if best and best.estimate.peak <= room and sum(x.seconds for x in tasks.all) >= best.estimate.seconds:
+                continue
+            for candidate in self._candidates(tasks, room):
+                best = min(best or candidate, candidate, key=lambda each: _rank(each, room))
+        assert best is not None
+        return self._with_less_repeated(best, room)
+
+    def schedule_of(self, candidate: Candidate) -> Schedule:
+        return in_sequence(candidate.tasks, candidate.actions, candidate.estimate.sizes, self._small)
+
+    def _all_tasks(self) -> list[Tasks]:
+        if not self._tried:
+            self._tried = list(self._fused(self.graph))
+            blocking = {x for x in self._held_in(self._tried[-1]) if x.kind in expansions.SLOWER}
+            if blocking:
+                other = self._tried[0].schedule.graph
+                self._tried += self._expanded(other, {x.op for x in blocking})
+        return self._tried
+
+    def _held_in(self, tasks: Tasks) -> Iterator:
+        """The nodes that take or give a whole tensor that is much of the room."""
+        for value, size in tasks.bytes.items():
+            if size > self.room / 4:
+                yield value.node
+        for task in tasks.all:
+            if any(tasks.bytes[value] > self.room / 4 for value in task.inputs):
+                yield from getattr(task.step, "nodes", [task.step])
+
+    def _expanded(self, plain: Graph, ops: Collection) -> list[Tasks]:
+        twins: dict = {value: dataclasses.replace(value, users=[]) for value in plain.inputs}
+        for node in plain.nodes:
+            twins[node] = node.copy(map(twins.__getitem__, node.inputs), map(twins.__getitem__, node.after))
+            twins.update(zip(node.outputs, twins[node].outputs, strict=True))
+        graph = Graph(*([twins[x] for x in own] for own in (plain.inputs, plain.nodes, plain.outputs)))
+        expansions.expand(graph, {node for node in graph.nodes if node.op in ops})
+        return list(self._fused(graph))[1:]
+
+    def _fused(self, graph: Graph) -> Iterator[Tasks]:
+        """With no loops at first. Each later one takes in the tensors of the next smaller order."""
+        sizes = {self.extents.bytes(value) for node in graph.nodes for value in node.outputs}
+        orders = {int(math.log2(min(x, self.room))) for x in sizes if x > max(self.room * _LEAST_LARGE, 1)}
+        seen = []
+        for large in [math.inf, *(2**order - 1 for order in sorted(orders, reverse=True))]:
+            transients = Transients(graph, self.extents, self._cuts, large, self.room * _TILE)
+            if transients.values not in seen:
+                seen.append(transients.values)
+                schedule = fuse(graph, self.extents, transients, self._small)
+                schedule.shared_tables = self.tables
+                outputs = enumerate(schedule.graph.outputs)
+                lasting = {value for place, value in outputs if place not in self.sums}
+                yield Tasks(schedule, self.extents, self.setting, lasting)
+
+    def _candidates(self, tasks: Tasks, room: float) -> Iterator[Candidate]:
+        yield (plain := Candidate(tasks, tasks.as_traced, tasks.estimate(tasks.as_traced, room)))
+        if plain.estimate.peak <= room and plain.estimate == tasks.estimate(tasks.as_traced, math.inf):
+            return
+        checkpoints, seen = Checkpoints(tasks, self._small), set[frozenset[Task]]()
+        for segments in _SEGMENTS:
+            for price in (checkpoints.price * each for each in _PRICES):
+                repeated = checkpoints.to_repeat(segments, price, checkpoints.turn)
+                if repeated not in seen:
+                    seen.add(repeated)
+                    actions = checkpoints.actions(repeated, shelves=self.shelves)
+                    estimate = tasks.estimate(actions, room)
+                    yield Candidate(tasks, actions, estimate, checkpoints, (segments, price))
+
+    def _with_less_repeated(self, best: Candidate, room: float) -> Candidate:
+        """As far as there is room, the end of the forward pass keeps all that it would."""
+        tasks, checkpoints = best.tasks, best.checkpoints
+        if checkpoints is None or best.estimate.peak > room:
+            return best
+        found = [best]
+
+        def is_no_worse(stop: int) -> bool:
+            actions = checkpoints.actions(checkpoints.to_repeat(*best.recipe, stop), shelves=self.shelves)
+            found.append(best._replace(actions=actions, estimate=tasks.estimate(actions, room)))
+            return _rank(found[-1], room) <= _rank(best, room)
+
+        bisect.bisect_left(range(checkpoints.turn), True, key=is_no_worse)
+        return min(found, key=lambda each: _rank(each, room))
+
+
+def _rank(candidate: Candidate, room: float) -> tuple[float, float]:
+    return max(candidate.estimate.peak, room), candidate.estimate.seconds

@@ -1,0 +1,46 @@
+"""Rough times, by which schedules are compared. They are those of one CPU core, in seconds."""
+
+import math
+import re
+
+from tf_accum.compiler.graph import WHILE, Node
+from tf_accum.compiler.memory import buffers
+from tf_accum.compiler.memory.extents import Extents
+from tf_accum.compiler.rules.table import factors_of
+from tf_accum.compiler.schedule.costs import is_costly
+
+OP_SECONDS = 1e-5
+# For a byte that an op reads or writes, and for one that goes to the shelf and back.
+BYTE_SECONDS, SHELF_SECONDS = 1e-10, 4e-9
+_MULTIPLY_ADD_SECONDS, _DRAW_SECONDS = 3e-11, 4e-9
+# How many times as long as reading and writing their tensors some ops take.
+_SLOW, _SLOWER = 2, 4
+_TRANSCENDENTAL = re.compile("Softmax|Exp$|Erf|Tanh$|Sigmoid$|Log$|Pow|Transpose")
+_PRODUCT = re.compile("MatMul|Einsum")
+
+
+def seconds_of(node: Node, extents: Extents) -> float:
+    if node.bodies:
+        own = max(sum(seconds_of(x, extents) for x in body.nodes) for body in node.bodies)
+        share = node.origin.share if node.origin else 1
+        return own * share * (extents.turns(node) if node.kind == WHILE else 1)
+    if all(buffers.shared_inputs(node, value) is not None for value in node.outputs):
+        return 0
+    moving = BYTE_SECONDS * sum(map(extents.bytes, [*node.inputs, *node.outputs]))
+    if "Random" in node.kind:
+        return OP_SECONDS + _DRAW_SECONDS * math.prod(extents.shape(node.outputs[0]))
+    if count := _multiply_adds(node, extents):
+        return OP_SECONDS + moving + _MULTIPLY_ADD_SECONDS * count
+    slowness = _SLOWER if is_costly(node) else _SLOW if _TRANSCENDENTAL.search(node.kind) else 1
+    return OP_SECONDS + slowness * moving
+
+
+def _multiply_adds(node: Node, extents: Extents) -> float:
+    if _PRODUCT.search(node.kind):
+        axes = (next(iter(factor.ins.items()), None) for factor in factors_of(node))
+        return math.prod(extents.shape(node.inputs[i])[axis] for i, axis in filter(None, axes))  # type: ignore[index]
+    if "Conv" in node.kind and len(node.inputs) > 1:
+        kernel = extents.shape(node.outputs[0] if "Filter" in node.kind else node.inputs[1])
+        images = extents.shape(node.inputs[-1] if "Backprop" in node.kind else node.outputs[0])
+        return math.prod(images) * math.prod(kernel[: -2 if "Depthwise" in node.kind else -1])
+    return 0

@@ -1,0 +1,219 @@
+"""Spells out some ops in simpler ones, which can be cut along the axes that those cannot.
+
+A softmax needs its whole last axis. But it is a maximum, a sum and some element-wise ops, and each
+of those can take that axis tile by tile. That costs further loops, so it is done only where needed.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_accum.compiler.graph import Graph, Node, Value
+from tf_accum.compiler.rules.contents import is_constant
+from tf_accum.compiler.rules.inference import infer
+from tf_accum.compiler.rules.simplify import simplify
+from tf_accum.compiler.trace.importer import Importer
+from tf_accum.compiler.trace.markers import Markers
+from tf_accum.compiler.trace.owners import Owners
+from tf_accum.internals import graphs
+
+# A function that gives a node's outputs, and the values that it takes.
+Expansion = tuple[Callable[..., Any], Sequence[Value]]
+# Those whose expansions take clearly longer.
+SLOWER = frozenset(
+    {"LogSoftmax", "OneHot", "Softmax", "SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"}
+)
+
+
+def expand(graph: Graph, nodes: Collection[Node]) -> bool:
+    """Replaces those that have an expansion, in a simplified graph. Returns whether any had."""
+    replacements, ordered = dict[Value, Value](), list[Node]()
+    for node in graph.nodes:
+        if node in nodes and (found := expansion_of(node)):
+            part = _traced(node, *found)
+            replacements.update(zip(node.outputs, part.outputs, strict=True))
+            ordered += part.nodes
+        else:
+            ordered.append(node)
+    graph.nodes = ordered
+    graph.replace(replacements)
+    graph.prune()
+    return bool(replacements)
+
+
+def expansion_of(node: Node) -> Expansion | None:
+    is_known = all(value.dims is not None for value in [*node.inputs, *node.outputs])
+    if node.kind not in _EXPANSIONS or node.origin or not is_known:
+        return None
+    return _EXPANSIONS[node.kind](node)
+
+
+def _traced(node: Node, fn: Callable[..., Any], given: Sequence[Value]) -> Graph:
+    """Its nodes take the given values, and its outputs have the node's shapes."""
+    results: list[tf.Tensor] = []
+    shapes = ([n if isinstance(n, int) else None for n in value.dims] for value in given)
+    specs = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, given, strict=True)]
+    with tf.device(None):
+        traced = graphs.traced_graph(lambda *x: results.extend(tf.nest.flatten(fn(*x))), specs)
+    part = Importer(Markers(), Owners()).read(traced, results, node.owner)
+    part.replace(dict(zip(part.inputs, given, strict=True)))
+    part.inputs = []
+    infer(part)
+    simplify(part)
+    for each in part.nodes:
+        each.after, each.key = list(node.after), None
+        for value in each.outputs:
+            value.key = None
+    for own, value in zip(part.outputs, node.outputs, strict=True):
+        own.dims = value.dims
+    return part
+
+
+def _shifted(logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Less their maximum, in 32 bits at least; and the sum of the exponentials of that."""
+    logits = tf.cast(logits, tf.float32) if logits.dtype.size < 4 else logits
+    shifted = logits - tf.reduce_max(logits, -1, keepdims=True)
+    return shifted, tf.reduce_sum(tf.exp(shifted), -1, keepdims=True)
+
+
+def _softmax(node: Node) -> Expansion:
+    def softmax(logits: tf.Tensor) -> tf.Tensor:
+        shifted, total = _shifted(logits)
+        result = tf.exp(shifted) / total if node.kind == "Softmax" else shifted - tf.math.log(total)
+        return tf.cast(result, logits.dtype)
+
+    return softmax, node.inputs
+
+
+def _entropy(node: Node) -> Expansion:
+    """The op gives the loss, and its gradient."""
+
+    def entropy(logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
+        shifted, total = _shifted(logits)
+        surprise = tf.math.log(total) - shifted
+        if labels.dtype.is_floating:
+            labels = tf.cast(labels, shifted.dtype)
+            terms = labels * surprise
+        else:
+            # For a label that is no class, the op fails on a CPU, and gives NaN on a GPU.
+            classes = tf.range(tf.shape(logits)[1], dtype=labels.dtype)
+            is_class = tf.equal(tf.gather(tf.cast(classes, tf.int64), labels), tf.cast(labels, tf.int64))
+            total *= tf.where(is_class, tf.ones([], total.dtype), float("nan"))[:, None]
+            is_label = tf.equal(labels[:, None], classes)
+            terms = tf.where(is_label, tf.math.log(total) - shifted, 0)
+            labels = tf.cast(is_label, shifted.dtype)
+        results = tf.reduce_sum(terms, -1), tf.exp(shifted) / total - labels
+        return [tf.cast(each, logits.dtype) for each in results]
+
+    return entropy, node.inputs
+
+
+def _offsets(rows: Any, columns: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each place's row and column, to be broadcast."""
+    return tf.range(rows)[:, None], tf.range(columns)
+
+
+def _band(node: Node) -> Expansion:
+    def band(x: tf.Tensor, below: tf.Tensor, above: tf.Tensor) -> tf.Tensor:
+        row, column = _offsets(tf.shape(x)[-2], tf.shape(x)[-1])
+        below, above = tf.cast(below, tf.int32), tf.cast(above, tf.int32)
+        first, last = tf.where(below < 0, 0, row - below), row + above
+        is_within = (column >= first) & (column <= tf.where(above < 0, tf.int32.max, last))
+        return tf.where(is_within, x, tf.zeros([], x.dtype))
+
+    return band, node.inputs
+
+
+def _is_main_diagonal(offset: Value, square: Value) -> bool:
+    is_main = is_constant(offset.contents) and offset.contents.tolist() == 0
+    return is_main and square.dtype.is_numeric
+
+
+def _diagonal_matrix(node: Node) -> Expansion | None:
+    diagonal, offset, *sizes, filler = node.inputs
+    if not all(is_constant(each.contents) and each.contents.tolist() == -1 for each in sizes):
+        return None
+
+    def matrix(diagonal: tf.Tensor, filler: tf.Tensor) -> tf.Tensor:
+        size = tf.shape(diagonal)[-1]
+        return tf.where(tf.equal(*_offsets(size, size)), diagonal[..., None], filler)
+
+    return (matrix, [diagonal, filler]) if is_constant(offset.contents) and offset.contents.tolist() == 0 else None
+
+
+def _diagonal_part(node: Node) -> Expansion | None:
+    square, offset, _ = node.inputs
+
+    def part(x: tf.Tensor) -> tf.Tensor:
+        is_on = tf.equal(*_offsets(tf.shape(x)[-2], tf.shape(x)[-1]))
+        return tf.reduce_sum(tf.where(is_on, x, tf.zeros([], x.dtype)), -1)
+
+    is_square = square.dims[-1] == square.dims[-2]
+    return (part, [square]) if is_square and _is_main_diagonal(offset, square) else None
+
+
+def _with_diagonal(node: Node) -> Expansion | None:
+    square, diagonal, offset = node.inputs
+
+    def replaced(x: tf.Tensor, diagonal: tf.Tensor) -> tf.Tensor:
+        is_on = tf.equal(*_offsets(tf.shape(x)[-2], tf.shape(x)[-1]))
+        return tf.where(is_on, diagonal[..., None], x)
+
+    is_square = square.dims[-1] == square.dims[-2]
+    return (replaced, [square, diagonal]) if is_square and _is_main_diagonal(offset, square) else None
+
+
+def _one_hot(node: Node) -> Expansion | None:
+    def one_hot(ids: tf.Tensor, depth: tf.Tensor, on: tf.Tensor, off: tf.Tensor) -> tf.Tensor:
+        classes = tf.cast(tf.range(depth), tf.int64)
+        return tf.where(tf.equal(tf.cast(ids, tf.int64)[..., None], classes), on, off)
+
+    return (one_hot, node.inputs) if node.attr("axis") == -1 else None
+
+
+def _ramp(node: Node) -> Expansion | None:
+    """Keras makes a causal mask from the running sums of a square of ones."""
+    source, axis = node.inputs
+    if not (source.node and source.node.kind == "Fill" and is_constant(axis.contents)):
+        return None
+    along, rank = axis.contents.item() % len(source.dims), len(source.dims)
+
+    def ramp(like: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+        line = tf.fill([tf.shape(like)[along]], value)
+        sums = tf.cumsum(line, 0, node.attr("exclusive"), node.attr("reverse"))
+        index = tuple(slice(None) if i == along else None for i in range(rank))
+        return tf.broadcast_to(sums[index], tf.shape(like))
+
+    return ramp, [source, source.node.inputs[1]]
+
+
+def _product(node: Node) -> Expansion | None:
+    """A product can read a matrix transposed, where `Transpose` would copy a table of weights."""
+    flags, given = [node.attr("transpose_a"), node.attr("transpose_b")], list(node.inputs)
+    for place, value in enumerate(given):
+        source = value.node
+        while source and source.kind == "Reshape" and source.inputs[0].dims == value.dims:
+            source = source.inputs[0].node
+        order = source.inputs[1].contents if source and source.kind == "Transpose" else None
+        if source and order is not None and order.tolist() == [1, 0]:
+            flags[place], given[place] = not flags[place], source.inputs[0]
+
+    def product(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+        return tf.raw_ops.MatMul(a=a, b=b, transpose_a=flags[0], transpose_b=flags[1])
+
+    return None if given == node.inputs else (product, given)
+
+
+_EXPANSIONS: dict[str, Callable[[Node], Expansion | None]] = {
+    **dict.fromkeys(("LogSoftmax", "Softmax"), _softmax),
+    "SoftmaxCrossEntropyWithLogits": _entropy,
+    "SparseSoftmaxCrossEntropyWithLogits": _entropy,
+    "Cumsum": _ramp,
+    "MatMul": _product,
+    "MatrixBandPart": _band,
+    "MatrixDiagPartV3": _diagonal_part,
+    "MatrixDiagV3": _diagonal_matrix,
+    "MatrixSetDiagV3": _with_diagonal,
+    "OneHot": _one_hot,
+}
