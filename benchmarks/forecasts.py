@@ -70,7 +70,7 @@ def peaks(xla: bool) -> None:
                 found = in_process(name, way, xla)
                 amount = re.search(r"Peak: \D*(.*?B)", found["explained"])
                 assert amount, found["explained"]
-                predicted = memory.checked_limit(amount[1], bounds_step=True)
+                predicted = memory.checked_limit(amount[1])
                 print(
                     f"  {name:<12}{plan_in(found['explained']):<18}{predicted / found['peak']:.2f}"
                     f" of {found['peak'] / 2**20:.0f} MiB",

@@ -5,7 +5,6 @@ import ctypes
 import dataclasses
 import math
 import numbers
-import warnings
 from typing import Any
 
 import bitmath
@@ -25,13 +24,8 @@ class Percent:
 Amount = int | Percent
 
 
-def checked_limit(limit: Any, *, bounds_step: bool) -> Amount | None:
-    """Reads a `memory_limit`.
-
-    Args:
-        limit: As the user gave it.
-        bounds_step: Whether the whole step must fit in it. If not, even a few bytes can serve.
-    """
+def checked_limit(limit: Any) -> Amount | None:
+    """Reads a `memory_limit` as the user gave it."""
     if limit is None:
         return None
     problem = f'memory_limit must be bytes, or text such as "6GiB" or "80%", but is {limit!r}.'
@@ -45,10 +39,7 @@ def checked_limit(limit: Any, *, bounds_step: bool) -> Amount | None:
     if text.endswith("%") or not 1 <= amount < math.inf:
         raise ValueError(problem)
     if amount < _LEAST_WITHOUT_UNIT and not text[-1].isalpha():
-        doubt = f'memory_limit={limit!r} means {text} bytes. Give its unit, as in "6GiB".'
-        if bounds_step:
-            raise ValueError(doubt)
-        warnings.warn(doubt, stacklevel=4)
+        raise ValueError(f'memory_limit={limit!r} means {text} bytes. Give its unit, as in "6GiB".')
     return round(amount)
 
 

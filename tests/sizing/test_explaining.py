@@ -20,7 +20,7 @@ X, Y = regression(64)
 
 def amounts(text, line):
     found = re.findall(r"[\d.]+ \w*B\b", re.search(rf"{line}.*", text)[0])
-    return [memory.checked_limit(each, bounds_step=True) for each in found]
+    return [memory.checked_limit(each) for each in found]
 
 
 def test_it_runs_nothing_and_says_what_the_step_then_does():

@@ -300,7 +300,7 @@ def test_a_trainer_resumes_after_a_full_disk(disk, tmp_path):
     ],
 )
 def test_amounts(given, count):
-    assert memory.checked_limit(given, bounds_step=True) == count
+    assert memory.checked_limit(given) == count
 
 
 @pytest.mark.parametrize("given", [6, 6.5, "6", 16_000])

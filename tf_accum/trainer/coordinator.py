@@ -32,17 +32,10 @@ def check_options(
     weight_per_update: Any,
     component: Any,
     jit_compile: Any,
-    memory_limit: Any,
-    is_automatic: bool = False,
 ) -> None:
     """Refuses the Trainer's options that parameter servers cannot honour."""
     if weight_per_update is not None:
         raise ValueError("Under ParameterServerStrategy, size the window by steps, not weight.")
-    if memory_limit is not None and not is_automatic:
-        raise ValueError(
-            "The workers of ParameterServerStrategy run no Python, and so cannot move tensors to "
-            'a disk. Leave out memory_limit, or have micro_batch_size be "auto".'
-        )
     for name, given in (
         ("component", component not in (None, "NativeAccumulator", "GenericUpdate")),
         ("jit_compile", jit_compile not in (False, "auto")),

@@ -134,7 +134,7 @@ class Trainer:
         on_servers = isinstance(strategy, tf.distribute.ParameterServerStrategy)
         if on_servers:
             name = arguments.component_name(component)
-            check_options(weight_per_update, name, jit_compile, memory_limit, shared.is_automatic)
+            check_options(weight_per_update, name, jit_compile)
             jit_compile = False
         elif backup_workers:
             raise ValueError("backup_workers needs a model made under ParameterServerStrategy.")
@@ -285,8 +285,7 @@ class Trainer:
     def _take_step(self, done: int) -> int:
         self._divergence.note_step()
         try:
-            with self._step.guarding():
-                return self._runner.step()
+            return self._runner.step()
         except BaseException as error:
             counted = self._runner.recover(error)
             self._used, self._failed_after = self._used + counted, None if counted else done

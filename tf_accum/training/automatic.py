@@ -1,4 +1,4 @@
-"""`micro_batch_size="auto"`: joins a model's three steps to their sizers."""
+"""Joins a model's three steps to their sizers, for `micro_batch_size="auto"` or a limit."""
 
 import contextlib
 import functools
@@ -13,12 +13,12 @@ import tensorflow as tf
 
 from tf_accum import rows
 from tf_accum.frameworks import models, optimizers
-from tf_accum.memory import Amount
 from tf_accum.runtime.shelf import Shelf
 from tf_accum.training import explanation, gates
 from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.explanation import Choice
 from tf_accum.training.sizing import eager
+from tf_accum.training.sizing.choosing import GIVEN
 from tf_accum.training.sizing.decisions import Way, from_version_1
 from tf_accum.training.sizing.forecast import Forecaster
 from tf_accum.training.sizing.sizer import Sizer
@@ -32,6 +32,7 @@ class Automatic:
     """Lasts until the model is compiled or given to `accumulate` again.
 
     Attributes:
+        given_size: The `micro_batch_size`, if that is a number.
         sizers: By the names of the steps.
         choices: By a step's name, and the variant of its way.
         ticket: On parameter servers, the size in the graph that is being traced for the workers.
@@ -40,13 +41,14 @@ class Automatic:
     def __init__(
         self,
         model: keras.Model,
-        memory_limit: Amount | None,
+        settings: Settings,
         accumulation: Callable[[], Accumulation | None],
-        shelf: Shelf,
         trims: Callable[[str], bool],
         forecasters: Mapping[str, Forecaster],
     ) -> None:
-        self.model, self.memory_limit, self.shelf = model, memory_limit, shelf
+        self.model, self.memory_limit, self.shelf = model, settings.memory_limit, Shelf()
+        size = settings.micro_batch_size
+        self.given_size = size if isinstance(size, int) else None
         self._accumulation, self._trims = accumulation, trims
         self.sizers = {name: Sizer(self, name, forecasters[name]) for name in STEPS}
         self.choices: dict[tuple[str, Any], Choice] = {}
@@ -58,13 +60,13 @@ class Automatic:
 
     def way_of(self, name: str) -> Way:
         sizer = self.sizers[name]
-        if sizer.attempts.way is None and sizer.latest is None:
+        if sizer.attempts.way is None and sizer.latest is None and not self.given_size:
             warnings.warn(
                 f"{name} was called by something other than Keras's own functions or a Trainer, so "
                 "no size has been chosen, and batches run whole. Give micro_batch_size a number.",
                 stacklevel=2,
             )
-        return sizer.attempts.way or (sizer.latest[1].way if sizer.latest else Way())
+        return sizer.attempts.way or (sizer.latest[1].way if sizer.latest else Way(self.given_size))
 
     def size_of(self, name: str, way: Way) -> rows.Size:
         attempts = self.sizers[name].attempts
@@ -117,11 +119,13 @@ class Automatic:
         return bool(accumulation and accumulation.measures and not accumulation.spans_batches)
 
     def announce(self, name: str, *, is_change: bool) -> None:
-        """Once, and for training also if another step has spoken first."""
+        """Once, and for training also if another step has spoken first. A given size is no news."""
+        latest = self.sizers[name].latest
+        assert latest is not None
+        if self.given_size and (latest[1].reason == GIVEN or latest[1].way == Way()):
+            return
         if is_change or not self._announced or (name == TRAIN and name not in self._announced):
             self._announced.add(name)
-            latest = self.sizers[name].latest
-            assert latest is not None
             line = explanation.in_one_line(self.model, name, *latest, self._trims(name))
             _LOG.warning("tf_accum: %s", line)
 

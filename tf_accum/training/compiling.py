@@ -88,7 +88,8 @@ class Compilation:
 
     def _accepted(self, step: CompiledStep) -> Compiled:
         findings = step.findings
-        if findings.is_futile and (cause := str(findings.held[0])) not in self.told:
+        is_futile = findings.is_futile and not self.splitter.tiles.room
+        if is_futile and (cause := str(findings.held[0])) not in self.told:
             self.told.add(cause)
             warnings.warn(
                 f"Splitting saves little memory, because {cause}, and so that op gets the whole "

@@ -99,7 +99,9 @@ class Executions:
             if not running:
                 raise error.__cause__ or error from None
             batch = running[0].batch()
-            self._sizer.after_failure(Shape.of([batch]), decision, error)
+            self._sizer.after_failure(
+                Shape.of([batch]), decision, error, [batch], iterator.element_spec
+            )
             return Progress(running[0].steps(), None, batch)
 
 

@@ -13,11 +13,11 @@ from tf_accum.frameworks.calls.splitter import Splitter
 from tf_accum.training import memory_table
 from tf_accum.training.accumulation import Settings
 from tf_accum.training.plans.plan import Batch
+from tf_accum.training.sizing.choosing import GIVEN
 from tf_accum.training.sizing.decisions import Decision
 from tf_accum.training.sizing.shapes import Shape
 from tf_accum.training.sizing.sizer import Outlook, Sizer
 
-_MOST_NAMED = 5
 TITLES = {"train_step": "Training", "test_step": "Evaluation", "predict_step": "Prediction"}
 
 
@@ -75,7 +75,7 @@ def describe(settings: Settings, choices: dict[str, Choice]) -> str:
     for name, title in TITLES.items():
         if name in choices:
             lines += choice_lines(title, choices[name], size)
-    return "\n".join([*lines, f"Why {size:,}: it is the micro_batch_size that was given."])
+    return "\n".join([*lines, f"Why {size:,}: {GIVEN}."])
 
 
 def describe_automatic(
@@ -146,6 +146,7 @@ def _how(model: keras.Model, name: str, shape: Shape, decision: Decision, is_tri
     how = "whole" if size is None else f"in micro-batches of {size:,}"
     if is_trimmed:
         how = f"in micro-batches of at most {size:,} full rows' tokens"
+    how += ", with tiles or recomputation within each" * bool(decision.way.room)
     count = model.distribute_strategy.num_replicas_in_sync
     return f"{batches_of(TITLES[name], shape.rows, count)} run {how}"
 
@@ -195,16 +196,11 @@ def _kept(findings: Findings, rows: int | None) -> str:
     if findings.bytes_for_a_row is not None:
         text += f", at most {memory.in_words(int(findings.bytes_for_a_row * (rows or 1)))} at once"
         text += " for each row" * (rows is None)
-    return f"{text}, from {_first(list(dict.fromkeys(findings.kept)), ', ')}"
+    return f"{text}, from {memory_table.first_few(list(dict.fromkeys(findings.kept)))}"
 
 
 def _listed(causes: Sequence[Cause]) -> str:
     """The first for each culprit, since the rest follow from it as a rule."""
     first = {cause.culprit: cause for cause in reversed(causes)}
     named = [str(first[each]) for each in dict.fromkeys(cause.culprit for cause in causes)]
-    return _first(named, "; ")
-
-
-def _first(named: list[str], separator: str) -> str:
-    more = len(named) - _MOST_NAMED
-    return separator.join(named[:_MOST_NAMED] + [f"and {more} more"] * (more > 0))
+    return memory_table.first_few(named, "; ")

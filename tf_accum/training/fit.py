@@ -54,8 +54,8 @@ def accumulate(
             default without `steps` and `weight_per_update`.
         memory_limit: Bytes, or text such as "6GiB", "6G" or "80%" of what is free: the most that a
             step may add to the model and the optimizer on one replica; by default, what is free.
-            Beside a number of rows, it bounds only what is kept for layers such as
-            BatchNormalization. Past it, that goes to the host, and then to temporary files.
+            A number of rows is lowered to meet it. If even one row does not fit, its tensors are
+            cut into tiles, recomputed, and at last kept on the host or in temporary files.
         trim_padding: Sort each batch's rows by length, and cut each micro-batch near its own
             longest. Results are unchanged, but dropout draws other numbers. If a trial shows that
             the model does not ignore its padding, a warning names the cause, and nothing is cut.
@@ -169,8 +169,8 @@ class Options:
         flags.check(trim_padding=trim_padding, merge_rows=merge_rows, noise_scale=noise_scale)
         if steps is None and weight_per_update is None:
             steps, micro_batch_size = 1, AUTO if micro_batch_size is None else micro_batch_size
-        self.is_automatic = isinstance(micro_batch_size, str) and micro_batch_size == AUTO
-        if isinstance(micro_batch_size, str) and not self.is_automatic:
+        is_automatic = isinstance(micro_batch_size, str) and micro_batch_size == AUTO
+        if isinstance(micro_batch_size, str) and not is_automatic:
             raise TypeError(
                 f'micro_batch_size must be a whole number of rows or "auto", but is '
                 f"{micro_batch_size!r}."
@@ -183,8 +183,8 @@ class Options:
             )
         self._changes: dict[str, Any] = {
             "size": WindowSize(steps, weight_per_update),
-            "micro_batch_size": AUTO if self.is_automatic else checked_size(micro_batch_size),
-            "memory_limit": memory.checked_limit(memory_limit, bounds_step=self.is_automatic),
+            "micro_batch_size": AUTO if is_automatic else checked_size(micro_batch_size),
+            "memory_limit": memory.checked_limit(memory_limit),
             "trim_padding": trim_padding,
             "merge_rows": merge_rows,
             "noise_scale": noise_scale,

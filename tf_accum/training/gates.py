@@ -20,7 +20,7 @@ class Waiting:
     Weight decay, for one, would otherwise wait for no gradient.
     """
 
-    def __init__(self, accumulation: Accumulation, journal: Journal | None = None) -> None:
+    def __init__(self, accumulation: Accumulation, journal: Journal) -> None:
         self.accumulation, self._journal = accumulation, journal
         self._gate: tf.Operation | None = None
 
@@ -60,9 +60,8 @@ class Waiting:
             self._gate = ready
         if replicas.spans_processes(placement.strategy):
             ready = Peers(placement.strategy).gate([ready])
-        if self._journal:
-            with tf.control_dependencies([ready]):
-                ready = self._journal.mark_update()
+        with tf.control_dependencies([ready]):
+            ready = self._journal.mark_update()
         with tf.control_dependencies([ready]):
             yield
 

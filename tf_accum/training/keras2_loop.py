@@ -1,6 +1,5 @@
 """Split mode in Keras 2's `fit`, `evaluate` and `predict`."""
 
-import contextlib
 import dataclasses
 import functools
 from typing import Any
@@ -106,8 +105,7 @@ class Keras2Loop:
                 return traced.sizer.run(
                     local, lambda way: traced.get(way, spec)(batch), graphs.replica_spec(spec)
                 )
-            with self.step.guarding() if kind == "train" else contextlib.nullcontext():
-                return traced.get(Way(), spec)(batch)
+            return traced.get(Way(), spec)(batch)
 
         if kind != "predict" and most > 1 and traced.takes_from(iterator):
             results = [traced.run_many(iterator, most)]

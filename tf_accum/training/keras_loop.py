@@ -108,7 +108,7 @@ class KerasLoop:
                 return model.make_train_function(force=True)(iterator)
             step.pending.check_after_failure()
             step.settle()
-            with hooks.retraceable(), step.guarding():
+            with hooks.retraceable():
                 logs = traced(iterator)
             statistics = self._statistics()
             self._latest_logs = {**logs, **statistics} if statistics else logs

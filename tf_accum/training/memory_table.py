@@ -1,7 +1,10 @@
 """Says where a step's memory goes, so that a user can size a container."""
 
+from collections.abc import Sequence
+
 import keras
 
+from tf_accum.compiler.nest.findings import NestFindings
 from tf_accum.memory import in_words
 from tf_accum.training.sizing.decisions import Way
 from tf_accum.training.sizing.forecast import GRADIENTS, Forecast
@@ -23,7 +26,28 @@ def describe(model: keras.Model, forecast: Forecast, way: Way, allowed: int | No
         f"  Beside that: weights {weights}, optimizer {optimizer}, the batch "
         f"{in_words(forecast.batch_bytes)}, graphs about {in_words(forecast.graph_bytes)}."
     )
-    return [f"{peak}.", *_table(forecast, way), beside]
+    within = _within_a_row(forecast.nest_findings(way)) if way.room else []
+    return [*within, f"{peak}.", *_table(forecast, way), beside]
+
+
+def _within_a_row(findings: NestFindings) -> list[str]:
+    lines = []
+    for (shape, axis), (size, owners) in findings.tiled.items():
+        tile = [size if i == axis else n for i, n in enumerate(shape)]
+        lines.append(f"  Tiled: {list(shape)} as {tile}, in {first_few(owners)}.")
+    if findings.recomputed:
+        lines.append(f"  Recomputed: tensors of {first_few(findings.recomputed)}.")
+    if findings.shelved:
+        named = first_few(list(dict.fromkeys(findings.shelved)))
+        lines.append(
+            f"  Shelved: up to {len(findings.shelved):,} tensors for each row, of {named}."
+        )
+    return [*lines, f"  Extra time: about {findings.extra_time:.0%}, by a rough estimate."]
+
+
+def first_few(named: Sequence[str], separator: str = ", ") -> str:
+    more = len(named) - _MOST_LISTED
+    return separator.join([*named[:_MOST_LISTED], *[f"and {more} more"] * (more > 0)])
 
 
 def _table(forecast: Forecast, way: Way) -> list[str]:

@@ -47,10 +47,8 @@ def _automatic(step: TrainStep, name: str, share: Any) -> list[str]:
 
 
 def _fixed(step: TrainStep, name: str, rows: int, forecast: Forecast | None) -> list[str]:
-    way = step.fixed_way(name) or Way()
-    way = way if way.size and way.size < rows else Way()
-    if way.shelf is not None and not (forecast and forecast.can_shelve):
-        way = Way(way.size)
+    size = step.settings.micro_batch_size
+    way = Way(size if isinstance(size, int) and size < rows else None)
     return _plan(step, name, rows, way, forecast) + _memory(step, way, forecast, None)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_accum import memory, replicas, rows, tracing
+from tf_accum import replicas, rows, tracing
 from tf_accum.compiler.causes import Cause
 from tf_accum.frameworks import models
 from tf_accum.frameworks.calls.splitter import Splitter
@@ -23,8 +23,6 @@ from tf_accum.internals import graphs
 from tf_accum.overrides import override
 from tf_accum.registry import ComponentSpec, default_registry
 from tf_accum.registry.declared import DeclaredState
-from tf_accum.runtime.meters import meter_for
-from tf_accum.runtime.shelf import Shelf
 from tf_accum.training import gates, tracing_aside
 from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.automatic import PREDICT, STEPS, TEST, TRAIN, Automatic
@@ -54,7 +52,7 @@ class TrainStep:
 
     Attributes:
         choices: How the first two have last run, by their names.
-        automatic: Chooses the sizes, unless one was given.
+        automatic: Chooses the sizes, unless one was given with no `memory_limit`.
         forecasters: Predict each step's memory, by its name.
         padding: Trims the batches, if that is wanted.
         pending: Watches over the batches that wait in the window.
@@ -72,8 +70,6 @@ class TrainStep:
         self._plan = Stage(DeclaredState())
         self._eager_survey: Survey | None = None
         self._latest_splitter: Splitter | None = None
-        self._shelf = Shelf()
-        self._free: int | None = None
         self._told: set[str] = set()
         override(model, "train_step", self._train)
         override(model, "test_step", self._test)
@@ -221,24 +217,7 @@ class TrainStep:
         """None if batches are not split."""
         if self.automatic:
             return self.automatic.way_of(name)
-        return self.fixed_way(name)
-
-    def fixed_way(self, name: str) -> Way | None:
-        """None unless `micro_batch_size` is a number."""
-        size = self.settings.micro_batch_size
-        # Several threads may predict at once, and a shelf serves one step.
-        shelf = self._limit_in_bytes() if name == TRAIN else None
-        return Way(size, shelf) if isinstance(size, int) else None
-
-    def _limit_in_bytes(self) -> int | None:
-        """Beside a fixed size, a percentage is of what is free at the first step."""
-        limit = self.settings.memory_limit
-        if not isinstance(limit, memory.Percent):
-            return limit
-        if self._free is None:
-            with tf.init_scope():
-                self._free, _ = meter_for(self.model.distribute_strategy).free()
-        return memory.in_bytes(limit, self._free)
+        return Way(size) if isinstance(size := self.settings.micro_batch_size, int) else None
 
     def _size(self, name: str, way: Way) -> Any:
         return self.automatic.size_of(name, way) if self.automatic else way.size
@@ -246,11 +225,11 @@ class TrainStep:
     def _splitter(self, name: str, step: Method, way: Way) -> Splitter:
         # Replicas take turns in one step, and share its layers.
         if not (self._latest_splitter and self._latest_splitter.is_in_use):
-            shelf = None if way.shelf is None else self._shelf
-            if way.shelf is not None:
-                self._shelf.limit = way.shelf
+            shelf = self.automatic.shelf if self.automatic and way.shelf is not None else None
+            if shelf and way.shelf is not None:
+                shelf.limit = way.shelf
             size, compiles = self._size(name, way), self._compiles(step)
-            self._latest_splitter = Splitter(self.model, Tiles(size, compiles, shelf))
+            self._latest_splitter = Splitter(self.model, Tiles(size, compiles, shelf, way.room))
         return self._latest_splitter
 
     def _compiles(self, step: Method) -> bool:
@@ -258,10 +237,7 @@ class TrainStep:
         return wants_xla and not graphs.under_xla()
 
     def _windows(self, accumulation: Accumulation) -> Any:
-        if self.automatic:
-            return self.automatic.windows(accumulation)
-        # The disk may fail a late stage.
-        return gates.Waiting(accumulation) if self.settings.memory_limit else accumulation
+        return self.automatic.windows(accumulation) if self.automatic else accumulation
 
     def _journaling(self, name: str) -> contextlib.AbstractContextManager[None]:
         return self.automatic.journaling(name) if self.automatic else contextlib.nullcontext()
@@ -271,23 +247,17 @@ class TrainStep:
             return contextlib.nullcontext()
         return self.accumulation.tokens.arriving(tasks.tokens_in(self.model, data))
 
-    def guarding(self) -> contextlib.AbstractContextManager[None]:
-        """For whatever runs a training step's graph."""
-        has_shelf = self.settings.memory_limit and not self.automatic
-        return self._shelf.guarding() if has_shelf else contextlib.nullcontext()
-
     def start_over(self) -> None:
         """Forgets how batches have run."""
-        self.choices, self.automatic, self._free = {}, None, None
+        self.choices, self.automatic = {}, None
         self.padding = Padding(self.model, self.settings)
         for forecaster in self.forecasters.values():
             forecaster.forget()
-        if self.settings.micro_batch_size == rows.AUTO:
+        if self.settings.micro_batch_size == rows.AUTO or self.settings.memory_limit:
             self.automatic = Automatic(
                 self.model,
-                self.settings.memory_limit,
+                self.settings,
                 lambda: self.accumulation,
-                self._shelf,
                 self.padding.trims,
                 self.forecasters,
             )
@@ -404,7 +374,9 @@ def _is_cut(data: Any, splitter: Splitter) -> bool:
     if (size := splitter.tiles.size) == rows.ALL:
         return replicas.count() > 1
     most = rows.most_known(data)
-    return callable(size) or most is None or most > size or replicas.count() > 1
+    if callable(size) or splitter.tiles.room or replicas.count() > 1:
+        return True
+    return most is None or most > size
 
 
 def accumulating(optimizer: Any) -> AccumulatingOptimizer:

@@ -1,5 +1,6 @@
 """For the step functions that are this package's own, and not Keras's."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import tensorflow as tf
 
 from tf_accum.internals import graphs
 from tf_accum.training import executions
-from tf_accum.training.sizing.decisions import VARIANTS, Way
+from tf_accum.training.sizing.decisions import Way
 from tf_accum.training.step import TrainStep
 
 Step = Callable[[Any], Any]
@@ -26,7 +27,9 @@ class StepGraphs:
             self.sizer.forget_graphs()
         self._model, self._step = owner.model, step
         self._graphs: dict[Any, Step] = {}
-        self._relaxing = {variant: self._function(reduce_retracing=True) for variant in VARIANTS}
+        self._relaxing = collections.defaultdict[Any, Any](
+            lambda: self._function(reduce_retracing=True)
+        )
         self._spec: Any = None
         self._by_shapes: dict[Any, Any] = {}
         self._executions = executions.Executions(self.sizer, self.get) if self.sizer else None

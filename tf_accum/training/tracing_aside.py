@@ -53,7 +53,7 @@ def trace(source: GradientSource, to: Accumulation | None, data: Any) -> Trace:
         sink = WindowSink.of(to, schedule, deferred.only_update(schedule)) if sparse else None
         return sink.table_bytes() if sink else {}
 
-    return Trace(recording, window, update, merged, can_shelve=runs_here)
+    return Trace(recording, window, bytes_of(dense), update, merged, can_shelve=runs_here)
 
 
 def _is_fused(model: Any, accumulation: Accumulation) -> bool:

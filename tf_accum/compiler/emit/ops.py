@@ -301,7 +301,11 @@ def _means(scope: Scope, node: Node, inputs: list[tf.Tensor], factor: Factor) ->
     means = list(scope.plainly(node, inputs))
     if node.kind == "Mean":
         means = [scope.tile.padded_mean(means[0], node)]
-    return [x * scope.tile.fraction(x.dtype) for x in means] if factor.outs[0] == Combine.SUM else means
+    return (
+        [x * scope.tile.fraction(x.dtype) for x in means]
+        if factor.outs[0] == Combine.SUM
+        else means
+    )
 
 
 def _measure(scope: Scope, node: Node, inputs: list[tf.Tensor], factor: Factor) -> list[tf.Tensor]:
@@ -337,7 +341,9 @@ def _optional_value(scope: Scope, node: Node, inputs: list[tf.Tensor], factor: F
 
 def _filler(scope: Scope, node: Node, inputs: list[tf.Tensor], factor: Factor) -> list[tf.Tensor]:
     (value,) = node.outputs
-    shape = [size or 0 for size in shape_of(value, factor.outs[0], scope.tile)]  # XLA takes 0 for any.
+    shape = [
+        size or 0 for size in shape_of(value, factor.outs[0], scope.tile)
+    ]  # XLA takes 0 for any.
     return [tf.raw_ops.FakeParam(dtype=value.dtype, shape=shape)]
 
 

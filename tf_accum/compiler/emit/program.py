@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, Protocol
 import tensorflow as tf
 
 from tf_accum import devices
+from tf_accum.compiler.effects import UNKEPT
 from tf_accum.compiler.emit.ops import Scope, compiled, shape_of, shaped
 from tf_accum.compiler.emit.results import result_for
 from tf_accum.compiler.emit.saving import SavingScope
 from tf_accum.compiler.emit.tiles import Division, NestedSizes, Sizes, Tile, shape_now
 from tf_accum.compiler.emit.trimming import Bands, SortedDivision
 from tf_accum.compiler.graph import SAVED, SHELVE, UNSHELVE, Node, Value
-from tf_accum.compiler.effects import UNKEPT
 from tf_accum.compiler.rules.dims import Dim
 from tf_accum.compiler.rules.factor import Combine, Layout
 from tf_accum.compiler.schedule.costs import needs_tuned_kernel, size_of

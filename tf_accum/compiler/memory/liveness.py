@@ -253,7 +253,10 @@ class _Walk:
 
     def _loop(self, loop: Loop, schedule: Schedule, whole: _Frame) -> None:
         tiling, size_of, start = schedule.tiling, self._extents.bytes, self._now + 1
-        nest, share = schedule.nests.get(loop), share_of(loop.axis, tiling, self._extents, self._setting)
+        nest, share = (
+            schedule.nests.get(loop),
+            share_of(loop.axis, tiling, self._extents, self._setting),
+        )
         frame = _Frame(tiling, share, self._setting.compiles and not nest)
         for value in loop.fetched:
             frame.held[value] = [self._new(value.node.owner, size_of(value), frame.share)]
@@ -307,7 +310,8 @@ def runs_in(schedule: Schedule) -> Iterator[list[Any]]:
     for is_apart, steps in itertools.groupby(
         schedule.steps, lambda step: isinstance(step, Nest) or is_tiled(step)
     ):
-        yield from ([step] for step in steps) if is_apart else [list(steps)]
+        run = list(steps)
+        yield from [[step] for step in run] if is_apart else [run]
 
 
 def nodes_in(steps: Sequence[Any]) -> list[Node]:

@@ -6,6 +6,7 @@ sum of the bytes that are kept and the time that is spent again, at a given pric
 """
 
 import functools
+import itertools
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -65,7 +66,7 @@ class Checkpoints:
         saved, crossing = saved.cumsum(), crossing.cumsum()
         edges = np.searchsorted(saved, saved[-1] * (np.arange(segments) + 0.5) / segments)
         starts = np.zeros(self.turn + 1, int)
-        for i, (first, last) in enumerate(zip(edges, edges[1:], strict=False), 1):
+        for i, (first, last) in enumerate(itertools.pairwise(edges), 1):
             distance = np.abs(saved[first : last + 1] / max(saved[-1], 1) * segments - i)
             starts[first + np.argmin(crossing[first : last + 1] * (1 + distance))] = 1
         segment, makers = starts.cumsum(), self._tasks.makers
@@ -96,15 +97,22 @@ class Checkpoints:
     def actions(self, repeated: Collection[Task], *, shelves: bool) -> list[Action]:
         """A task runs again just before its result is first needed."""
         makers = self._tasks.makers
-        needed = [*self._saved, *(x for task in self._forward if task in repeated for x in task.inputs)]
-        shelved = dict.fromkeys(x for x in needed if shelves and makers[x] not in repeated and self._is_worth_shelving(x))
+        needed = [
+            *self._saved,
+            *(x for task in self._forward if task in repeated for x in task.inputs),
+        ]
+        shelved = dict.fromkeys(
+            x
+            for x in needed
+            if shelves and makers[x] not in repeated and self._is_worth_shelving(x)
+        )
         receipts = {value: self._receipt(value) for value in shelved}
         leaving: dict[int, list[Action]] = {}
         for value, (there, _) in receipts.items():
             leaving.setdefault(self._last[value], []).append(there)
         actions: list[Action] = []
-        for place, task in enumerate(self._forward):
-            actions += [self._tasks.as_traced[place], *leaving.get(place, ())]
+        for place, action in enumerate(self._tasks.as_traced[: self.turn]):
+            actions += [action, *leaving.get(place, ())]
 
         def latest(value: Value) -> Value | Again:
             return Again(value) if value in shelved or makers[value] in repeated else value

@@ -75,7 +75,7 @@ class _Copy:
         return twin
 
     def _input_of(self, node: Node, place: int) -> Value:
-        value, cut = node.inputs[place], self.tiling.cuts.get(node)
+        cut = self.tiling.cuts.get(node)
         if cut and place in cut.factor.sizes:
             return self._shape(node, cut, place)
         return self._taken(node, place, cut.factor.ins.get(place) if cut else None)
@@ -118,7 +118,9 @@ class _Copy:
     def _on_tile(self, size: Dim) -> Dim:
         assert self.loop is not None
         length, number = self.loop.axis.length, self.extents.number
-        alike = (x.dim for x in dims.symbols_in(size) if dims.multiple_of(x.dim, length) is not None)
+        alike = (
+            x.dim for x in dims.symbols_in(size) if dims.multiple_of(x.dim, length) is not None
+        )
         for rows in (length, *alike, number(length)):
             if number(rows) == number(length) and dims.is_whole(rest := dims.over(size, rows)):
                 return dims.times(rest, self.rows.dim if self.rows else 1)  # type: ignore[arg-type]

@@ -56,8 +56,10 @@ def fuse(graph: Graph, extents: Extents, transients: Transients, small: float) -
 
 
 class _Grouping:
-    """Attributes:
-    homes: For a node whose results are held: the group that makes them, and how.
+    """Takes the roots in the order of the trace.
+
+    Attributes:
+        homes: For a node whose results are held: the group that makes them, and how.
     """
 
     def __init__(self, graph: Graph, transients: Transients) -> None:
@@ -76,7 +78,9 @@ class _Grouping:
 
     def factor(self, choice: Choice) -> Factor:
         is_repeated = choice[1] == _REPEATED
-        return repeated(choice[0], Axis(1)).factor if is_repeated else self.transients.factor(choice)
+        return (
+            repeated(choice[0], Axis(1)).factor if is_repeated else self.transients.factor(choice)
+        )
 
     def _place(self, root: Node) -> None:
         choices = [each for each in self.transients.choices(root) if not each[1].held]
@@ -157,7 +161,10 @@ class _Builder:
         self._twins: dict[Node, Node] = {}
 
     def build(self, small: float) -> Schedule:
-        steps = [self._loop(x) if isinstance(x, _Group) else self._whole(x) for x in self._in_order(small)]
+        steps = [
+            self._loop(x) if isinstance(x, _Group) else self._whole(x)
+            for x in self._in_order(small)
+        ]
         nodes = [node for step in steps for node in getattr(step, "nodes", [step])]
         graph = Graph(self._graph.inputs, nodes, [self._held[x] for x in self._graph.outputs])
         return Schedule(graph, self._tiling, steps)
@@ -175,12 +182,9 @@ class _Builder:
         transient, size_of = self._transients.values, self._extents.bytes
         ranks: dict[Any, tuple[bool, int]] = {x: (True, x.place) for x in self._grouping.groups}
         for node in self._graph.nodes:
-            if node not in self._grouping.homes and transient.isdisjoint(node.outputs + node.inputs):
+            if transient.isdisjoint(node.inputs) and self._runs_whole(node):
                 own = [x for x in node.outputs if buffers.shared_inputs(node, x) is None]
                 ranks[node] = bool(node.bodies) or sum(map(size_of, own)) > small, node.place
-            elif node not in self._grouping.homes and transient.isdisjoint(node.inputs):
-                if any(x not in transient and (x.users or x in self._graph.outputs) for x in node.outputs):
-                    ranks[node] = True, node.place
         waits, followers = {}, collections.defaultdict(list)
         for step in ranks:
             nodes = [node for node, _ in step.choices] if isinstance(step, _Group) else [step]
@@ -197,11 +201,17 @@ class _Builder:
                 if not waits[other]:
                     heapq.heappush(ready, (ranks[other], other))
 
+    def _runs_whole(self, node: Node) -> bool:
+        is_made = self._transients.values.isdisjoint(node.outputs) or self._transients.gives(node)
+        return is_made and node not in self._grouping.homes
+
     def _after(self, node: Node) -> list[Node]:
         return [self._twins[each] for each in node.after]
 
     def _whole(self, node: Node) -> Node:
-        twin = self._twins[node] = node.copy(map(self._held.__getitem__, node.inputs), self._after(node))
+        twin = self._twins[node] = node.copy(
+            map(self._held.__getitem__, node.inputs), self._after(node)
+        )
         self._held.update(zip(node.outputs, twin.outputs, strict=True))
         return twin
 
@@ -219,7 +229,11 @@ class _Builder:
             self._tiling.add(twin, Cut(loop.axis, factor))
             if self._grouping.homes.get(node) == (group, choice):
                 pairs = zip(node.outputs, twin.outputs, strict=True)
-                own = {x: y for x, y in pairs if x not in self._transients.values and x.index in factor.outs}
+                own = {
+                    x: y
+                    for x, y in pairs
+                    if x not in self._transients.values and x.index in factor.outs
+                }
                 self._held |= own
                 loop.exits += own.values()
         loop.nodes = list(twins.values())

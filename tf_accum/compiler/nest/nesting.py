@@ -56,7 +56,11 @@ class Nesting:
         profile, self._tables = self._profile(plain), plain.shared_tables
         runs = list(liveness.runs_in(plain))
         during = [profile.during(run[0], shelves=self.shelves) for run in runs]
-        loops = [x[0] for x, (peak, _) in zip(runs, during, strict=True) if peak > room and self._is_cut(x[0])]
+        loops = [
+            x[0]
+            for x, (peak, _) in zip(runs, during, strict=True)
+            if peak > room and self._is_cut(x[0])
+        ]
         sunk = self._sunk(loops)
         plain.steps = [step for step in plain.steps if step not in sunk]
         profile, runs = self._profile(plain), list(liveness.runs_in(plain))
@@ -69,7 +73,9 @@ class Nesting:
                 parts[run[0]] = self._of_run(run, runs[i + 1 :], sunk, room - lasting)
         return self._searched(plain, runs, parts)
 
-    def _searched(self, plain: Schedule, runs: list[Any], parts: dict[Any, tuple[Nest, Search]]) -> Nested:
+    def _searched(
+        self, plain: Schedule, runs: list[Any], parts: dict[Any, tuple[Nest, Search]]
+    ) -> Nested:
         rooms = {first: search.room for first, (_, search) in parts.items()}
         nests, extra, due = dict[Any, Nest](), dict[Any, float](), list(parts)
         for _ in range(_MOST_ROUNDS):
@@ -84,7 +90,9 @@ class Nesting:
             for run in runs:
                 if liveness.is_tiled(run[0]) and run[0] in nests:
                     schedule.nests[run[0]] = nests[run[0]]
-                schedule.steps += [nests[run[0]]] if run[0] in nests and not liveness.is_tiled(run[0]) else run
+                schedule.steps += (
+                    [nests[run[0]]] if run[0] in nests and not liveness.is_tiled(run[0]) else run
+                )
             profile, due = self._profile(schedule), []
             for first in fitting:
                 step = first if first in schedule.nests else nests[first]
@@ -94,7 +102,9 @@ class Nesting:
             if not due:
                 break
         seconds = sum(timing.seconds_of(x, self.extents) for x in self.schedule.graph.nodes)
-        return Nested(schedule, profile, max(sum(extra.values()) / max(seconds, timing.OP_SECONDS), 0))
+        return Nested(
+            schedule, profile, max(sum(extra.values()) / max(seconds, timing.OP_SECONDS), 0)
+        )
 
     def _profile(self, schedule: Schedule) -> Profile:
         return liveness.profile_of(schedule, self.extents, self.setting, self.merged)
@@ -131,29 +141,45 @@ class Nesting:
             is_plain = not (node in tiling.cuts or node.effect or node.bodies or is_on_demand(node))
             is_large = sum(map(self.extents.bytes, node.outputs)) > self._room * _WORTH_SINKING
             is_own = all(takes_whole(*user) for value in node.outputs for user in value.users)
-            if is_plain and is_large and is_own and outputs.isdisjoint(node.outputs) and node not in within:
+            if (
+                is_plain
+                and is_large
+                and is_own
+                and outputs.isdisjoint(node.outputs)
+                and node not in within
+            ):
                 sunk.add(node)
         return sunk
 
     def _of_loop(self, loop: Loop, sunk: set[Node], room: float) -> tuple[Nest, Search]:
         tiling = self.schedule.tiling
-        nest = extract.of_loop(loop, tiling, self.extents, self._share(loop), set(_needed(loop, sunk)))
+        nest = extract.of_loop(
+            loop, tiling, self.extents, self._share(loop), set(_needed(loop, sunk))
+        )
         sums = [i for i, x in enumerate(nest.outputs) if tiling.layout_of(x) == Combine.SUM]
         return nest, self._search(nest, sums, room)
 
-    def _of_run(self, run: list[Any], later: list[Any], sunk: set[Node], room: float) -> tuple[Nest, Search]:
+    def _of_run(
+        self, run: list[Any], later: list[Any], sunk: set[Node], room: float
+    ) -> tuple[Nest, Search]:
         taken = {*self.schedule.graph.outputs, *(x for node in sunk for x in node.inputs)}
         for step in (step for steps in later for step in steps):
             taken.update(inputs_of(step))
-            taken.update(self.schedule.tiling.measured_by(step.axis) if isinstance(step, Loop) else ())
+            taken.update(
+                self.schedule.tiling.measured_by(step.axis) if isinstance(step, Loop) else ()
+            )
         nodes = liveness.nodes_in(run)
-        outputs = [x for node in nodes if not is_on_demand(node) for x in node.outputs if x in taken]
+        outputs = [
+            x for node in nodes if not is_on_demand(node) for x in node.outputs if x in taken
+        ]
         nest = extract.of_whole_nodes(nodes, outputs, self.extents)
         return nest, self._search(nest, (), room)
 
     def _search(self, nest: Nest, sums: Any, room: float) -> Search:
         graph, least = nest.schedule.graph, self._room / 64
-        return Search(graph, self.extents, self.setting, sums, max(room, least), self.shelves, self._tables)
+        return Search(
+            graph, self.extents, self.setting, sums, max(room, least), self.shelves, self._tables
+        )
 
 
 def _needed(loop: Loop, sunk: set[Node]) -> Iterator[Node]:

@@ -76,7 +76,11 @@ class Search:
         """If none fits, the one that comes nearest. `room` may be less than at first."""
         best: Candidate | None = None
         for tasks in self._all_tasks():
-            if best and best.estimate.peak <= room and sum(x.seconds for x in tasks.all) >= best.estimate.seconds:
+            if (
+                best
+                and best.estimate.peak <= room
+                and sum(x.seconds for x in tasks.all) >= best.estimate.seconds
+            ):
                 continue
             for candidate in self._candidates(tasks, room):
                 best = min(best or candidate, candidate, key=lambda each: _rank(each, room))
@@ -84,7 +88,9 @@ class Search:
         return self._with_less_repeated(best, room)
 
     def schedule_of(self, candidate: Candidate) -> Schedule:
-        return in_sequence(candidate.tasks, candidate.actions, candidate.estimate.sizes, self._small)
+        return in_sequence(
+            candidate.tasks, candidate.actions, candidate.estimate.sizes, self._small
+        )
 
     def _all_tasks(self) -> list[Tasks]:
         if not self._tried:
@@ -107,16 +113,22 @@ class Search:
     def _expanded(self, plain: Graph, ops: Collection) -> list[Tasks]:
         twins: dict = {value: dataclasses.replace(value, users=[]) for value in plain.inputs}
         for node in plain.nodes:
-            twins[node] = node.copy(map(twins.__getitem__, node.inputs), map(twins.__getitem__, node.after))
+            twins[node] = node.copy(
+                map(twins.__getitem__, node.inputs), map(twins.__getitem__, node.after)
+            )
             twins.update(zip(node.outputs, twins[node].outputs, strict=True))
-        graph = Graph(*([twins[x] for x in own] for own in (plain.inputs, plain.nodes, plain.outputs)))
+        graph = Graph(
+            *([twins[x] for x in own] for own in (plain.inputs, plain.nodes, plain.outputs))
+        )
         expansions.expand(graph, {node for node in graph.nodes if node.op in ops})
         return list(self._fused(graph))[1:]
 
     def _fused(self, graph: Graph) -> Iterator[Tasks]:
         """With no loops at first. Each later one takes in the tensors of the next smaller order."""
         sizes = {self.extents.bytes(value) for node in graph.nodes for value in node.outputs}
-        orders = {int(math.log2(min(x, self.room))) for x in sizes if x > max(self.room * _LEAST_LARGE, 1)}
+        orders = {
+            int(math.log2(min(x, self.room))) for x in sizes if x > max(self.room * _LEAST_LARGE, 1)
+        }
         seen = []
         for large in [math.inf, *(2**order - 1 for order in sorted(orders, reverse=True))]:
             transients = Transients(graph, self.extents, self._cuts, large, self.room * _TILE)
@@ -130,7 +142,9 @@ class Search:
 
     def _candidates(self, tasks: Tasks, room: float) -> Iterator[Candidate]:
         yield (plain := Candidate(tasks, tasks.as_traced, tasks.estimate(tasks.as_traced, room)))
-        if plain.estimate.peak <= room and plain.estimate == tasks.estimate(tasks.as_traced, math.inf):
+        if plain.estimate.peak <= room and plain.estimate == tasks.estimate(
+            tasks.as_traced, math.inf
+        ):
             return
         checkpoints, seen = Checkpoints(tasks, self._small), set[frozenset[Task]]()
         for segments in _SEGMENTS:
@@ -150,7 +164,9 @@ class Search:
         found = [best]
 
         def is_no_worse(stop: int) -> bool:
-            actions = checkpoints.actions(checkpoints.to_repeat(*best.recipe, stop), shelves=self.shelves)
+            actions = checkpoints.actions(
+                checkpoints.to_repeat(*best.recipe, stop), shelves=self.shelves
+            )
             found.append(best._replace(actions=actions, estimate=tasks.estimate(actions, room)))
             return _rank(found[-1], room) <= _rank(best, room)
 

@@ -1,7 +1,7 @@
 """Makes a schedule of some actions, in which they run one after another.
 
 TensorFlow runs an op as soon as its inputs exist. So it would recompute everything at once, and
-draw every layer's dropout before the first layer. Here each op that takes memory waits for the last.
+draw every layer's dropout before the first layer. Here each large op waits for the last.
 """
 
 import dataclasses
@@ -64,10 +64,13 @@ class _Sequence:
     def _add(self, action: Action, size: int) -> None:
         task, step = action.task, action.task.step
         given = dict(zip(task.inputs, map(self._made.__getitem__, action.inputs), strict=True))
+        new: Any
         if isinstance(step, Loop):
             new, outputs = self._loop(step, given, size)
         else:
-            new = self._shelving(action, given) if isinstance(step, str) else self._node(step, given)
+            new = (
+                self._shelving(action, given) if isinstance(step, str) else self._node(step, given)
+            )
             outputs = new.outputs
         self._steps.append(new)
         self._made.update(zip(action.outputs, outputs, strict=False))

@@ -16,7 +16,6 @@ from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.memory.liveness import profile_of
 from tf_accum.compiler.nest import timing
-from tf_accum.compiler.rules.contents import MEASURING_OPS
 from tf_accum.compiler.schedule.costs import is_costly
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
 
@@ -140,7 +139,9 @@ class Tasks:
         task.scratch = sum(min(each.bytes, each.most) for each in scratch)
         if node.kind == MARKER and node.payload.uses_variables and node.inputs:
             task.scratch += self._setting.update_bytes
-        task.overwritten = [x for y in node.outputs for x in inputs if buffers.may_overwrite(node, x, y)]
+        task.overwritten = [
+            x for y in node.outputs for x in inputs if buffers.may_overwrite(node, x, y)
+        ]
         return task
 
     def _function(self, node: Node, task: Task) -> None:
@@ -158,7 +159,9 @@ class Tasks:
         taken, units = tiling.taken_by(loop.nodes), extents.number(loop.axis.length)
         self.bytes.update((value, size_of(value)) for value in loop.exits)
         joined = [x for x in loop.exits if isinstance(tiling.layout_of(x), int)]
-        made = [x for node in loop.nodes for x in node.outputs if isinstance(tiling.layout_of(x), int)]
+        made = [
+            x for node in loop.nodes for x in node.outputs if isinstance(tiling.layout_of(x), int)
+        ]
         repeated = [size_of(x) for x in loop.exits if x not in joined] * 2 + [
             size_of(value)
             for node in filter(is_costly, loop.nodes)
@@ -167,9 +170,15 @@ class Tasks:
         ]
         ample = max([_AMPLE_BYTES, *repeated]) * units / max(map(size_of, made), default=1)
         ample = min(math.ceil(ample), units) if self._setting.is_on_cpu else units
-        profile = profile_of(Schedule(Graph([], [], loop.exits), tiling, [loop]), extents, self._setting)
+        profile = profile_of(
+            Schedule(Graph([], [], loop.exits), tiling, [loop]), extents, self._setting
+        )
         fixed, for_a_unit = profile.peak(1).total, profile.peak(units).tiles / units
-        turn = _TURN_SECONDS + timing.OP_SECONDS * len(loop.nodes) + timing.BYTE_SECONDS * 2 * sum(repeated)
+        turn = (
+            _TURN_SECONDS
+            + timing.OP_SECONDS * len(loop.nodes)
+            + timing.BYTE_SECONDS * 2 * sum(repeated)
+        )
         seconds = sum(timing.seconds_of(node, extents) for node in loop.nodes)
         seconds += timing.BYTE_SECONDS * 2 * sum(map(size_of, joined))
         scratch = max(fixed - for_a_unit - sum(map(size_of, loop.exits)), 0)

@@ -8,6 +8,7 @@ from tf_accum.compiler.memory import buffers
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.rules.table import factors_of
 from tf_accum.compiler.schedule.costs import is_costly
+from tf_accum.compiler.schedule.propagation import sizes_along
 
 OP_SECONDS = 1e-5
 # For a byte that an op reads or writes, and for one that goes to the shelf and back.
@@ -37,8 +38,8 @@ def seconds_of(node: Node, extents: Extents) -> float:
 
 def _multiply_adds(node: Node, extents: Extents) -> float:
     if _PRODUCT.search(node.kind):
-        axes = (next(iter(factor.ins.items()), None) for factor in factors_of(node))
-        return math.prod(extents.shape(node.inputs[i])[axis] for i, axis in filter(None, axes))  # type: ignore[index]
+        sizes = (next(iter(sizes_along(node, factor)), 1) for factor in factors_of(node))
+        return math.prod(map(extents.number, sizes))
     if "Conv" in node.kind and len(node.inputs) > 1:
         kernel = extents.shape(node.outputs[0] if "Filter" in node.kind else node.inputs[1])
         images = extents.shape(node.inputs[-1] if "Backprop" in node.kind else node.outputs[0])

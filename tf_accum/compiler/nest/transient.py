@@ -83,9 +83,12 @@ class Transients:
         return self._cuts.factors(choice[0])[choice[1]]
 
     def is_root(self, node: Node) -> bool:
+        return not self.values.isdisjoint(node.inputs) and self.gives(node)
+
+    def gives(self, node: Node) -> bool:
+        """Whether it has an effect, or a result that is needed whole."""
         results = [value for value in node.outputs if value not in self.values]
-        is_used = any(x.users or x in self._graph.outputs for x in results) or bool(node.effect)
-        return is_used and not self.values.isdisjoint(node.inputs)
+        return any(x.users or x in self._graph.outputs for x in results) or bool(node.effect)
 
     def choices(self, node: Node) -> list[tuple[Choice, Cost]]:
         """The ways to cut a node, best first."""

@@ -22,7 +22,13 @@ from tf_accum.internals import graphs
 Expansion = tuple[Callable[..., Any], Sequence[Value]]
 # Those whose expansions take clearly longer.
 SLOWER = frozenset(
-    {"LogSoftmax", "OneHot", "Softmax", "SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"}
+    {
+        "LogSoftmax",
+        "OneHot",
+        "Softmax",
+        "SoftmaxCrossEntropyWithLogits",
+        "SparseSoftmaxCrossEntropyWithLogits",
+    }
 )
 
 
@@ -98,7 +104,9 @@ def _entropy(node: Node) -> Expansion:
         else:
             # For a label that is no class, the op fails on a CPU, and gives NaN on a GPU.
             classes = tf.range(tf.shape(logits)[1], dtype=labels.dtype)
-            is_class = tf.equal(tf.gather(tf.cast(classes, tf.int64), labels), tf.cast(labels, tf.int64))
+            is_class = tf.equal(
+                tf.gather(tf.cast(classes, tf.int64), labels), tf.cast(labels, tf.int64)
+            )
             total *= tf.where(is_class, tf.ones([], total.dtype), float("nan"))[:, None]
             is_label = tf.equal(labels[:, None], classes)
             terms = tf.where(is_label, tf.math.log(total) - shifted, 0)
@@ -139,7 +147,11 @@ def _diagonal_matrix(node: Node) -> Expansion | None:
         size = tf.shape(diagonal)[-1]
         return tf.where(tf.equal(*_offsets(size, size)), diagonal[..., None], filler)
 
-    return (matrix, [diagonal, filler]) if is_constant(offset.contents) and offset.contents.tolist() == 0 else None
+    return (
+        (matrix, [diagonal, filler])
+        if is_constant(offset.contents) and offset.contents.tolist() == 0
+        else None
+    )
 
 
 def _diagonal_part(node: Node) -> Expansion | None:
@@ -161,7 +173,9 @@ def _with_diagonal(node: Node) -> Expansion | None:
         return tf.where(is_on, diagonal[..., None], x)
 
     is_square = square.dims[-1] == square.dims[-2]
-    return (replaced, [square, diagonal]) if is_square and _is_main_diagonal(offset, square) else None
+    return (
+        (replaced, [square, diagonal]) if is_square and _is_main_diagonal(offset, square) else None
+    )
 
 
 def _one_hot(node: Node) -> Expansion | None:

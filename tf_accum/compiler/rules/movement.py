@@ -219,8 +219,12 @@ def _segment_sum(node: Node) -> list[Factor]:
 
 def has_a_range_for_each_id(segment_sum: Node) -> bool:
     """Whether its tiles may end anywhere, and not only between the rows."""
-    gather = _batched_gather_undone_by(segment_sum.origin.node if segment_sum.origin else segment_sum)
-    return gather is not None and all(n == 1 for n in gather.inputs[1].dims[gather.attr("batch_dims") :])
+    gather = _batched_gather_undone_by(
+        segment_sum.origin.node if segment_sum.origin else segment_sum
+    )
+    return gather is not None and all(
+        n == 1 for n in gather.inputs[1].dims[gather.attr("batch_dims") :]
+    )
 
 
 def _batched_gather_undone_by(node: Node) -> Node | None:

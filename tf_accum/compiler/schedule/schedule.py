@@ -148,7 +148,9 @@ class Schedule:
 
 def inputs_of(step: Node | Loop) -> list[Value]:
     """A loop's include those that pass between its own nodes."""
-    return [x for node in step.nodes for x in node.inputs] if isinstance(step, Loop) else step.inputs
+    return (
+        [x for node in step.nodes for x in node.inputs] if isinstance(step, Loop) else step.inputs
+    )
 
 
 def _kinds(nodes: Sequence[Node]) -> str:

@@ -31,18 +31,22 @@ class Tiles:
         size: The most rows of a micro-batch.
         compiles: Whether XLA compiles the work on each.
         shelf: Takes what is kept between loops past a limit, if there is one.
+        room: If a step's work on one row is to be cut further: a `sizing.decisions.Room`.
     """
 
     size: rows.Size
     compiles: bool = False
     shelf: Shelf | None = None
+    room: Any = None
 
     def recording(self, *, is_of_step: bool = False) -> Recording:
         return Recording(self.compiles and not tf.executing_eagerly(), is_of_step)
 
     def schedule(self, graph: Graph, parts: int) -> Schedule:
         for_xla = graphs.under_xla() or (self.compiles and not tf.executing_eagerly())
-        return make_schedule(graph, parts, 1 if callable(self.size) else self.size, for_xla=for_xla)
+        return make_schedule(
+            graph, parts, 1 if callable(self.size) or self.room else self.size, for_xla=for_xla
+        )
 
     def emit(
         self, data: Any, schedule: Schedule, arguments: Sequence[tf.Tensor], **options: Any

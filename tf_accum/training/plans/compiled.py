@@ -26,6 +26,7 @@ from tf_accum.internals import graphs
 from tf_accum.runtime import shelved
 from tf_accum.training.plans.gathering import UpdateMarker, WindowSink
 from tf_accum.training.plans.watching import WatchedSink
+from tf_accum.training.sizing import rooms
 
 
 @dataclasses.dataclass
@@ -77,7 +78,7 @@ class CompiledStep:
         trusted: Container[str] = (),
     ) -> None:
         """`trusted` names the layers and losses that are to count as declared row-wise."""
-        self._data, self._tiles, self._trimmed = data, splitter.tiles, trimmed
+        self._model, self._data, self._tiles, self._trimmed = model, data, splitter.tiles, trimmed
         self._recording = recording = splitter.tiles.recording(is_of_step=True)
         self._deferred = Deferred(recording.markers)
         self._left = attributes.Attributes(models.layers_of(model))
@@ -126,15 +127,20 @@ class CompiledStep:
             self._deferred.pools = all(
                 replicas.local_values(in_one_pass and self._keeps_rows_apart())
             )
+        schedule, tiles, sink = self.schedule, self._tiles, self._sink(windows, in_one_pass)
+        if tiles.room:
+            merged = sink.table_bytes() if isinstance(sink, WindowSink) else {}
+            shelves = tiles.shelf is not None
+            schedule = rooms.fitted(
+                self._model, recording, schedule, tiles.room, merged, shelves=shelves
+            )
         options = {
-            "sink": self._sink(windows, in_one_pass),
+            "sink": sink,
             "packs": in_one_pass,
             "bands": self._trimmed and self._trimmed.bands,
         }
-        with shelved.step(self._tiles.shelf):
-            outputs = iter(
-                self._tiles.emit(self._data, self.schedule, recording.arguments, **options)
-            )
+        with shelved.step(tiles.shelf):
+            outputs = iter(tiles.emit(self._data, schedule, recording.arguments, **options))
         tiled.carry_on_from(recording)
         result, left = with_tensors(recording.result, lambda _: next(outputs))
         if left:

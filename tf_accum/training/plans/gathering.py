@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_accum import devices, gradients
 from tf_accum.compiler.effects import UNKEPT
 from tf_accum.compiler.emit.program import Turn
-from tf_accum.compiler.graph import Node, Value
+from tf_accum.compiler.graph import Value
 from tf_accum.compiler.rules.factor import Combine, Layout
 from tf_accum.compiler.schedule.costs import size_of
 from tf_accum.compiler.schedule.schedule import Loop, Schedule

@@ -19,10 +19,13 @@ _AMPLE_BYTES, _AMPLE_OVER_GRADIENTS = 6 << 20, 4
 _WORTH_SHELVING = 16
 # Of the room that is left. Tiles that stay among others that go leave gaps in the heap.
 _KEPT_ON_A_CPU = 0.6
+# Of the room, beside a given size.
+_KEPT_WITHOUT_A_FORECAST = 0.5
+GIVEN = "it is the micro_batch_size that was given"
 
 
 class DoesNotFit(Exception):
-    """Not even one row at a time does. `way` is the one that comes nearest."""
+    """Nothing does. `way` is the one that comes nearest."""
 
     def __init__(self, way: Way) -> None:
         super().__init__()
@@ -37,6 +40,8 @@ class Chooser:
         is_for_cpu: A GPU is fastest with the largest size that fits, and a CPU is not.
         must_split: Whether the batch has to be in two micro-batches at least.
         scale: What to multiply the forecast by.
+        given: The `micro_batch_size`, if that is a number. No size is larger.
+        may_shelve: Whether the step could use the shelf, should it have no forecast.
     """
 
     shape: Shape
@@ -44,6 +49,8 @@ class Chooser:
     is_for_cpu: bool = False
     must_split: bool = False
     scale: float = 1.0
+    given: int | None = None
+    may_shelve: bool = False
 
     @property
     def _room(self) -> float:
@@ -51,6 +58,8 @@ class Chooser:
 
     @property
     def _most(self) -> int:
+        if self.given:
+            return min(self.given, self.shape.rows)
         return max(self.shape.rows // 2, 1) if self.must_split else self.shape.rows
 
     def choose(self, forecast: Forecast) -> Decision:
@@ -59,15 +68,23 @@ class Chooser:
         may_be_whole = self._most == self.shape.rows
         if may_be_whole and self._need(Way()) <= self._room:
             return self._decision(Way())
+        if forecast.trace.gradient_bytes > self.limit.utmost:
+            raise DoesNotFit(Way())
         if not forecast.can_cut:
             # Each call's result is then held for the whole batch, which this cannot see.
             return self.growing(int(self.shape.rows * self._room / self._need(Way()) / 4))
+        if self.given and not may_be_whole and self._need(Way(self.given)) <= self._room:
+            return self._decision(Way(self.given), GIVEN)
         ways = [Way()] * may_be_whole + [Way(1)] + [Way(1, 0)] * forecast.can_shelve
         least = min(ways[:1] if self.shape.rows == 1 else ways, key=self._need)
-        if forecast.is_guessed and self._need(least) > self._room:
-            return self.growing(1, shelf=least.shelf)
-        if forecast.need(least) > self.limit.utmost:
-            raise DoesNotFit(least)
+        if self._need(least) > self._room:
+            nested = self._nested(self._room)
+            if self._need(nested) <= self._room:
+                return self._in_a_room(nested, least, self._room)
+            if forecast.is_guessed:
+                return self.growing(1, shelf=least.shelf)
+            if forecast.need(least) > self.limit.utmost:
+                return self._within_the_margin(nested, least)
         if least.size is None:
             return self._decision(least)
         # A batch that would otherwise be refused may have a part of the margin.
@@ -80,6 +97,35 @@ class Chooser:
                 return self._split(max(shelved, 1), int(room))
         return self._split(max(size, 1), None)
 
+    def _nested(self, need: float) -> Way:
+        """The way that cuts a row further. If none needs so little, the one that comes nearest."""
+        room = self._forecast.room(need / self.scale)
+        way, shelved = Way(1, None, room), Way(1, 0, room)
+        if self._need(way) <= need or not self._forecast.trace.can_shelve:
+            return way
+        return min(way, shelved, key=self._need)
+
+    def _within_the_margin(self, nearest: Way, by_rows: Way) -> Decision:
+        """The nearest way may be far slower than one that needs a little more."""
+        if self._forecast.need(nearest) > self.limit.utmost:
+            raise DoesNotFit(min(by_rows, nearest, key=self._need))
+        need = max((self._need(nearest) + self.limit.utmost) / 2, self._need(nearest))
+        way = self._nested(need)
+        return self._in_a_room(way if self._need(way) <= need else nearest, by_rows, need)
+
+    def _in_a_room(self, way: Way, by_rows: Way, need: float) -> Decision:
+        """If only the work between the loops is cut further, those may take more rows."""
+        if not self._forecast.nested(way).schedule.nests:
+            sizes = range(1, min(self._ample(), self._most) + 1)
+            most = bisect.bisect_right(sizes, need, key=lambda x: self._need(way._replace(size=x)))
+            way = way._replace(size=even_size(self.shape.rows, most))
+        return self._decision(self._with_shelf(way, need), f"one row {self._would_need(by_rows)}")
+
+    def _with_shelf(self, way: Way, room: float) -> Way:
+        """If it has a shelf, what is kept stays on the device as far as there is room."""
+        left = max(room - self._need(way), 0) * (_KEPT_ON_A_CPU if self.is_for_cpu else 1)
+        return way if way.shelf is None else way._replace(shelf=int(left))
+
     def _need(self, way: Way) -> float:
         return self.scale * self._forecast.need(way)
 
@@ -90,7 +136,7 @@ class Chooser:
 
     def _ample(self) -> int:
         """The largest size that brings speed."""
-        if not self.is_for_cpu:
+        if self.given or not self.is_for_cpu:
             return self._most
         forecast, shelf = self._forecast, 0 if self._forecast.can_shelve else None
         least = forecast.peak(Way(1, shelf))
@@ -100,19 +146,19 @@ class Chooser:
 
     def _split(self, fitting: int, room_with_shelf: int | None) -> Decision:
         ample = self._ample()
-        size = even_size(self.shape.rows, min(fitting, ample))
+        size = min(fitting, ample)
+        size = size if size == self.given else even_size(self.shape.rows, size)
         way = Way(size, None if room_with_shelf is None else 0)
-        if size == self._most < self.shape.rows:
+        if size == self.given:
+            reason = GIVEN
+        elif size == self._most < self.shape.rows:
             reason = "the noise scale needs two micro-batches"
         elif ample < fitting:
             reason = f"larger ones are no faster on a CPU. All rows {self._would_need(Way())}"
         else:
             larger = Way() if 2 * size > self.shape.rows else way._replace(size=2 * size)
             reason = f"{larger.size or self.shape.rows:,} {self._would_need(larger)}"
-        if room_with_shelf is not None:
-            left = max(room_with_shelf - self._need(way), 0)
-            way = way._replace(shelf=int(left * (_KEPT_ON_A_CPU if self.is_for_cpu else 1)))
-        return self._decision(way, reason)
+        return self._decision(self._with_shelf(way, room_with_shelf or 0), reason)
 
     def _would_need(self, way: Way) -> str:
         return f"would need {self._with_margin(way)}, and {self.limit}"
@@ -130,8 +176,12 @@ class Chooser:
 
     def growing(self, size: int, need: int = 0, shelf: int | None = None) -> Decision:
         """For a step with no forecast to go by. It begins small, and real steps show what fits."""
+        if shelf is None and self.given and self.may_shelve:
+            shelf = int(self._room * _KEPT_WITHOUT_A_FORECAST)
         is_whole = size >= self.shape.rows == self._most and shelf is None
-        way = Way(None if is_whole else even_size(self.shape.rows, min(size, self._most)), shelf)
+        size = min(size, self._most)
+        even = size if size == self.given else even_size(self.shape.rows, size)
+        way = Way(None if is_whole else even, shelf)
         reason = f"no graph tells its memory, so the size follows real steps, and {self.limit}"
         return Decision(self.shape, way, reason, self.limit.bytes, need, size < self._most)
 

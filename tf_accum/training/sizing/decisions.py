@@ -1,6 +1,7 @@
 """The sizes that have been chosen, and the batches for which each holds."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 from tf_accum.training.sizing.shapes import Shape
@@ -9,8 +10,25 @@ from tf_accum.training.sizing.shapes import Shape
 USABLE = 0.75
 # A size serves rows that are up to this many times smaller. Still smaller ones get their own.
 _NEAR = 1.25
+# Each room takes a graph of its own, and so serves rows from the first to the second of these times
+# its own. Its margin covers the longer ones.
+_LEAST_IN_A_ROOM, _MOST_IN_A_ROOM = 0.5, 1.125
 # What is free varies by this much from run to run, which the margin can take.
 _SAME_MACHINE = 0.85
+
+
+class Room(NamedTuple):
+    """What the compiler needs to cut the work on one row further.
+
+    Attributes:
+        bytes: Those that the step's tensors may take.
+        shapes, rows, longest_row: Of the batch that it is planned for, as `Extents` takes them.
+    """
+
+    bytes: int
+    shapes: tuple[tuple[int, ...], ...]
+    rows: int
+    longest_row: int = 0
 
 
 class Way(NamedTuple):
@@ -19,18 +37,17 @@ class Way(NamedTuple):
     Attributes:
         size: The most rows of a micro-batch; None for the whole batch at once.
         shelf: The most bytes that stages keep on the device; None if all stay there.
+        room: None unless micro-batches alone cannot meet the limit.
     """
 
     size: int | None = None
     shelf: int | None = None
+    room: Room | None = None
 
     @property
-    def variant(self) -> tuple[bool, bool]:
+    def variant(self) -> tuple[Any, ...]:
         """Ways that agree in this share a graph."""
-        return self.size is not None, self.shelf is not None
-
-
-VARIANTS = Way().variant, Way(1).variant, Way(1, 0).variant
+        return self.size is not None, self.shelf is not None, self.room
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,9 +73,11 @@ class Decision:
         return min(self.way.size or self.shape.rows, self.shape.rows)
 
     def covers(self, shape: Shape) -> bool:
-        growth = shape.growth(self.shape)
-        is_alike = self.way.size is None or growth * _NEAR >= 1
-        return shape.rows <= self.shape.rows and growth <= 1 and is_alike
+        growth, least, most = shape.growth(self.shape), 1 / _NEAR if self.way.size else 0, 1.0
+        if self.way.room:
+            has_margin = self.need * _MOST_IN_A_ROOM**2 <= self.limit
+            least, most = _LEAST_IN_A_ROOM, _MOST_IN_A_ROOM if has_margin else 1
+        return shape.rows <= self.shape.rows and least <= growth <= most
 
 
 class Decisions:
@@ -77,17 +96,24 @@ class Decisions:
     @property
     def summary(self) -> Any:
         """Changes with each new size, but not with each new shape that gets a known one."""
-        return {each.way.size for each in self.chosen}, len(self._failed), self.scale
+        return (
+            {(each.way.size, each.way.room) for each in self.chosen},
+            len(self._failed),
+            self.scale,
+        )
 
     def find(self, shape: Shape) -> Decision | None:
         found = (each for each in self.chosen if each.covers(shape))
-        best = max(found, key=lambda each: (not each.way.size, each.way.size), default=None)
+        best = max(found, key=_merit, default=None)
         return best and self._below_failures(best, shape)
 
     def add(self, decision: Decision) -> Decision:
         self.chosen = [each for each in self.chosen if each.shape != decision.shape] + [decision]
         self.version += 1
         return self._below_failures(decision, decision.shape)
+
+    def drop_all_for(self, shape: Shape) -> None:
+        self.chosen = [each for each in self.chosen if not each.covers(shape)]
 
     def rescale(self, scale: float) -> None:
         """All sizes are then chosen anew."""
@@ -111,23 +137,34 @@ class Decisions:
         chosen = list(map(vars, self.chosen))
         return {"chosen": chosen, "failed": list(self._failed), "scale": self.scale}
 
-    def load(self, stored: dict[str, Any], limit: int) -> None:
-        """Takes over another run's sizes, as far as they fit in the bytes that there are now."""
+    def load(self, stored: dict[str, Any], limit: int, most: int | None = None) -> None:
+        """Takes over another run's sizes, within the bytes and the `most` rows that hold now."""
 
         def shape_of(pair: Any) -> Shape:
             return Shape(pair[0], tuple(pair[1]))
 
         def fits(own: Decision) -> bool:
             is_as_before = limit >= max(_SAME_MACHINE * own.limit, own.need)
-            return is_as_before or own.need <= USABLE * limit
+            is_allowed = most is None or own.rows_at_once <= most
+            return is_allowed and (is_as_before or own.need <= USABLE * limit)
 
         chosen = (
-            Decision(**each | {"shape": shape_of(each["shape"]), "way": Way(*each["way"])})
+            Decision(**each | {"shape": shape_of(each["shape"]), "way": _way_of(*each["way"])})
             for each in stored["chosen"]
         )
         self.chosen, self.scale = list(filter(fits, chosen)), stored["scale"]
         self._failed = [(shape_of(shape), size) for shape, size in stored["failed"]]
         self.version += 1
+
+
+def _merit(decision: Decision) -> tuple[float, ...]:
+    size, _, room = decision.way
+    return size or math.inf, room is None, -sum(decision.shape.extents) if room else 0
+
+
+def _way_of(size: int | None, shelf: int | None, room: Any = None) -> Way:
+    """From JSON's lists."""
+    return Way(size, shelf, room and Room(room[0], tuple(map(tuple, room[1])), *room[2:]))
 
 
 def from_version_1(stored: dict[str, Any]) -> dict[str, Any]:

@@ -11,10 +11,11 @@ import tensorflow as tf
 
 from tf_accum import rows
 from tf_accum.compiler.graph import Value, within
-from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.memory.liveness import profile_of
 from tf_accum.compiler.memory.profile import Peak, Profile
+from tf_accum.compiler.nest.findings import NestFindings, findings_of_nests
+from tf_accum.compiler.nest.nesting import Nested, Nesting
 from tf_accum.compiler.schedule.findings import Findings, findings_of
 from tf_accum.compiler.schedule.schedule import Schedule
 from tf_accum.compiler.schedule.scheduler import make_schedule
@@ -22,10 +23,10 @@ from tf_accum.compiler.trace.markers import tensors_in
 from tf_accum.compiler.trace.recording import Recording
 from tf_accum.frameworks import models
 from tf_accum.frameworks.calls import tiled
-from tf_accum.internals import graphs
-from tf_accum.runtime.meters import Meter, meter_for
+from tf_accum.runtime.meters import Meter
 from tf_accum.training.sizing import shapes
-from tf_accum.training.sizing.decisions import Way
+from tf_accum.training.sizing.decisions import Room, Way
+from tf_accum.training.sizing.rooms import setting_for
 
 GRADIENTS = "gradients"
 # What the process holds while TensorFlow optimizes a step's graph: for any, and for each op in it.
@@ -45,6 +46,7 @@ class Trace:
 
     Attributes:
         window_bytes: Those of a window that lasts from batch to batch.
+        gradient_bytes: Those of the dense gradients.
         update_bytes: What the update takes beside the gradients.
         merged: For a schedule, gives what `profile_of` takes under that name.
         can_shelve: Whether what its stages keep may leave the device.
@@ -52,6 +54,7 @@ class Trace:
 
     recording: Recording
     window_bytes: int = 0
+    gradient_bytes: int = 0
     update_bytes: int = 0
     merged: Callable[[Schedule], dict[Value, int]] | None = None
     can_shelve: bool = False
@@ -75,22 +78,16 @@ class Forecast:
         self.trace, recording = trace, trace.recording
         graph, parts = recording.read(recording.outputs), _parts_of(batch)
         count = shapes.Shape.of([batch]).rows
-        self._extents = Extents(graph, [x.shape for x in parts], shapes.longest_row(batch), count)
+        self._room = Room(0, tuple(tuple(x.shape) for x in parts), count, shapes.longest_row(batch))
+        self._extents = Extents(graph, self._room.shapes, self._room.longest_row, count)
         self.batch_bytes = sum(map(self._extents.bytes, graph.inputs[: len(parts)]))
         ops = sum(1 for _ in within(graph.nodes))
         base, each = _GRAPH_BYTES_UNDER_XLA if recording.for_xla else _GRAPH_BYTES
         self.graph_bytes = math.ceil((base + each * ops) / _GRAPH_UNIT) * _GRAPH_UNIT
-        self._is_eager, strategy = model.run_eagerly, model.distribute_strategy
+        self._is_eager = model.run_eagerly
         self._growth = _EAGER_GROWTH if self._is_eager else _ROUNDING
-        is_on_cpu = meter_for(strategy).is_of_host
-        self._setting = Setting(
-            count,
-            recording.for_xla,
-            unfolds=is_on_cpu and not (recording.for_xla or graphs.uses_onednn()),
-            # Replicas get their batches on their own devices.
-            copied_parts=0 if is_on_cpu or strategy.num_replicas_in_sync > 1 else len(parts),
-            update_bytes=trace.update_bytes,
-        )
+        self._setting = setting_for(model, recording, count, update_bytes=trace.update_bytes)
+        self._nested: dict[tuple[int, bool], Nested] = {}
         self._whole = profile_of(graph, self._extents, self._setting)
 
     @functools.cached_property
@@ -99,8 +96,25 @@ class Forecast:
         if (schedule := self.trace.schedule) is None:
             return None
         self._extents.bind(schedule.graph)
-        merged = self.trace.merged(schedule) if self.trace.merged else None
-        return profile_of(schedule, self._extents, self._setting, merged)
+        self._merged = self.trace.merged(schedule) if self.trace.merged else None
+        return profile_of(schedule, self._extents, self._setting, self._merged)
+
+    def room(self, need: float) -> Room:
+        """That in which the step's `need` is at most so many bytes, if it can be."""
+        return self._room._replace(
+            bytes=max(int((need - self.trace.window_bytes) / self._growth), 1)
+        )
+
+    def nested(self, way: Way) -> Nested:
+        """For a way that has a room."""
+        assert way.room and self._cut and self.trace.schedule
+        if (key := (way.room.bytes, way.shelf is not None)) not in self._nested:
+            given = self.trace.schedule, self._extents, self._setting, self._merged
+            self._nested[key] = Nesting(*given, shelves=key[1]).within(key[0])
+        return self._nested[key]
+
+    def nest_findings(self, way: Way) -> NestFindings:
+        return findings_of_nests(self.nested(way), self._extents)
 
     @property
     def is_guessed(self) -> bool:
@@ -142,7 +156,7 @@ class Forecast:
         return found | {GRADIENTS: self.peak(way).sums}
 
     def _profile(self, way: Way) -> Profile:
-        return (way.size and self._cut) or self._whole
+        return self.nested(way).profile if way.room else (way.size and self._cut) or self._whole
 
 
 class Forecaster:

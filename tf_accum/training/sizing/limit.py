@@ -12,6 +12,8 @@ _SHARE = 0.9
 _GRAPHS_TO_COME, _MOST_FOR_GRAPHS = 2, 2 / 3
 # What is free differs a little from run to run. Only its leading bits count, so sizes do not.
 _BITS = 4
+# With a size's margin, that halves the need.
+_AFTER_FAILURE = 2 / 3
 
 
 class Limit(NamedTuple):
@@ -22,6 +24,7 @@ class Limit(NamedTuple):
         utmost: What may be used rather than give up.
         spare: What that would be if no limit were given.
         whose: The free memory's, such as "the container".
+        has_failed: Whether it is less than either, because a step has run out of memory.
     """
 
     bytes: int
@@ -29,6 +32,7 @@ class Limit(NamedTuple):
     spare: int
     whose: str
     is_given: bool
+    has_failed: bool = False
 
     @classmethod
     def read(cls, amount: Amount | None, meter: Meter, graph_bytes: int = 0) -> "Limit":
@@ -42,8 +46,15 @@ class Limit(NamedTuple):
             return cls(planned, spare, spare, whose, False)
         return cls(min(planned, given), min(spare, given), spare, whose, given <= planned)
 
+    def after_failure(self, need: int) -> "Limit":
+        """For a step that has run out of memory, though it was predicted to `need` so much."""
+        most = min(int(_AFTER_FAILURE * need), self.bytes)
+        return self._replace(bytes=most, utmost=most, has_failed=True)
+
     def __str__(self) -> str:
         amount = in_words(self.bytes)
+        if self.has_failed:
+            return f"a step with more than {amount} ran out of memory"
         return (
             f"memory_limit is {amount}" if self.is_given else f"{self.whose} has {amount} to spare"
         )

@@ -27,6 +27,18 @@ class Account:
     model: keras.Model
     limit: Limit
 
+    def too_many_gradients(self, count: int) -> str | None:
+        """If `count` bytes of them cannot fit, whatever becomes of the activations."""
+        if count <= self.limit.utmost:
+            return None
+        more = f"give {self.limit.whose} over {in_words(count - self.limit.spare)} more"
+        if count <= self.limit.spare:
+            more = f"raise memory_limit well above {in_words(count)}"
+        return (
+            f"The model does not fit with any batch: {_SUMS} alone take {in_words(count)}. {self}. "
+            f"To make it fit, {_REMEDIES[_SUMS]}; or {more}."
+        )
+
     def too_large(self, peak: Peak, rows: int, held_where: str | None) -> str:
         """`peak` is the least that has been predicted. `held_where` says what takes all rows."""
         row, held = (peak.tiles, peak.held) if rows > 1 else (peak.tiles + peak.held, 0)
@@ -47,9 +59,9 @@ class Account:
             most == _BATCH and held_where
         )
         return (
-            f"The batch does not fit even one row at a time, mostly because of {most}. A step "
-            f"would need {in_words(peak.total)}: {listed}.{where} {self}. To make it fit, "
-            f"{'; or '.join(remedies)}."
+            f"The batch does not fit even one row at a time, mostly because of {most}. With tiles "
+            f"and recomputation, a step would need {in_words(peak.total)}: {listed}.{where} "
+            f"{self}. To make it fit, {'; or '.join(remedies)}."
         )
 
     def ran_out(self) -> Exception:

@@ -16,7 +16,7 @@ from tf_accum.runtime.meters import meter_for
 from tf_accum.runtime.shelf import Shelf
 from tf_accum.training.sizing.attempts import Attempts, CannotUndo
 from tf_accum.training.sizing.choosing import Chooser, DoesNotFit
-from tf_accum.training.sizing.decisions import Decision, Decisions, Way
+from tf_accum.training.sizing.decisions import Decision, Decisions, Room, Way
 from tf_accum.training.sizing.forecast import Forecast, Forecaster
 from tf_accum.training.sizing.limit import Limit
 from tf_accum.training.sizing.monitor import LOOKS, Monitor
@@ -33,6 +33,7 @@ class Owner(Protocol):
 
     model: keras.Model
     memory_limit: Amount | None
+    given_size: int | None
     shelf: Shelf
 
     def must_split(self, name: str) -> bool: ...
@@ -69,8 +70,8 @@ class Sizer:
         # Each worker predicts by itself.
         self._peers = Peers(None if name == "predict_step" else strategy)
         self._meter = meter_for(strategy)
-        runs_here = not isinstance(strategy, tf.distribute.ParameterServerStrategy)
-        self._monitor = Monitor(self._meter, self._peers, is_on=runs_here)
+        self._runs_here = not isinstance(strategy, tf.distribute.ParameterServerStrategy)
+        self._monitor = Monitor(self._meter, self._peers, is_on=self._runs_here)
         self.attempts, self.decisions = Attempts(owner.model, self._peers, owner.shelf), Decisions()
         self.latest: tuple[Shape, Decision] | None = None
         self.outlook: Outlook | None = None
@@ -94,7 +95,8 @@ class Sizer:
 
     def load(self, stored: dict[str, Any]) -> None:
         """Takes over another run's sizes, as far as they fit here."""
-        self.decisions.load(stored, -int(self._peers.most(-self._limit().utmost)[0]))
+        limit = -int(self._peers.most(-self._limit().utmost)[0])
+        self.decisions.load(stored, limit, self._owner.given_size)
 
     def run(self, batches: Sequence[Any], step: Callable[[Way], Any], specs: Any = None) -> Any:
         """Returns `step(way)`.
@@ -107,7 +109,7 @@ class Sizer:
             if self.outlook and self.outlook.refusal:
                 self.outlook = None
             shape, decision = self._decision_for(batches, specs)
-            attempt = functools.partial(self._until_it_fits, shape, decision, step)
+            attempt = functools.partial(self._until_it_fits, shape, decision, step, batches, specs)
             if not self._monitor.is_watching(decision):
                 return attempt()
             result, peaks = self._monitor.run(decision, shape, attempt)
@@ -121,20 +123,38 @@ class Sizer:
         decision = self.latest and self.decisions.find(self.latest[0])
         return None if not decision or self._monitor.is_watching(decision) else decision
 
-    def after_failure(self, shape: Shape, decision: Decision, error: Exception) -> Decision:
+    def after_failure(
+        self, shape: Shape, decision: Decision, error: Exception, batches: Any, specs: Any
+    ) -> Decision:
         """Given what `Attempts.run` has raised: returns the next to try, or gives up."""
         if isinstance(error, CannotUndo):
             raise self._account().not_undone(str(error)) from error.__cause__
-        if (size := min(decision.rows_at_once, shape.rows)) <= 1:
-            raise self._account().ran_out() from error
         self._has_changed = True
-        return self.decisions.fail(decision, shape, size)
+        if (size := min(decision.rows_at_once, shape.rows)) > 1:
+            return self.decisions.fail(decision, shape, size)
+        # Only with a room can one row take less.
+        outlook = self.predict(_fullest(batches), shape, specs, failed=decision)
+        if self._peers.most(outlook.refusal is not None or not outlook.decision.way.room)[0]:
+            raise self._account().ran_out() from error
+        self.outlook = outlook
+        self.decisions.drop_all_for(shape)
+        return self.decisions.add(self._agreed(outlook))
 
-    def predict(self, batch: Any, shape: Shape | None = None, specs: Any = None) -> Outlook:
-        """For one replica's batch. It runs nothing, changes nothing, and asks no other worker."""
+    def predict(
+        self, batch: Any, shape: Shape | None = None, specs: Any = None, failed: Any = None
+    ) -> Outlook:
+        """For one replica's batch. It runs nothing, changes nothing, and asks no other worker.
+
+        Args:
+            failed: A decision for one row at a time that has run out of memory.
+        """
         shape = shape or Shape.of([batch])
         forecast = self._forecaster.forecast(batch, specs) if shape.rows else None
-        chooser = self._chooser(shape, self._limit(forecast))
+        limit = self._limit(forecast)
+        if failed and forecast:
+            way = failed.way if failed.way.room else failed.way._replace(size=1)
+            limit = limit.after_failure(forecast.need(way))
+        chooser = self._chooser(shape, limit)
         if not shape.rows:
             return Outlook(Decision(shape, Way(), "it has no rows"), None, chooser.limit)
         if forecast is None:
@@ -145,7 +165,9 @@ class Sizer:
             findings = forecast.trace.findings if error.way.size else None
             held_where = str(findings.held[0]) if findings and findings.held else None
             account = Account(self._owner.model, chooser.limit)
-            refusal = account.too_large(forecast.peak(error.way), shape.rows, held_where)
+            refusal = account.too_many_gradients(
+                forecast.trace.gradient_bytes
+            ) or account.too_large(forecast.peak(error.way), shape.rows, held_where)
             nearest = Decision(shape, error.way, "nothing fits", chooser.limit.bytes)
             return Outlook(nearest, forecast, chooser.limit, refusal)
 
@@ -164,30 +186,45 @@ class Sizer:
         return found
 
     def _decide(self, batches: Sequence[Any], shape: Shape, specs: Any) -> Decision:
-        batch = max(batches, key=lambda each: size_of([each])[::-1])
-        self.outlook = outlook = self.predict(batch, shape, specs)
+        self.outlook = outlook = self.predict(_fullest(batches), shape, specs)
         self.attempts.find_functions()
         self._trained = self._trained_now()
         if self._peers.most(outlook.refusal is not None)[0]:
             why = outlook.refusal or "The batch does not fit on another worker, whose log says why."
             raise exhausted(f"{why} No weight has moved.")
-        return self.decisions.add(self._agreed(outlook.decision))
+        return self.decisions.add(self._agreed(outlook))
 
-    def _agreed(self, own: Decision) -> Decision:
+    def _agreed(self, outlook: Outlook) -> Decision:
         """The most careful of all processes' decisions."""
-        asked = [-(math.inf if each is None else each) for each in (*own.way, own.limit)]
-        *least, is_growing = self._peers.most(*asked, own.is_growing)
-        size, shelf, limit = (None if math.isinf(each) else int(-each) for each in least)
-        reason = own.reason if own.way == (size, shelf) else "another worker has no room for more"
-        return Decision(own.shape, Way(size, shelf), reason, limit or 0, own.need, bool(is_growing))
+        own, (size, shelf, room) = outlook.decision, outlook.decision.way
+        amounts = size, shelf, room and room.bytes, own.limit
+        *least, is_growing = self._peers.most(
+            *(-(math.inf if x is None else x) for x in amounts), own.is_growing
+        )
+        agreed = size, shelf, count, limit = [None if math.isinf(x) else int(-x) for x in least]
+        if count is not None and self._peers.count > 1:
+            assert outlook.forecast is not None
+            room = self._for_all(outlook.forecast.room(0)._replace(bytes=count))
+        is_own = agreed[:-1] == list(amounts[:-1])
+        reason = own.reason if is_own else "another worker has no room for more"
+        return Decision(
+            own.shape, Way(size, shelf, room), reason, limit or 0, own.need, bool(is_growing)
+        )
 
-    def _until_it_fits(self, shape: Shape, decision: Decision, step: Callable[[Way], Any]) -> Any:
+    def _for_all(self, room: Room) -> Room:
+        """One for the largest of all processes' batches. They then trace at the same times."""
+        sizes = map(int, self._peers.most(*tf.nest.flatten(room)))
+        return tf.nest.pack_sequence_as(room, list(sizes))
+
+    def _until_it_fits(
+        self, shape: Shape, decision: Decision, step: Callable[[Way], Any], *given: Any
+    ) -> Any:
         while True:
             try:
                 result = self.attempts.run(decision, step)
                 break
             except (tf.errors.ResourceExhaustedError, CannotUndo) as error:
-                decision = self.after_failure(shape, decision, error)
+                decision = self.after_failure(shape, decision, error, *given)
         known, earlier = self.latest or (shape, None)
         if not (earlier and known.rows > shape.rows and earlier.way == decision.way):
             self.latest = shape, decision
@@ -210,7 +247,7 @@ class Sizer:
         taken = min(peaks) - self._peers.most(excused)[0]
         if taken <= decision.limit or len(peaks) >= LOOKS:
             self._monitor.close(decision)
-        if taken > decision.limit and len(peaks) >= LOOKS and decision.rows_at_once > 1:
+        if taken > decision.limit and len(peaks) >= LOOKS:
             self._correct(decision, taken)
 
     def _correct(self, decision: Decision, taken: float) -> None:
@@ -226,8 +263,15 @@ class Sizer:
             self.decisions.rescale(scale)
 
     def _chooser(self, shape: Shape, limit: Limit) -> Chooser:
-        must_split = self._owner.must_split(self._name)
-        return Chooser(shape, limit, self._meter.is_of_host, must_split, self.decisions.scale)
+        return Chooser(
+            shape,
+            limit,
+            self._meter.is_of_host,
+            self._owner.must_split(self._name),
+            self.decisions.scale,
+            self._owner.given_size,
+            may_shelve=self._runs_here and self._name == "train_step",
+        )
 
     def _limit(self, forecast: Forecast | None = None) -> Limit:
         graph_bytes = forecast.graph_bytes if forecast else 0
@@ -235,6 +279,10 @@ class Sizer:
 
     def _account(self) -> Account:
         return Account(self._owner.model, self.outlook.limit if self.outlook else self._limit())
+
+
+def _fullest(batches: Sequence[Any]) -> Any:
+    return max(batches, key=lambda each: size_of([each])[::-1])
 
 
 def _shapes_if_dense(batches: Sequence[Any]) -> tuple[Any, ...] | None:

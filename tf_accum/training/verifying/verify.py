@@ -99,7 +99,7 @@ def _fitting(model: keras.Model, batch: Any, settings: Settings | None) -> Any:
     count = total = Shape.of([batch]).rows
     if total < 2:
         raise ValueError("verify needs at least two rows, or there is nothing to cut.")
-    amount = settings.memory_limit if settings and settings.micro_batch_size == rows.AUTO else None
+    amount = settings.memory_limit if settings else None
     with as_plain(model):
         step = fit.step_of(fit.accumulate(model))
         assert step is not None
