@@ -2,9 +2,9 @@
 
 python -m benchmarks.long_rows [--rounds N] [--only NAME] [--explain]
 
-The language models need KerasHub, and distilgpt2 is downloaded from Hugging Face. Each workload gets
-the `memory_limit` that its target amounts to. Memory is the peak of TensorFlow's allocator in one
-step, above what it held before.
+The language models need KerasHub, and distilgpt2 is downloaded from Hugging Face. That one's target
+is its `memory_limit`. The others get the limit of which a plan may fill their target. Memory is the
+peak of TensorFlow's allocator in one step, above what it held before.
 """
 
 import argparse
@@ -23,6 +23,7 @@ import tensorflow as tf
 
 import tf_accum
 from benchmarks.whole_steps import at_most
+from tf_accum.training.sizing.decisions import USABLE
 
 layers = keras.layers
 TOKENS, WORDS, MIB = 4096, 8000, 1 << 20
@@ -111,7 +112,8 @@ def compare(name: str, rounds: int, explains: bool) -> None:
     workload = WORKLOADS[name]
     (plain, batch), (ours, _) = workload.make(), workload.make()
     firsts = [step_of(plain, batch)[0]]
-    limit = workload.peak if workload.peak > 1 else workload.peak * step_of(plain, batch)[1]
+    target = workload.peak if workload.peak > 1 else workload.peak * step_of(plain, batch)[1]
+    limit = target if workload.peak > 1 else target / USABLE
     tf_accum.accumulate(ours, memory_limit=int(limit))
     firsts.append(step_of(ours, batch)[0])
     for _ in range(2):  # The sizer measures these itself, which resets the allocator's peak.
@@ -125,7 +127,8 @@ def compare(name: str, rounds: int, explains: bool) -> None:
         figures = f"step {seconds[side]:6.2f} s, {peaks[side] / MIB:6.0f} MiB"
         print(f"  {title:<13}first {firsts[side]:5.1f} s, {figures}")
     print(
-        f"  peak, of plain Keras's: {peaks[1] / peaks[0]:.3f}; of the limit: {at_most(peaks[1] / limit, 1)}"
+        f"  peak, of plain Keras's: {peaks[1] / peaks[0]:.3f}; "
+        f"of the target: {at_most(peaks[1] / target, 1)}"
     )
     print(f"  time, of plain Keras's: {at_most(seconds[1] / seconds[0], workload.time)}")
     print(tf_accum.explain(ours) if explains else "", flush=True)

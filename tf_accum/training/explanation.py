@@ -166,6 +166,8 @@ def choice_lines(title: str, choice: Choice, size: int) -> list[str]:
         return [f"{batches} run whole (WholeBatch), as they are no larger than {size:,}."]
     passes = {"OnePass": "in one pass (OnePass)", "TwoPasses": "in two passes (TwoPasses)"}
     how = passes.get(choice.plan, f"through {choice.plan}")
+    if choice.rows == 1:
+        return [f"{batches} run as one micro-batch ({choice.plan})."]
     lines = [f"{batches} run as {count}micro-batches of {size:,}, {how}."]
     if choice.is_forced:
         lines.append("  Why: component= asks for it.")

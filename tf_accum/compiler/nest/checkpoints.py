@@ -42,6 +42,7 @@ class Checkpoints:
         # For each value of the forward pass: what keeping it takes, and its last use there.
         self._bytes: dict[Value, float] = {}
         self._last: dict[Value, int] = {}
+        self._crossings: dict[int, frozenset[Value]] = {}
         for place, task in enumerate(self._forward):
             self._last.update(dict.fromkeys([*task.inputs, *task.outputs], place))
             for value in task.outputs:
@@ -54,21 +55,37 @@ class Checkpoints:
         seconds = sum(task.seconds for task in self._forward)
         return sum(map(self._bytes.__getitem__, self._saved)) / max(seconds, timing.OP_SECONDS)
 
-    @functools.cache  # noqa: B019 (an instance lasts for one search)
     def _crossing(self, segments: int) -> frozenset[Value]:
-        """The values that pass between so many segments, which have equally much to keep."""
+        """The values that pass between so many segments."""
+        if segments not in self._crossings:
+            even = self._between(np.ones(segments))
+            each = sum(map(self._bytes.__getitem__, even)) / max(segments - 1, 1)
+            # While a segment is recomputed, those before it are still kept. So it gets less.
+            shares = self._sums[0][-1] / segments + each * (
+                (segments - 1) / 2 - np.arange(segments)
+            )
+            self._crossings[segments] = self._between(np.maximum(shares, 1))
+        return self._crossings[segments]
+
+    @functools.cached_property
+    def _sums(self) -> tuple[np.ndarray, np.ndarray]:
+        """Before each task: the bytes for the backward pass, and those for the rest of this one."""
         saved, crossing = np.zeros(self.turn + 1), np.zeros(self.turn + 1)
         for value, size in self._bytes.items():
-            task = self._tasks.makers[value]
-            saved[self._places[task] + 1] += size * (value in self._saved)
-            crossing[self._places[task] + 1] += size
+            after = self._places[self._tasks.makers[value]] + 1
+            saved[after] += size * (value in self._saved)
+            crossing[after] += size
             crossing[self._last[value] + 1] -= size
-        saved, crossing = saved.cumsum(), crossing.cumsum()
-        edges = np.searchsorted(saved, saved[-1] * (np.arange(segments) + 0.5) / segments)
-        starts = np.zeros(self.turn + 1, int)
-        for i, (first, last) in enumerate(itertools.pairwise(edges), 1):
-            distance = np.abs(saved[first : last + 1] / max(saved[-1], 1) * segments - i)
-            starts[first + np.argmin(crossing[first : last + 1] * (1 + distance))] = 1
+        return saved.cumsum(), crossing.cumsum()
+
+    def _between(self, shares: np.ndarray) -> frozenset[Value]:
+        """The values that pass between segments with about those shares of what is saved."""
+        (saved, crossing), starts = self._sums, np.zeros(self.turn + 1, int)
+        shares = shares * saved[-1] / shares.sum()
+        middles = np.searchsorted(saved, shares.cumsum() - shares / 2)
+        for i, (first, last) in enumerate(itertools.pairwise(middles)):
+            distance = np.abs(saved[first : last + 1] - shares[: i + 1].sum())
+            starts[first + np.argmin(crossing[first : last + 1] + distance / 4)] = 1
         segment, makers = starts.cumsum(), self._tasks.makers
         return frozenset(
             x for x, last in self._last.items() if segment[last] != segment[self._places[makers[x]]]

@@ -26,7 +26,7 @@ from tf_accum.compiler.schedule.schedule import Schedule
 # As parts of the room: a tensor that no step waits for; the least that may be worth a loop; and
 # what a tile of that should be able to shrink to.
 _SMALL, _LEAST_LARGE, _TILE = 1 / 2048, 1 / 128, 1 / 32
-_SEGMENTS = 1, 2, 4, 8, 16, 32, 64
+_SEGMENTS = 1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 64
 # Of time in bytes, as multiples of `Checkpoints.price`.
 _PRICES = 4, 1, 1 / 4, 1 / 16, 1 / 256
 

@@ -4,6 +4,7 @@ TensorFlow runs an op as soon as its inputs exist. So it would recompute everyth
 draw every layer's dropout before the first layer. Here each large op waits for the last.
 """
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,11 @@ from tf_accum.compiler.nest.tasks import Action, Again, Tasks
 from tf_accum.compiler.schedule import legality
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
 from tf_accum.compiler.schedule.tiling import Tiling
+
+# oneDNN makes one op of some pairs, whatever waits for them. An op that had to run between the two
+# would then close a cycle, so none waits for the first.
+_MERGED_WITH_A_SIBLING = frozenset({"BiasAddGrad"})
+_MERGED_WITH_THE_USER = frozenset({("Conv2D", "BiasAdd"), ("Pad", "Conv2D")})
 
 
 def in_sequence(
@@ -30,6 +36,10 @@ class _Sequence:
         self._tiling, self._steps = Tiling(), list[Any]()
         self._made: dict[Any, Value] = {}
         self._twins: dict[Node, Node] = {}
+        self._users = collections.defaultdict[Value, list[str]](list)
+        for node in self._old.graph.nodes:
+            for value in node.inputs:
+                self._users[value].append(node.kind)
         self._receipts: dict[Value, Value] = {}
         # The latest step that had to wait, and the values that show that it has run.
         self._latest: list[Node] = []
@@ -75,7 +85,7 @@ class _Sequence:
         self._steps.append(new)
         self._made.update(zip(action.outputs, outputs, strict=False))
         follows = not self._signs.isdisjoint(given.values())
-        if not self._must_wait(action):
+        if not self._must_wait(action) or getattr(step, "kind", None) in _MERGED_WITH_A_SIBLING:
             self._signs.update(outputs if follows else ())
             return
         if isinstance(new, Loop):
@@ -83,8 +93,15 @@ class _Sequence:
                 node.after += self._latest
         elif not follows:
             new.after += self._latest
+        if not isinstance(new, Loop) and self._is_merged_with_its_user(step):
+            self._signs.update(outputs)
+            return
         self._latest = [x.node for x in outputs] if isinstance(new, Loop) else [new]
         self._signs = set(outputs)
+
+    def _is_merged_with_its_user(self, step: Any) -> bool:
+        users = self._users[step.outputs[0]] if isinstance(step, Node) and step.outputs else []
+        return len(users) == 1 and (step.kind, users[0]) in _MERGED_WITH_THE_USER
 
     def _must_wait(self, action: Action) -> bool:
         task = action.task

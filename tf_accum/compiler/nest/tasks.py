@@ -179,7 +179,7 @@ class Tasks:
             + timing.OP_SECONDS * len(loop.nodes)
             + timing.BYTE_SECONDS * 2 * sum(repeated)
         )
-        seconds = sum(timing.seconds_of(node, extents) for node in loop.nodes)
+        seconds = sum(timing.seconds_of(node, extents, is_tiled=True) for node in loop.nodes)
         seconds += timing.BYTE_SECONDS * 2 * sum(map(size_of, joined))
         scratch = max(fixed - for_a_unit - sum(map(size_of, loop.exits)), 0)
         task = Task(loop, [value for value, _ in taken], loop.exits, seconds, scratch)

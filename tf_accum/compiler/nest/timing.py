@@ -12,22 +12,26 @@ from tf_accum.compiler.schedule.propagation import sizes_along
 
 OP_SECONDS = 1e-5
 # For a byte that an op reads or writes, and for one that goes to the shelf and back.
-BYTE_SECONDS, SHELF_SECONDS = 1e-10, 4e-9
-_MULTIPLY_ADD_SECONDS, _DRAW_SECONDS = 3e-11, 4e-9
+BYTE_SECONDS, SHELF_SECONDS = 5e-11, 4e-9
+# A tensor of at least the first takes the second times as long for each byte.
+_CACHE_BYTES, _UNCACHED = 32 << 20, 1.6
+_MULTIPLY_ADD_SECONDS, _DRAW_SECONDS = 2e-11, 3e-9
 # How many times as long as reading and writing their tensors some ops take.
 _SLOW, _SLOWER = 2, 4
 _TRANSCENDENTAL = re.compile("Softmax|Exp$|Erf|Tanh$|Sigmoid$|Log$|Pow|Transpose")
 _PRODUCT = re.compile("MatMul|Einsum")
 
 
-def seconds_of(node: Node, extents: Extents) -> float:
+def seconds_of(node: Node, extents: Extents, *, is_tiled: bool = False) -> float:
+    """If it `is_tiled`, for all tiles together."""
     if node.bodies:
         own = max(sum(seconds_of(x, extents) for x in body.nodes) for body in node.bodies)
         share = node.origin.share if node.origin else 1
         return own * share * (extents.turns(node) if node.kind == WHILE else 1)
     if all(buffers.shared_inputs(node, value) is not None for value in node.outputs):
         return 0
-    moving = BYTE_SECONDS * sum(map(extents.bytes, [*node.inputs, *node.outputs]))
+    sizes = map(extents.bytes, [*node.inputs, *node.outputs])
+    moving = BYTE_SECONDS * sum(n if is_tiled or n < _CACHE_BYTES else _UNCACHED * n for n in sizes)
     if "Random" in node.kind:
         return OP_SECONDS + _DRAW_SECONDS * math.prod(extents.shape(node.outputs[0]))
     if count := _multiply_adds(node, extents):

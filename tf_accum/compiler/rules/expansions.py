@@ -9,7 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum.compiler.graph import Graph, Node, Value
+from tf_accum.compiler.graph import SIZES, Graph, Node, Value
+from tf_accum.compiler.rules import products
 from tf_accum.compiler.rules.contents import is_constant
 from tf_accum.compiler.rules.inference import infer
 from tf_accum.compiler.rules.simplify import simplify
@@ -44,6 +45,9 @@ def expand(graph: Graph, nodes: Collection[Node]) -> bool:
             ordered.append(node)
     graph.nodes = ordered
     graph.replace(replacements)
+    for node in ordered if replacements else ():
+        if node.kind == "Reshape":
+            node.inputs[0] = products.before_reshapes(node.inputs[0])
     graph.prune()
     return bool(replacements)
 
@@ -65,6 +69,7 @@ def _traced(node: Node, fn: Callable[..., Any], given: Sequence[Value]) -> Graph
     part = Importer(Markers(), Owners()).read(traced, results, node.owner)
     part.replace(dict(zip(part.inputs, given, strict=True)))
     part.inputs = []
+    part.nodes[:0] = [x.node for x in given if x.node and x.node.kind == SIZES and not x.users]
     infer(part)
     simplify(part)
     for each in part.nodes:
@@ -202,29 +207,12 @@ def _ramp(node: Node) -> Expansion | None:
     return ramp, [source, source.node.inputs[1]]
 
 
-def _product(node: Node) -> Expansion | None:
-    """A product can read a matrix transposed, where `Transpose` would copy a table of weights."""
-    flags, given = [node.attr("transpose_a"), node.attr("transpose_b")], list(node.inputs)
-    for place, value in enumerate(given):
-        source = value.node
-        while source and source.kind == "Reshape" and source.inputs[0].dims == value.dims:
-            source = source.inputs[0].node
-        order = source.inputs[1].contents if source and source.kind == "Transpose" else None
-        if source and order is not None and order.tolist() == [1, 0]:
-            flags[place], given[place] = not flags[place], source.inputs[0]
-
-    def product(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-        return tf.raw_ops.MatMul(a=a, b=b, transpose_a=flags[0], transpose_b=flags[1])
-
-    return None if given == node.inputs else (product, given)
-
-
 _EXPANSIONS: dict[str, Callable[[Node], Expansion | None]] = {
     **dict.fromkeys(("LogSoftmax", "Softmax"), _softmax),
     "SoftmaxCrossEntropyWithLogits": _entropy,
     "SparseSoftmaxCrossEntropyWithLogits": _entropy,
     "Cumsum": _ramp,
-    "MatMul": _product,
+    **dict.fromkeys(products.FLAGS, products.expansion_of),
     "MatrixBandPart": _band,
     "MatrixDiagPartV3": _diagonal_part,
     "MatrixDiagV3": _diagonal_matrix,

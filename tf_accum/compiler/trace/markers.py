@@ -53,7 +53,7 @@ class Promise:
         raise TypeError("The result of a merge_call is not known while the step is traced.")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Marker:
     """Its op takes the tensors in `arguments`, and gives those in the result.
 
