@@ -4,10 +4,13 @@ import numpy as np
 import tensorflow as tf
 
 from tf_accum.compiler.emit.program import EmitOptions, emit
+from tf_accum.compiler.memory.buffers import Setting
+from tf_accum.compiler.memory.extents import Extents
+from tf_accum.compiler.nest.fitting import Fitting
 from tf_accum.compiler.schedule.scheduler import make_schedule
 from tf_accum.compiler.trace.markers import with_tensors
 from tf_accum.compiler.trace.recording import Recording
-from tf_accum.runtime.kept import Listed
+from tf_accum.runtime import shelved
 
 _random = np.random.default_rng(0)
 
@@ -33,18 +36,33 @@ def specs_of(parts, unknown=0):
 
 
 class Split:
-    """`fn` in tiles of `size` rows. Call it as `fn`."""
+    """`fn` in tiles of `size` rows. Call it as `fn`.
 
-    def __init__(self, fn, specs, size=4, xla=False):
+    With `within`, a room in bytes and the shapes to plan for, each row is cut further.
+    """
+
+    def __init__(self, fn, specs, size=4, xla=False, within=None, shelf=None):
         def run(*parts):
             recording = Recording(xla).record(lambda given: fn(*given), parts)
-            self.schedule = make_schedule(recording.graph, recording.parts, size, for_xla=xla)
+            least = 1 if within else size
+            self.schedule = make_schedule(recording.graph, recording.parts, least, for_xla=xla)
+            if within:
+                self._fit(recording, *within, shelf is not None)
             rows = parts[0].shape[0] or tf.shape(parts[0])[0]
-            settings = EmitOptions(size, rows, lambda _: Listed(), xla)
+            settings = EmitOptions(size, rows, lambda _: shelved.place(shelf), xla)
             outputs = iter(emit(self.schedule, recording.arguments, settings))
             return with_tensors(recording.result, lambda _: next(outputs))
 
         self._function = tf.function(run, autograph=False).get_concrete_function(*specs)
+
+    def _fit(self, recording, room, shapes, shelves):
+        self.extents = Extents(recording.read(recording.outputs), shapes, rows=shapes[0][0])
+        fitting = Fitting(recording, self.extents, Setting(shapes[0][0], recording.for_xla))
+        self.nested = fitting.within(self.schedule, room, shelves=shelves)
+        self.schedule, self.peak = (
+            self.nested.schedule,
+            self.nested.profile.peak(shelves=shelves).total,
+        )
 
     def __call__(self, *parts):
         return self._function(*parts)
@@ -72,14 +90,14 @@ def assert_close(found, expected, tolerance=2e-5):
             np.testing.assert_array_equal(ours, theirs)
 
 
-def checked(fn, *parts, unknown=0, size=4, xla=False, state=()):
+def checked(fn, *parts, unknown=0, size=4, xla=False, state=(), room=None, shelf=None):
     """Returns the `Split`, once it has given what `fn` gives, and left `state` as that does."""
     specs, before = specs_of(parts, unknown), [tf.identity(each) for each in state]
     plain = tf.function(fn, autograph=False, jit_compile=xla).get_concrete_function(*specs)
     expected = plain(*parts), [tf.identity(each) for each in state]
     for variable, value in zip(state, before, strict=True):
         variable.assign(value)
-    split = Split(fn, specs, size, xla)
+    split = Split(fn, specs, size, xla, room and (room, [x.shape for x in parts]), shelf)
     assert_close((split(*parts), [tf.identity(each) for each in state]), expected)
     return split
 

@@ -145,6 +145,16 @@ class Graph:
             for i, value in enumerate(node.inputs):
                 value.users.append((node, i))
 
+    def copy(self) -> "Graph":
+        """One that can be rewritten by itself. The bodies of its nodes are shared."""
+        twins: dict[Any, Any] = {x: dataclasses.replace(x, users=[]) for x in self.inputs}
+        for node in self.nodes:
+            twins[node] = node.copy([twins[x] for x in node.inputs], [twins[x] for x in node.after])
+            twins.update(zip(node.outputs, twins[node].outputs, strict=True))
+        graph = Graph(*([twins[x] for x in own] for own in (self.inputs, self.nodes, self.outputs)))
+        graph.prune()
+        return graph
+
     def drop_effects(self, nodes: Iterable[Node]) -> None:
         """Keeps those nodes only if their outputs are needed."""
         for node in nodes:

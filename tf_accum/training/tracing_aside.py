@@ -6,8 +6,6 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum import replicas, rows
-from tf_accum.compiler.graph import Value
-from tf_accum.compiler.schedule.schedule import Schedule
 from tf_accum.compiler.trace.recording import Recording
 from tf_accum.frameworks import kinds, models
 from tf_accum.frameworks.calls.naming import record_aside
@@ -15,7 +13,6 @@ from tf_accum.frameworks.keras3.optimizers import is_linear
 from tf_accum.training.accumulation import Accumulation
 from tf_accum.training.plans.compiled import Deferred
 from tf_accum.training.plans.deferring import run_deferring
-from tf_accum.training.plans.gathering import WindowSink
 from tf_accum.training.plans.plan import Batch
 from tf_accum.training.sizing.forecast import Trace
 from tf_accum.training.sizing.refusals import bytes_of
@@ -48,11 +45,7 @@ def trace(source: GradientSource, to: Accumulation | None, data: Any) -> Trace:
         sizes = sorted(bytes_of([x]) for x in dense + ([] if is_sparse_cheap else sparse))
         update += max(2 * sum(sizes[-1:]), sum(sizes[-_SIDE_BY_SIDE:]))
     window = bytes_of(dense) * (to.spans_batches and runs_here)
-
-    def merged(schedule: Schedule) -> dict[Value, int]:
-        sink = WindowSink.of(to, schedule, deferred.only_update(schedule)) if sparse else None
-        return sink.table_bytes() if sink else {}
-
+    merged = functools.partial(deferred.merged, to)
     return Trace(recording, window, bytes_of(dense), update, merged, can_shelve=runs_here)
 
 

@@ -27,10 +27,12 @@ class Nested(NamedTuple):
     """A schedule that fits, or that comes nearest.
 
     Attributes:
+        by_rows: The same without its nests.
         extra_time: What its nests are estimated to add, as a part of the step's time without them.
     """
 
     schedule: Schedule
+    by_rows: Schedule
     profile: Profile
     extra_time: float
 
@@ -102,9 +104,8 @@ class Nesting:
             if not due:
                 break
         seconds = sum(timing.seconds_of(x, self.extents) for x in self.schedule.graph.nodes)
-        return Nested(
-            schedule, profile, max(sum(extra.values()) / max(seconds, timing.OP_SECONDS), 0)
-        )
+        extra_time = max(sum(extra.values()) / max(seconds, timing.OP_SECONDS), 0)
+        return Nested(schedule, self.schedule, profile, extra_time)
 
     def _profile(self, schedule: Schedule) -> Profile:
         return liveness.profile_of(schedule, self.extents, self.setting, self.merged)

@@ -6,11 +6,12 @@ everything, and then to recompute more and more.
 
 import bisect
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from tf_accum.compiler.graph import Graph
+from tf_accum.compiler.graph import Graph, Node
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.nest import timing
@@ -26,6 +27,8 @@ from tf_accum.compiler.schedule.schedule import Schedule
 # As parts of the room: a tensor that no step waits for; the least that may be worth a loop; and
 # what a tile of that should be able to shrink to.
 _SMALL, _LEAST_LARGE, _TILE = 1 / 2048, 1 / 128, 1 / 32
+# A tensor that is worth slower ops, if those let it be cut.
+_IN_THE_WAY = 1 / 4
 _SEGMENTS = 1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 64
 # Of time in bytes, as multiples of `Checkpoints.price`.
 _PRICES = 4, 1, 1 / 4, 1 / 16, 1 / 256
@@ -61,26 +64,18 @@ class Search:
     tables: frozenset
 
     def __post_init__(self) -> None:
-        graph, size_of = self.graph, self.extents.bytes
         self._small, self._cuts = self.room * _SMALL, PossibleCuts(self.setting.compiles)
-        self.plain_seconds = sum(timing.seconds_of(node, self.extents) for node in graph.nodes)
-        large = [
-            node
-            for node in graph.nodes
-            if any(size_of(x) > self.room * _LEAST_LARGE for x in [*node.inputs, *node.outputs])
-        ]
-        expansions.expand(graph, {x for x in large if x.kind not in expansions.SLOWER})
-        self._tried: list[Tasks] = []
+        nodes = self.graph.nodes
+        self.plain_seconds = sum(timing.seconds_of(node, self.extents) for node in nodes)
+        large = (node for node in nodes if self._is_large(node, _LEAST_LARGE))
+        expansions.expand(self.graph, {x for x in large if x.kind not in expansions.SLOWER})
 
     def best(self, room: float) -> Candidate:
         """If none fits, the one that comes nearest. `room` may be less than at first."""
         best: Candidate | None = None
-        for tasks in self._all_tasks():
-            if (
-                best
-                and best.estimate.peak <= room
-                and sum(x.seconds for x in tasks.all) >= best.estimate.seconds
-            ):
+        for tasks in self._all_tasks:
+            at_least = room, sum(task.seconds for task in tasks.all)
+            if best and _rank(best, room) <= at_least:
                 continue
             for candidate in self._candidates(tasks, room):
                 best = min(best or candidate, candidate, key=lambda each: _rank(each, room))
@@ -92,36 +87,25 @@ class Search:
             candidate.tasks, candidate.actions, candidate.estimate.sizes, self._small
         )
 
+    @functools.cached_property
     def _all_tasks(self) -> list[Tasks]:
-        if not self._tried:
-            self._tried = list(self._fused(self.graph))
-            blocking = {x for x in self._held_in(self._tried[-1]) if x.kind in expansions.SLOWER}
-            if blocking:
-                other = self._tried[0].schedule.graph
-                self._tried += self._expanded(other, {x.op for x in blocking})
-        return self._tried
-
-    def _held_in(self, tasks: Tasks) -> Iterator:
-        """The nodes that take or give a whole tensor that is much of the room."""
-        for value, size in tasks.bytes.items():
-            if size > self.room / 4:
-                yield value.node
-        for task in tasks.all:
-            if any(tasks.bytes[value] > self.room / 4 for value in task.inputs):
-                yield from getattr(task.step, "nodes", [task.step])
-
-    def _expanded(self, plain: Graph, ops: Collection) -> list[Tasks]:
-        twins: dict = {value: dataclasses.replace(value, users=[]) for value in plain.inputs}
-        for node in plain.nodes:
-            twins[node] = node.copy(
-                map(twins.__getitem__, node.inputs), map(twins.__getitem__, node.after)
-            )
-            twins.update(zip(node.outputs, twins[node].outputs, strict=True))
-        graph = Graph(
-            *([twins[x] for x in own] for own in (plain.inputs, plain.nodes, plain.outputs))
+        """If a softmax keeps a large tensor from being cut, also those with it spelled out."""
+        found = list(self._fused(self.graph))
+        made = (task for task in found[-1].all if not task.views)
+        held = any(
+            found[-1].bytes[x] > self.room * _IN_THE_WAY for task in made for x in task.outputs
         )
-        expansions.expand(graph, {node for node in graph.nodes if node.op in ops})
-        return list(self._fused(graph))[1:]
+        nodes = (node for node in self.graph.nodes if node.kind in expansions.SLOWER)
+        if not (held and (blocking := {x.op for x in nodes if self._is_large(x, _IN_THE_WAY)})):
+            return found
+        graph = self.graph.copy()
+        expansions.expand(graph, {node for node in graph.nodes if node.op in blocking})
+        return found + list(self._fused(graph))[1:]
+
+    def _is_large(self, node: Node, share: float) -> bool:
+        """Whether one of its tensors has more than that share of the room."""
+        sizes = map(self.extents.bytes, [*node.inputs, *node.outputs])
+        return max(sizes, default=0) > self.room * share
 
     def _fused(self, graph: Graph) -> Iterator[Tasks]:
         """With no loops at first. Each later one takes in the tensors of the next smaller order."""
@@ -142,9 +126,8 @@ class Search:
 
     def _candidates(self, tasks: Tasks, room: float) -> Iterator[Candidate]:
         yield (plain := Candidate(tasks, tasks.as_traced, tasks.estimate(tasks.as_traced, room)))
-        if plain.estimate.peak <= room and plain.estimate == tasks.estimate(
-            tasks.as_traced, math.inf
-        ):
+        unbounded = tasks.estimate(tasks.as_traced, math.inf)
+        if plain.estimate.peak <= room and plain.estimate == unbounded:
             return
         checkpoints, seen = Checkpoints(tasks, self._small), set[frozenset[Task]]()
         for segments in _SEGMENTS:

@@ -136,6 +136,11 @@ def _first_axes(dim: Dim) -> list[Symbol]:
     return found
 
 
+def may_count_rows(dim: Dim) -> bool:
+    """For a size that only a run can tell."""
+    return follows_from_inputs(dim) and bool(_first_axes(dim))
+
+
 def meet(first: Dim, second: Dim) -> None:
     """Notes that an op pairs two axes, so that their numbers of rows are expected to be equal.
 

@@ -83,7 +83,10 @@ def _labels(node: Node) -> list[str]:
 
 def _merged_in(shape: Sequence[Dim], finer: Sequence[Dim] | None) -> dict[int, list[Dim]]:
     """Its axes that are a short one and some more in another shape of the same elements."""
-    found, rest = {}, [size for size in finer or () if dims.unless_empty(size) != 1]
+    found, rest = (
+        dict[int, list[Dim]](),
+        [size for size in finer or () if dims.unless_empty(size) != 1],
+    )
     for axis, size in enumerate(map(dims.unless_empty, shape)):
         own: list[Dim] = []
         while rest and dims.unless_empty(dims.times(*own)) != size:

@@ -12,6 +12,8 @@ _COSTLY = re.compile(
     "MatMul|Einsum|Conv|Pool|Dilation|Cudnn|FFT|LRN|Resize|Cholesky|Matrix(?!Band|Diag)|Qr|Image"
 )
 _ITEMS_IN_A_LIST = 32
+# An unknown number of rows may be large, and a tensor of all their pairs then outgrows any other.
+_MORE_FOR_PAIRS = 1 << 16
 _SMALL_MATRIX_BYTES = 64 << 10
 
 
@@ -35,4 +37,5 @@ def size_of(value: Value) -> float:
         return 0 if value.dtype in (tf.variant, tf.resource) else 2.0**30
     if value.dtype == tf.variant:
         return 4 * _ITEMS_IN_A_LIST * math.prod(map(dims.estimate, value.dims[1:]))
-    return math.prod(map(dims.estimate, value.dims)) * (value.dtype.size or 8)
+    pairs = _MORE_FOR_PAIRS ** max(sum(map(dims.may_count_rows, value.dims)) - 1, 0)
+    return math.prod(map(dims.estimate, value.dims)) * (value.dtype.size or 8) * pairs

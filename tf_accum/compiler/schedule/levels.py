@@ -6,6 +6,7 @@ axis. What leaves a loop, summed or joined, can be used from the next level on.
 
 import collections
 import dataclasses
+from collections.abc import Collection
 
 import tensorflow as tf
 
@@ -30,7 +31,8 @@ class Levels:
         deadlines: For a cut node that reads a variable, the level from which that has changed.
     """
 
-    def __init__(self, graph: Graph, tiling: Tiling) -> None:
+    def __init__(self, graph: Graph, tiling: Tiling, together: Collection[Node] = ()) -> None:
+        """The nodes in `together` get one level."""
         self._graph, self._tiling = graph, tiling
         self._order = order_of_effects(graph)
         axes = dict.fromkeys(cut.axis for cut in tiling.cuts.values())
@@ -39,7 +41,9 @@ class Levels:
         self.of: dict[Node, int] = {}
         self._assign({}, takes_in=True)
         self._find_exits()
-        self._assign(self._postponed())
+        self._assign(floors := self._postponed())
+        if together:
+            self._assign(floors | dict.fromkeys(together, max(self.of[x] for x in together)))
         self._add_up_within_loops()
         self._find_exits()
         self._pin_reads()

@@ -1,5 +1,7 @@
 """Chooses the axes to cut along: the rows of the batch, and any new rows that come from them."""
 
+from collections.abc import Iterable
+
 from tf_accum.compiler.graph import MARKER, ROW_WISE, Graph, Node, Value
 from tf_accum.compiler.rules import dims, movement
 from tf_accum.compiler.rules.dims import Dim
@@ -12,9 +14,11 @@ from tf_accum.compiler.schedule.tiling import Axis, Spread, Tiling
 _VIEWS = frozenset({"ExpandDims", "Reshape", "Squeeze"})
 
 
-def cut_rows(graph: Graph, parts: int, size: int, options: PossibleCuts) -> Tiling:
+def cut_rows(
+    graph: Graph, parts: int, size: int, options: PossibleCuts, whole: Iterable[Node] = ()
+) -> Tiling:
     """The first `parts` inputs are the batch. An axis of no more than `size` is left whole."""
-    excluded: set[Node] = set()
+    excluded = set(whole)
     while True:
         tiling = _Rows(graph, size, options, excluded).cut(graph.inputs[:parts])
         count = len(excluded)

@@ -1,6 +1,8 @@
 """From a traced graph to its schedule."""
 
 import collections
+from collections.abc import Container
+from typing import Any
 
 from tf_accum.compiler.graph import Graph, Node
 from tf_accum.compiler.rules.inference import infer
@@ -17,18 +19,22 @@ from tf_accum.compiler.schedule.tiling import Axis
 _SMALL = 2
 
 
-def make_schedule(graph: Graph, parts: int, size: int, *, for_xla: bool = False) -> Schedule:
+def make_schedule(
+    graph: Graph, parts: int, size: int, *, for_xla: bool = False, whole: Container[Any] = ()
+) -> Schedule:
     """Simplifies the graph, whose first `parts` inputs are the batch, and schedules it.
 
     Args:
         size: The fewest rows that a tile may be given. An axis that is no longer is not cut.
         for_xla: Whether XLA will compile the tiles.
+        whole: The keys of nodes that are not to be cut, and that no loop is to come between.
     """
     infer(graph)
     simplify(graph)
-    tiling = cut_rows(graph, parts, size, PossibleCuts(for_xla))
+    together = {node for node in graph.nodes if node.key in whole}
+    tiling = cut_rows(graph, parts, size, PossibleCuts(for_xla), together)
     drop_idle_cuts(graph, tiling)
-    levels = Levels(graph, tiling)
+    levels = Levels(graph, tiling, together)
     loops: dict[tuple[Axis, int], Loop] = {}
     for node in sorted(levels.roots, key=lambda each: (levels.of[each], each.place)):
         key = tiling.cuts[node].axis, levels.of[node]

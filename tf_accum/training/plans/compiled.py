@@ -1,6 +1,7 @@
 """A model's step, traced once with the batch's own shapes, and scheduled in tiles."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Container
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from tf_accum import replicas
 from tf_accum.compiler.causes import Cause
 from tf_accum.compiler.emit.program import Sink
 from tf_accum.compiler.emit.trimming import Bands
-from tf_accum.compiler.graph import MARKER
+from tf_accum.compiler.graph import MARKER, Value
 from tf_accum.compiler.schedule.findings import findings_of
 from tf_accum.compiler.schedule.mixing import mixing_in
 from tf_accum.compiler.schedule.schedule import Schedule
@@ -27,6 +28,7 @@ from tf_accum.runtime import shelved
 from tf_accum.training.plans.gathering import UpdateMarker, WindowSink
 from tf_accum.training.plans.watching import WatchedSink
 from tf_accum.training.sizing import rooms
+from tf_accum.windows.window import Kind
 
 
 @dataclasses.dataclass
@@ -50,6 +52,13 @@ class Deferred:
             if node.kind == MARKER and node.payload.fn in self.updates:
                 self.updates[node.payload.fn].node = node
         return next((x for x in self.updates.values() if x.node and len(self.updates) == 1), None)
+
+    def merged(self, windows: Any, schedule: Schedule) -> dict[Value, int]:
+        """What `profile_of` takes under that name."""
+        if not any(Kind.SPARSE in each.kinds for each in self.updates.values()):
+            return {}
+        sink = WindowSink.of(windows, schedule, self.only_update(schedule))
+        return sink.table_bytes() if sink else {}
 
 
 class Trimmed(NamedTuple):
@@ -127,15 +136,15 @@ class CompiledStep:
             self._deferred.pools = all(
                 replicas.local_values(in_one_pass and self._keeps_rows_apart())
             )
-        schedule, tiles, sink = self.schedule, self._tiles, self._sink(windows, in_one_pass)
+        schedule, tiles = self.schedule, self._tiles
+        by_rows = schedule
         if tiles.room:
-            merged = sink.table_bytes() if isinstance(sink, WindowSink) else {}
-            shelves = tiles.shelf is not None
-            schedule = rooms.fitted(
-                self._model, recording, schedule, tiles.room, merged, shelves=shelves
-            )
+            fitting = rooms.fitting_for(self._model, recording, tiles.room)
+            fitting.merged = functools.partial(self._deferred.merged, windows)
+            nested = fitting.within(schedule, tiles.room.bytes, shelves=tiles.shelf is not None)
+            schedule, by_rows = nested.schedule, nested.by_rows
         options = {
-            "sink": sink,
+            "sink": self._sink(by_rows, windows, in_one_pass),
             "packs": in_one_pass,
             "bands": self._trimmed and self._trimmed.bands,
         }
@@ -159,8 +168,7 @@ class CompiledStep:
             for node, _ in mixing_in(self.schedule.graph, self._recording.parts)
         )
 
-    def _sink(self, windows: Any, in_one_pass: bool) -> Sink | None:
-        schedule = self.schedule
+    def _sink(self, schedule: Schedule, windows: Any, in_one_pass: bool) -> Sink | None:
         if not self._deferred.updates:
             return None
         only = self._deferred.only_update(schedule)

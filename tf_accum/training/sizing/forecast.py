@@ -15,7 +15,8 @@ from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.memory.liveness import profile_of
 from tf_accum.compiler.memory.profile import Peak, Profile
 from tf_accum.compiler.nest.findings import NestFindings, findings_of_nests
-from tf_accum.compiler.nest.nesting import Nested, Nesting
+from tf_accum.compiler.nest.fitting import Fitting
+from tf_accum.compiler.nest.nesting import Nested
 from tf_accum.compiler.schedule.findings import Findings, findings_of
 from tf_accum.compiler.schedule.schedule import Schedule
 from tf_accum.compiler.schedule.scheduler import make_schedule
@@ -96,8 +97,8 @@ class Forecast:
         if (schedule := self.trace.schedule) is None:
             return None
         self._extents.bind(schedule.graph)
-        self._merged = self.trace.merged(schedule) if self.trace.merged else None
-        return profile_of(schedule, self._extents, self._setting, self._merged)
+        merged = self.trace.merged(schedule) if self.trace.merged else None
+        return profile_of(schedule, self._extents, self._setting, merged)
 
     def room(self, need: float) -> Room:
         """That in which the step's `need` is at most so many bytes, if it can be."""
@@ -107,10 +108,11 @@ class Forecast:
 
     def nested(self, way: Way) -> Nested:
         """For a way that has a room."""
-        assert way.room and self._cut and self.trace.schedule
+        trace = self.trace
+        assert way.room and trace.schedule
         if (key := (way.room.bytes, way.shelf is not None)) not in self._nested:
-            given = self.trace.schedule, self._extents, self._setting, self._merged
-            self._nested[key] = Nesting(*given, shelves=key[1]).within(key[0])
+            fitting = Fitting(trace.recording, self._extents, self._setting, trace.merged)
+            self._nested[key] = fitting.within(trace.schedule, key[0], shelves=key[1])
         return self._nested[key]
 
     def nest_findings(self, way: Way) -> NestFindings:

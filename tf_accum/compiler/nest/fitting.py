@@ -1,0 +1,77 @@
+"""Fits a recorded step into some room, where tiles of rows are not enough."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tf_accum.compiler.graph import Node, Value
+from tf_accum.compiler.memory.buffers import Setting
+from tf_accum.compiler.memory.extents import Extents
+from tf_accum.compiler.nest.nesting import Nested, Nesting
+from tf_accum.compiler.schedule.schedule import Schedule
+from tf_accum.compiler.schedule.scheduler import make_schedule
+from tf_accum.compiler.trace.recording import Recording
+
+# Of the room: a tensor of all rows that is in the way. And of that one: those that go with it.
+_IN_THE_WAY, _ALIKE = 1 / 8, 1 / 16
+
+
+@dataclasses.dataclass
+class Fitting:
+    """For one batch.
+
+    Attributes:
+        merged: For a schedule, gives what `profile_of` takes under that name.
+    """
+
+    recording: Recording
+    extents: Extents
+    setting: Setting
+    merged: Callable[[Schedule], Mapping[Value, int]] | None = None
+
+    def within(self, schedule: Schedule, room: float, *, shelves: bool = False) -> Nested:
+        """Gives nests to the recording's schedule for tiles of one row, or to another in its place.
+
+        A symmetric loss needs its pairs by rows and by columns. Loops over rows have to join them,
+        so they are better left out of those loops, to a nest that makes them along either axis.
+        """
+        nested = self._nested(schedule, room, shelves)
+
+        def peak(each: Nested) -> int:
+            return each.profile.peak(shelves=shelves).total
+
+        is_trimmed = any(loop.is_trimmed for loop in schedule.loops)
+        if peak(nested) <= room or is_trimmed or not (whole := self._around_pairs(schedule, room)):
+            return nested
+        recording = self.recording
+        graph, for_xla = recording.read(recording.outputs), recording.for_xla
+        other = make_schedule(graph, recording.parts, 1, for_xla=for_xla, whole=whole)
+        return min(nested, self._nested(other, room, shelves), key=peak)
+
+    def _nested(self, schedule: Schedule, room: float, shelves: bool) -> Nested:
+        self.extents.bind(schedule.graph)
+        merged = self.merged(schedule) if self.merged else None
+        return Nesting(schedule, self.extents, self.setting, merged, shelves).within(room)
+
+    def _around_pairs(self, schedule: Schedule, room: float) -> set[Any]:
+        """The keys of the nodes that work on large tensors which loops give or take whole."""
+        size_of, tiling, nodes = self.extents.bytes, schedule.tiling, schedule.graph.nodes
+        loops = [loop for loop in schedule.loops if not loop.is_small]
+        held = [x for loop in loops for x in loop.exits if isinstance(tiling.layout_of(x), int)]
+        held += [x for loop in loops for x, own in tiling.taken_by(loop.nodes) if own is not None]
+        held = [x for x in held if x.node and size_of(x) > room * _IN_THE_WAY]
+        least = max(room * _IN_THE_WAY, _ALIKE * max(map(size_of, held), default=0))
+        found, pending = set[Node](), [value.node for value in held]
+        while pending:
+            if (node := pending.pop()) and node not in found:
+                found.add(node)
+                for value in (x for x in [*node.inputs, *node.outputs] if size_of(x) > least):
+                    pending += [value.node, *(user for user, _ in value.users)]
+        # No loop may come between them.
+        after, before = set(found), set(found)
+        for node in nodes:
+            if any(value.node in after for value in node.inputs):
+                after.add(node)
+        for node in reversed(nodes):
+            before.update([value.node for value in node.inputs] if node in before else ())
+        return {node.key for node in after & before if node.key}
