@@ -242,10 +242,9 @@ def test_a_worker_with_two_gpus_is_told_to_become_two_workers(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ((5, None, "auto", None), "by steps, not weight"),
-        ((None, "FusedAdam", "auto", None), "Leave out component"),
-        ((None, None, True, None), "Leave out jit_compile"),
-        ((None, None, "auto", "1GiB"), "Leave out memory_limit"),
+        ((5, None, "auto"), "by steps, not weight"),
+        ((None, "FusedAdam", "auto"), "Leave out component"),
+        ((None, None, True), "Leave out jit_compile"),
     ],
 )
 def test_options_that_parameter_servers_cannot_honour(options, message):

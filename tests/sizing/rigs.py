@@ -11,6 +11,11 @@ from tests.split.comparing import MODES, Diary, assert_same_logs
 from tests.support import assert_same_weights
 from tf_accum.internals import graphs
 from tf_accum.runtime import meters
+from tf_accum.training.sizing.choosing import GIVEN
+from tf_accum.training.sizing.decisions import Decision, Way
+from tf_accum.training.sizing.limit import Limit
+from tf_accum.training.sizing.monitor import Monitor
+from tf_accum.training.sizing.sizer import Outlook, Sizer
 
 MIB = 1 << 20
 
@@ -90,16 +95,31 @@ class FakeGpu(Trap):
         self.peak, self.highest = max(self.peak, wanted), max(self.highest, wanted)
 
 
+def limit_only_the_shelf(monkeypatch):
+    """A given size then stands, and `memory_limit` is what its stages may keep on the device."""
+
+    def predict(sizer, batch, shape, *_):
+        owner, ample = sizer._owner, 1 << 30
+        way = Way(owner.given_size, owner.memory_limit if sizer._name == "train_step" else None)
+        limit = Limit(ample, ample, ample, "the device", True)
+        return Outlook(Decision(shape, way, GIVEN, ample), None, limit)
+
+    monkeypatch.setattr(Sizer, "predict", predict)
+    monkeypatch.setattr(Monitor, "is_watching", lambda *_: False)
+
+
 def network(*middle, shape=(3,), kind=keras.Sequential):
     dense = keras.layers.Dense
     return kind([keras.Input(shape), dense(5, "tanh"), *middle, dense(2)])
 
 
-def wide(*middle, **options):
-    """A row of it takes about 1 MiB, which its graph shows."""
+def wide(*middle, is_rigid=False, **options):
+    """A row of it takes about 1 MiB, which its graph shows. If it `is_rigid`, tiles cannot help."""
     layers = keras.layers
-    spread = layers.RepeatVector(512), layers.Dense(256, "tanh"), layers.GlobalAveragePooling1D()
-    return network(*middle, *spread, **options)
+    spread = [layers.RepeatVector(512), layers.Dense(256, "tanh")]
+    if is_rigid:
+        spread += [layers.Lambda(lambda x: tf.roll(x, [1, 1], [1, 2]), lambda shape: shape)]
+    return network(*middle, *spread, layers.GlobalAveragePooling1D(), **options)
 
 
 def sizer_of(model, name="train_step"):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import types
 
 import pytest
 from hypothesis import given, settings
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from tf_accum.compiler.memory.profile import Peak
 from tf_accum.training.sizing.choosing import Chooser, DoesNotFit, even_size
-from tf_accum.training.sizing.decisions import USABLE, Decision, Decisions, Way
+from tf_accum.training.sizing.decisions import USABLE, Decision, Decisions, Room, Way
 from tf_accum.training.sizing.limit import Limit
 from tf_accum.training.sizing.shapes import Shape
 
@@ -27,6 +28,18 @@ class Costs:
     rows: int = 4096
     is_guessed: bool = False
     can_cut: bool = True
+    # The least that tiles within a row and recomputation leave of `row`.
+    least_share: float = 1
+
+    @property
+    def trace(self):
+        return types.SimpleNamespace(gradient_bytes=self.sums, can_shelve=self.can_shelve)
+
+    def room(self, need):
+        return Room(int(need), (), self.rows)
+
+    def nested(self, way):
+        return types.SimpleNamespace(schedule=types.SimpleNamespace(nests=["its loop"]))
 
     @property
     def can_shelve(self):
@@ -38,7 +51,11 @@ class Costs:
 
     def peak(self, way):
         kept = 0 if way.shelf is not None else self.kept * self.rows
-        return Peak(self.row * (way.size or self.rows), self.sums, self.held + kept)
+        row = self.row
+        if way.room:
+            left = way.room.bytes - self.sums - self.held - kept
+            row = min(max(left, int(self.least_share * row)), row)
+        return Peak(row * (way.size or self.rows), self.sums, self.held + kept)
 
     def need(self, way):
         return self.peak(way).total + (way.shelf or 0)
@@ -56,19 +73,31 @@ class Costs:
     held=st.integers(0, 10**6),
     sums=st.integers(0, 10**6),
     spare=st.floats(0.5, 3000),
+    least_share=st.sampled_from([1, 0.1]),
     is_for_cpu=st.booleans(),
+    size=st.sampled_from([None, None, 1, 30]),
 )
-def test_what_can_fit_is_never_refused_and_nothing_passes_the_limit(spare, is_for_cpu, **sizes):
+def test_what_can_fit_is_never_refused_and_nothing_passes_the_limit(
+    spare, is_for_cpu, size, **sizes
+):
     costs = Costs(**sizes)
-    least = costs.need(Way(1, 0) if costs.rows > 1 else Way())
+    least = costs.need(Way(1, 0, costs.room(0)))
     if (most := int(spare * least)) < least:
         with pytest.raises(DoesNotFit):
             costs.choose(most)
         return
-    decision = costs.choose(most, is_for_cpu=is_for_cpu)
+    decision = costs.choose(most, is_for_cpu=is_for_cpu, given=size)
     assert costs.need(decision.way) == decision.need <= most
     assert decision.need <= USABLE * most or least > USABLE * most
-    assert (decision.way == Way()) >= (costs.need(Way()) <= USABLE * most)
+    assert decision.rows_at_once <= (size or costs.rows)
+    if (size or costs.rows) >= costs.rows and costs.need(Way()) <= USABLE * most:
+        assert decision.way == Way()
+    assert not (decision.way.room and costs.need(Way(1)) <= USABLE * most)
+
+
+def test_a_given_size_stands_if_it_fits_and_is_lowered_if_not():
+    assert Costs().choose(10**6, given=300, is_for_cpu=True).way == Way(300)
+    assert Costs().choose(200_000, given=300).way == Way(128)
 
 
 def test_a_gpu_gets_the_largest_size_that_divides_the_batch():

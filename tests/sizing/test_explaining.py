@@ -74,7 +74,7 @@ def test_a_bad_batch(given, error, message):
 
 
 def test_a_batch_that_would_be_refused_is_explained():
-    text = tf_accum.explain(twins(lambda _: wide(), memory_limit="100KiB")[0], X, Y)
+    text = tf_accum.explain(twins(lambda _: wide(is_rigid=True), memory_limit="100KiB")[0], X, Y)
     assert "are refused" in text and "whole     planned" in text
 
 

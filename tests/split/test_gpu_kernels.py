@@ -5,6 +5,7 @@ import pytest
 
 import tf_accum
 from tests.gpu.kernels import graphs_that_run, needs_the_registry, without_gpu_kernel
+from tests.sizing.rigs import limit_only_the_shelf
 from tests.support import fit, mirrored, sentences
 from tf_accum import saved_tensors
 
@@ -60,7 +61,8 @@ def test_whole_batches_with_loss_scaling_and_saved_tensors(component):
     assert not missing(model, steps=lambda n: n + 2, component=component)
 
 
-def test_two_passes_with_stages_and_a_shelf():
+def test_two_passes_with_stages_and_a_shelf(monkeypatch):
+    limit_only_the_shelf(monkeypatch)
     model = compiled(layers.Dropout(0.1), layers.BatchNormalization())
     assert not missing(model, micro_batch_size=3, memory_limit="1B")
     assert "TwoPasses" in tf_accum.explain(model)

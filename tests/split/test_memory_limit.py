@@ -15,15 +15,16 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
+from tests.sizing.rigs import limit_only_the_shelf
 from tests.split import coupled, normed
 from tests.split.comparing import Gauge, assert_fits_alike, most_rows, pair, peak_bytes, slow
 from tests.split.normed import images
 from tests.support import assert_same_weights, fit, mirrored
-from tf_accum import host, memory, spool
-from tf_accum.runtime import meters, shelved
+from tf_accum import memory, spool
+from tf_accum.runtime import shelved
 from tf_accum.runtime.shelf import Shelf
 
-pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning", "ignore:memory_limit=")
+pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 X, Y = images()
 # One of the tensors that the small models keep.
 TENSOR = 17 * 6 * 6 * 3 * 4
@@ -52,6 +53,7 @@ class Disk:
 
 @pytest.fixture
 def disk(monkeypatch, tmp_path):
+    limit_only_the_shelf(monkeypatch)
     monkeypatch.setattr(spool, "folder_on_disk", lambda: str(tmp_path))
     monkeypatch.setattr(tempfile, "TemporaryFile", made := Disk(tmp_path))
     yield made
@@ -60,7 +62,12 @@ def disk(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("limit", "mode"),
-    [(1, "eager"), slow(TENSOR * 3 // 2, "graph"), slow(1, "xla"), slow("1GiB", "graph")],
+    [
+        ("1B", "eager"),
+        slow(f"{TENSOR * 3 // 2}B", "graph"),
+        slow("1B", "xla"),
+        slow("1GiB", "graph"),
+    ],
 )
 def test_the_result_is_the_same_wherever_tensors_are_kept(limit, mode, disk):
     twins = pair(normed.sequential, mode=mode, memory_limit=limit)
@@ -72,7 +79,9 @@ def test_the_result_is_the_same_wherever_tensors_are_kept(limit, mode, disk):
 @pytest.mark.slow
 def test_several_steps_in_one_execution_each_have_the_whole_limit(disk):
     twins = pair(
-        normed.sequential, compiling=lambda: {"steps_per_execution": 4}, memory_limit=4 * TENSOR
+        normed.sequential,
+        compiling=lambda: {"steps_per_execution": 4},
+        memory_limit=f"{4 * TENSOR}B",
     )
     assert_fits_alike(twins, *images(4 * 17), batch_size=17)
     assert not disk.files
@@ -84,7 +93,7 @@ def test_replicas(disk):
         lambda: normed.resnet(blocks=1, rate=0.2, synchronized=True),
         strategy=mirrored(),
         shares_strategy=True,
-        memory_limit=TENSOR // 2,
+        memory_limit=f"{TENSOR // 2}B",
     )
     assert_fits_alike(twins, *images(16), batch_size=16)
     assert disk.files
@@ -95,7 +104,7 @@ def test_16_bit_tensors_come_back_bit_for_bit(disk):
     def make():
         return normed.sequential(dtype="mixed_bfloat16")
 
-    models = [pair(make, memory_limit=limit)[0] for limit in (1, None)]
+    models = [pair(make, memory_limit=limit)[0] for limit in ("1B", None)]
     for model in models:
         model.train_on_batch(X, Y)
     assert_same_weights(*models, 1e-7)
@@ -186,10 +195,10 @@ def test_an_accelerator_moves_tensors_to_the_host_first(available, uses_disk, di
 
 
 @pytest.mark.slow
-def test_the_limit_holds():
+def test_the_limit_holds(disk):
     _, y = images(4096, 1)
     limit, peaks = 12 * 2**20, []
-    for each in (1, limit, None):
+    for each in ("1B", limit, None):
         model, _ = pair(lambda: normed.deep(8), size=64, memory_limit=each)
         peaks.append(peak_bytes(model.train_on_batch, y, y))
     assert peaks[0] + limit / 2 < peaks[1] < peaks[0] + 1.1 * limit < peaks[2]
@@ -304,21 +313,11 @@ def test_amounts(given, count):
 
 
 @pytest.mark.parametrize("given", [6, 6.5, "6", 16_000])
-def test_a_small_number_with_no_unit_is_refused_unless_it_can_serve(given):
+def test_a_small_number_with_no_unit_is_refused(given):
     model = keras.Sequential([keras.layers.Dense(1)])
-    with pytest.raises(ValueError, match=f'means {given} bytes. Give its unit, as in "'):
-        tf_accum.accumulate(model, memory_limit=given)
-    with pytest.warns(UserWarning, match="Give its unit") as said:
-        tf_accum.accumulate(model, micro_batch_size=4, memory_limit=given)
-    assert said[0].filename == __file__
-
-
-@pytest.mark.parametrize(("percent", "is_enough"), [("1%", False), slow("100%", True)])
-def test_beside_a_size_a_percentage_is_of_what_is_free(percent, is_enough, disk, monkeypatch):
-    monkeypatch.setattr(host, "free", lambda: (10 * TENSOR, "the host"))
-    monkeypatch.setattr(meters.HostMeter, "_counted", lambda _: None)
-    pair(normed.sequential, mode="eager", memory_limit=percent)[0].train_on_batch(X, Y)
-    assert bool(disk.files) != is_enough
+    for size in ("auto", 4):
+        with pytest.raises(ValueError, match=f'means {given} bytes. Give its unit, as in "'):
+            tf_accum.accumulate(model, micro_batch_size=size, memory_limit=given)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from keras import layers
 
 import tf_accum
 from tests.gpu.partitions import DEVICE, HOST, partitions_that_run
-from tests.sizing.rigs import twins, wide
+from tests.sizing.rigs import limit_only_the_shelf, twins, wide
 from tests.split.comparing import assert_same_logs, pair, plan_of, slow
 from tests.support import assert_same_weights, regression, sentences
 from tf_accum.compiler.emit import program
@@ -89,6 +89,7 @@ def test_stages_with_a_shelf(monkeypatch):
         return dense(*(x for _ in range(2) for x in (layers.BatchNormalization(), layers.Dense(5))))
 
     monkeypatch.setattr(program, "MOST_LOWERED_LOOPS", 2)  # A function would have one device.
+    limit_only_the_shelf(monkeypatch)
     _, ran = fitted(normed, regression(24), memory_limit="1B")
     assert_works_on_the_device(ran)
     assert ran.devices_of("PyFunc") == {HOST}

@@ -36,7 +36,9 @@ def of_tile(node: Node, inputs: Sequence[Any], axis: int, tile: Tile, rows: Tile
     with devices.on_host():
         sizes = tf.cast(shape, tf.int64)
         count, own = (sizes[:axis], sizes[axis:]) if runs != 1 else (sizes[:0], sizes)
-        count, size = tf.reduce_prod(count), tf.reduce_prod(own)
+        count = tf.reduce_prod(count)
+        own *= tf.minimum(count, 1)  # A replica may have no rows.
+        size = tf.reduce_prod(own)
         unit = size // tf.maximum(tf.cast(tile.count, tf.int64), 1)
         first, stride = (unit * tf.cast(each, tf.int64) for each in (tile.start, tile.total))
         if rows:
@@ -53,7 +55,7 @@ def of_tile(node: Node, inputs: Sequence[Any], axis: int, tile: Tile, rows: Tile
     if isinstance(runs, int) and 0 < runs <= _MOST_UNROLLED:
         return tf.reshape(tf.stack(list(map(run, range(runs)))), shape)
     with devices.on_host():
-        indices = tf.range(tf.cast(count, tf.int32))
+        indices = tf.range(tf.maximum(tf.cast(count, tf.int32), 1))
     return tf.reshape(tf.map_fn(run, indices, fn_output_signature=value.dtype), shape)
 
 

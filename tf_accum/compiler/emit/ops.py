@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_accum import devices
 from tf_accum.compiler import graph as ir
 from tf_accum.compiler.emit import draws
 from tf_accum.compiler.emit.ordering import wait
@@ -170,10 +171,13 @@ class Scope:
         """Ops that are alike, such as each dropout's first, share one compilation."""
 
         def run(*given: tf.Tensor) -> list[tf.Tensor]:
-            return copies.clone(node.op, given).outputs
+            return copies.clone(node.op, given[: len(node.inputs)]).outputs
 
         if any(each.dtype == tf.resource for each in inputs):
             return compiled(lambda: run(*inputs))
+        if "Random" in node.kind or "Normal" in node.kind:
+            with devices.on_host():  # Given only constants, TensorFlow would fold it without XLA.
+                inputs = [*inputs, *([tf.timestamp()] if _is_constant(node) else [])]
         specs = [tf.TensorSpec(each.shape, each.dtype) for each in inputs]
         key = node.kind, *specs, *(repr(node.attr(each.name)) for each in node.op.op_def.attr)
         if key not in self._functions:
@@ -185,6 +189,17 @@ class Scope:
         """Otherwise it can run its graphs as they were traced."""
         inner = (each for body in node.bodies for each in ir.within(body.nodes))
         return any(each.kind == ir.MARKER or self._needs_xla(each) for each in inner)
+
+
+def _is_constant(node: Node) -> bool:
+    seen, pending = set[Node](), [node]
+    while pending:
+        if (each := pending.pop()) is None or each.effect:
+            return False
+        if each not in seen:
+            seen.add(each)
+            pending += [value.node for value in each.inputs]
+    return True
 
 
 def _constant(node: Node) -> tf.Tensor:

@@ -11,7 +11,7 @@ from tf_accum.compiler.memory import buffers, liveness
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.memory.profile import Profile
-from tf_accum.compiler.nest import extract, timing
+from tf_accum.compiler.nest import extract, extremes, timing
 from tf_accum.compiler.nest.search import Search
 from tf_accum.compiler.rules.factor import Combine
 from tf_accum.compiler.schedule.schedule import Loop, Nest, Schedule, inputs_of
@@ -98,7 +98,8 @@ class Nesting:
             profile, due = self._profile(schedule), []
             for first in fitting:
                 step = first if first in schedule.nests else nests[first]
-                if (excess := profile.during(step, shelves=self.shelves)[0] - self._room) > 0:
+                excess = profile.during(step, shelves=self.shelves)[0] - self._room
+                if 0 < excess < rooms[first] / 2:
                     rooms[first] -= 1.25 * excess + rooms[first] / 64
                     due.append(first)
             if not due:
@@ -178,9 +179,11 @@ class Nesting:
 
     def _search(self, nest: Nest, sums: Any, room: float) -> Search:
         graph, least = nest.schedule.graph, self._room / 64
-        return Search(
-            graph, self.extents, self.setting, sums, max(room, least), self.shelves, self._tables
-        )
+        own = {each.comparison.key for each in extremes.matches_in(graph)}
+        matches = extremes.matches_in(self.schedule.graph)
+        exact = {each.source.key for each in matches if each.comparison.key not in own}
+        given = self.extents, self.setting, sums, max(room, least), self.shelves, self._tables
+        return Search(graph, *given, exact)
 
 
 def _needed(loop: Loop, sunk: set[Node]) -> Iterator[Node]:

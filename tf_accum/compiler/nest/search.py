@@ -9,12 +9,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tf_accum.compiler.graph import Graph, Node
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
-from tf_accum.compiler.nest import timing
+from tf_accum.compiler.nest import extremes, timing
 from tf_accum.compiler.nest.checkpoints import Checkpoints
 from tf_accum.compiler.nest.fusion import fuse
 from tf_accum.compiler.nest.sequence import in_sequence
@@ -53,6 +53,8 @@ class Search:
         room: In bytes.
         shelves: Whether what is kept goes to the shelf.
         tables: A schedule's `shared_tables`.
+        exact: The keys of values that another part of the step computes too, and must have alike
+            to the last bit.
     """
 
     graph: Graph
@@ -62,12 +64,14 @@ class Search:
     room: float
     shelves: bool
     tables: frozenset
+    exact: Collection[Any]
 
     def __post_init__(self) -> None:
         self._small, self._cuts = self.room * _SMALL, PossibleCuts(self.setting.compiles)
         nodes = self.graph.nodes
         self.plain_seconds = sum(timing.seconds_of(node, self.extents) for node in nodes)
-        large = (node for node in nodes if self._is_large(node, _LEAST_LARGE))
+        extremes.give_own_extremes(self.graph)
+        large = self._large(self.graph, _LEAST_LARGE)
         expansions.expand(self.graph, {x for x in large if x.kind not in expansions.SLOWER})
 
     def best(self, room: float) -> Candidate:
@@ -91,21 +95,18 @@ class Search:
     def _all_tasks(self) -> list[Tasks]:
         """If a softmax keeps a large tensor from being cut, also those with it spelled out."""
         found = list(self._fused(self.graph))
-        made = (task for task in found[-1].all if not task.views)
-        held = any(
-            found[-1].bytes[x] > self.room * _IN_THE_WAY for task in made for x in task.outputs
-        )
-        nodes = (node for node in self.graph.nodes if node.kind in expansions.SLOWER)
-        if not (held and (blocking := {x.op for x in nodes if self._is_large(x, _IN_THE_WAY)})):
+        made = (x for task in found[-1].all for x in task.outputs if x not in task.views)
+        if all(found[-1].bytes[value] <= self.room * _IN_THE_WAY for value in made):
             return found
         graph = self.graph.copy()
-        expansions.expand(graph, {node for node in graph.nodes if node.op in blocking})
-        return found + list(self._fused(graph))[1:]
+        blocking = {x for x in self._large(graph, _IN_THE_WAY) if x.kind in expansions.SLOWER}
+        return found + (list(self._fused(graph))[1:] if expansions.expand(graph, blocking) else [])
 
-    def _is_large(self, node: Node, share: float) -> bool:
-        """Whether one of its tensors has more than that share of the room."""
-        sizes = map(self.extents.bytes, [*node.inputs, *node.outputs])
-        return max(sizes, default=0) > self.room * share
+    def _large(self, graph: Graph, share: float) -> set[Node]:
+        """Those that may be rewritten, and have a tensor of more than that share of the room."""
+        least, size_of = self.room * share, self.extents.bytes
+        found = (x for x in graph.nodes if any(size_of(y) > least for y in x.inputs + x.outputs))
+        return set(found) - extremes.leading_to(graph, self.exact)
 
     def _fused(self, graph: Graph) -> Iterator[Tasks]:
         """With no loops at first. Each later one takes in the tensors of the next smaller order."""
@@ -113,9 +114,11 @@ class Search:
         orders = {
             int(math.log2(min(x, self.room))) for x in sizes if x > max(self.room * _LEAST_LARGE, 1)
         }
-        seen = []
+        seen, pinned = [], extremes.leading_to(graph, self.exact)
         for large in [math.inf, *(2**order - 1 for order in sorted(orders, reverse=True))]:
-            transients = Transients(graph, self.extents, self._cuts, large, self.room * _TILE)
+            transients = Transients(
+                graph, self.extents, self._cuts, large, self.room * _TILE, pinned
+            )
             if transients.values not in seen:
                 seen.append(transients.values)
                 schedule = fuse(graph, self.extents, transients, self._small)

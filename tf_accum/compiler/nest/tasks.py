@@ -15,7 +15,7 @@ from tf_accum.compiler.memory import buffers
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.memory.liveness import profile_of
-from tf_accum.compiler.nest import timing
+from tf_accum.compiler.nest import extremes, timing
 from tf_accum.compiler.schedule.costs import is_costly
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
 
@@ -111,6 +111,9 @@ class Tasks:
         # A variable that something writes here may have changed by the time of a second read.
         self._is_written = self._writes([x for x in steps if isinstance(x, Node)])
         self.all = [self._loop(x) if isinstance(x, Loop) else self._node(x) for x in steps]
+        compared = {each.source for each in extremes.matches_in(schedule.graph)}
+        for task in self.all:
+            task.may_repeat &= compared.isdisjoint(task.outputs)
         self.makers = {value: task for task in self.all for value in task.outputs}
         for task in self.all:
             task.inputs = [x for x in dict.fromkeys(task.inputs) if x in self.makers]

@@ -6,13 +6,14 @@ that tile of their results. A tensor that some root needs whole is held, however
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_accum.compiler.graph import MOMENTS, Graph, Node, Value
 from tf_accum.compiler.memory.extents import Extents
+from tf_accum.compiler.nest import extremes
 from tf_accum.compiler.rules import movement
 from tf_accum.compiler.rules.factor import Combine, Factor
 from tf_accum.compiler.schedule.costs import is_costly
@@ -55,29 +56,40 @@ class Transients:
     Args:
         large: Only a tensor of more bytes than this is worth a loop.
         tile: The bytes that a tile of such a tensor should be able to shrink to.
+        pinned: The nodes that must run whole.
 
     Attributes:
         sources: For each transient value and each axis that can be cut: how to make a tile.
     """
 
     def __init__(
-        self, graph: Graph, extents: Extents, cuts: PossibleCuts, large: float, tile: float
+        self,
+        graph: Graph,
+        extents: Extents,
+        cuts: PossibleCuts,
+        large: float,
+        tile: float,
+        pinned: Container[Node],
     ) -> None:
         self._graph, self._extents, self._cuts, self._tile = graph, extents, cuts, tile
         self._own: dict[Node, dict[int, Cost]] = {}
-        outputs = set(graph.outputs)
+        outputs, self._pinned = set(graph.outputs), pinned
         self.values = {
             value
             for node in graph.nodes
             for value in node.outputs
             if extents.bytes(value) > large and value not in outputs and self._factors(node)
         }
+        matches = [each for each in extremes.matches_in(graph) if each.source in self.values]
+        self.values.update(x for each in matches for x in each.between if self._factors(x.node))
         count = None
         while count != (count := len(self.values)):
             self._rate()
             seen: set[Choice] = set()
             for node in filter(self.is_root, reversed(graph.nodes)):
                 self._settle(node, seen)
+            # A loop that compares a tile with an extreme must have found that itself.
+            self.values -= {x.source for x in matches if not self.values.issuperset(x.between)}
 
     def factor(self, choice: Choice) -> Factor:
         return self._cuts.factors(choice[0])[choice[1]]
@@ -113,7 +125,9 @@ class Transients:
     def _factors(self, node: Node) -> dict[int, Cost]:
         """Those that can be used, by their places, each with the cost of that node alone."""
         if node not in self._own:
-            is_plain = not (node.effect or node.bodies or node.kind in _NEVER_CUT)
+            is_plain = not (
+                node.effect or node.bodies or node.kind in _NEVER_CUT or node in self._pinned
+            )
             is_plain &= not node.origin or node.kind in _CUT_TWICE
             is_plain &= all(map(_is_plain, [*node.inputs, *node.outputs]))
             factors = enumerate(self._cuts.factors(node) if is_plain else ())

@@ -53,9 +53,11 @@ def _bitcast(node: Node) -> list[Factor]:
 
 @rule(BROADCASTING)
 def _broadcasting(node: Node) -> list[Factor]:
-    if node.attr("incompatible_shape_error") is False:
-        return []
     ranks = list(map(rank_of, node.inputs))
+    if node.attr("incompatible_shape_error") is False:  # Python's `==`, for which misfits differ.
+        pairs = zip(*(value.dims[::-1] for value in node.inputs), strict=False)
+        if not all(a == b or 1 in (a, b) for a, b in pairs):
+            return []
     terms = [range(max(ranks) - rank, max(ranks)) for rank in ranks]
     return labelled(without_broadcasts(node, terms), [range(max(ranks))])
 

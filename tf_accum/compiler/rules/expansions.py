@@ -10,9 +10,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum.compiler.graph import SIZES, Graph, Node, Value
-from tf_accum.compiler.rules import products
+from tf_accum.compiler.rules import dims, products
 from tf_accum.compiler.rules.contents import is_constant
-from tf_accum.compiler.rules.inference import infer
+from tf_accum.compiler.rules.inference import infer, is_square_of_diagonal
 from tf_accum.compiler.rules.simplify import simplify
 from tf_accum.compiler.trace.importer import Importer
 from tf_accum.compiler.trace.markers import Markers
@@ -53,7 +53,7 @@ def expand(graph: Graph, nodes: Collection[Node]) -> bool:
 
 
 def expansion_of(node: Node) -> Expansion | None:
-    is_known = all(value.dims is not None for value in [*node.inputs, *node.outputs])
+    is_known = all(value.dims is not None for value in [*node.inputs[:1], *node.outputs])
     if node.kind not in _EXPANSIONS or node.origin or not is_known:
         return None
     return _EXPANSIONS[node.kind](node)
@@ -62,7 +62,7 @@ def expansion_of(node: Node) -> Expansion | None:
 def _traced(node: Node, fn: Callable[..., Any], given: Sequence[Value]) -> Graph:
     """Its nodes take the given values, and its outputs have the node's shapes."""
     results: list[tf.Tensor] = []
-    shapes = ([n if isinstance(n, int) else None for n in value.dims] for value in given)
+    shapes = (x.dims and [n if isinstance(n, int) else None for n in x.dims] for x in given)
     specs = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, given, strict=True)]
     with tf.device(None):
         traced = graphs.traced_graph(lambda *x: results.extend(tf.nest.flatten(fn(*x))), specs)
@@ -138,49 +138,42 @@ def _band(node: Node) -> Expansion:
     return band, node.inputs
 
 
-def _is_main_diagonal(offset: Value, square: Value) -> bool:
-    is_main = is_constant(offset.contents) and offset.contents.tolist() == 0
-    return is_main and square.dtype.is_numeric
-
-
 def _diagonal_matrix(node: Node) -> Expansion | None:
-    diagonal, offset, *sizes, filler = node.inputs
-    if not all(is_constant(each.contents) and each.contents.tolist() == -1 for each in sizes):
-        return None
-
     def matrix(diagonal: tf.Tensor, filler: tf.Tensor) -> tf.Tensor:
         size = tf.shape(diagonal)[-1]
         return tf.where(tf.equal(*_offsets(size, size)), diagonal[..., None], filler)
 
-    return (
-        (matrix, [diagonal, filler])
-        if is_constant(offset.contents) and offset.contents.tolist() == 0
-        else None
-    )
+    return (matrix, [node.inputs[0], node.inputs[-1]]) if is_square_of_diagonal(node) else None
 
 
-def _diagonal_part(node: Node) -> Expansion | None:
-    square, offset, _ = node.inputs
+def _of_a_diagonal(node: Node) -> Expansion | None:
+    """Reads or replaces the main one. In a tall matrix it is shorter than the rows."""
+    matrix, reads = node.inputs[0], node.kind == "MatrixDiagPartV3"
+    offset = node.inputs[1 if reads else 2].contents
+    if not (is_constant(offset) and offset.tolist() == 0 and matrix.dtype.is_numeric):
+        return None
+    is_square = matrix.dims[-1] == matrix.dims[-2]
 
-    def part(x: tf.Tensor) -> tf.Tensor:
-        is_on = tf.equal(*_offsets(tf.shape(x)[-2], tf.shape(x)[-1]))
-        return tf.reduce_sum(tf.where(is_on, x, tf.zeros([], x.dtype)), -1)
+    def of_diagonal(x: tf.Tensor, *new: tf.Tensor) -> tf.Tensor:
+        *outer, rows, columns = tf.unstack(tf.shape(x))
+        is_on, length = tf.equal(*_offsets(rows, columns)), tf.minimum(rows, columns)
+        if reads:
+            sums = tf.reduce_sum(tf.where(is_on, x, tf.zeros([], x.dtype)), -1)
+            return sums if is_square else sums[..., :length]
+        line = tf.reshape(new[0], [*outer, length])
+        if not is_square:
+            line = tf.pad(line, [*[[0, 0]] * len(outer), [0, rows - length]])
+        return tf.where(is_on, tf.reshape(line, [*outer, rows, 1]), x)
 
-    is_square = square.dims[-1] == square.dims[-2]
-    return (part, [square]) if is_square and _is_main_diagonal(offset, square) else None
+    return of_diagonal, node.inputs[: 1 if reads else 2]
 
 
-def _with_diagonal(node: Node) -> Expansion | None:
-    square, diagonal, offset = node.inputs
-
-    def replaced(x: tf.Tensor, diagonal: tf.Tensor) -> tf.Tensor:
-        is_on = tf.equal(*_offsets(tf.shape(x)[-2], tf.shape(x)[-1]))
-        return tf.where(is_on, diagonal[..., None], x)
-
-    is_square = square.dims[-1] == square.dims[-2]
-    return (
-        (replaced, [square, diagonal]) if is_square and _is_main_diagonal(offset, square) else None
-    )
+def _filled(node: Node) -> Expansion | None:
+    """Only the shape of its input matters."""
+    fill = tf.zeros if node.kind == "ZerosLike" else tf.ones
+    is_shaped = all(map(dims.follows_from_inputs, node.inputs[0].dims))
+    is_plain = is_shaped and node.inputs[0].dtype.is_numeric
+    return (lambda x: fill(tf.shape(x), x.dtype), node.inputs) if is_plain else None
 
 
 def _one_hot(node: Node) -> Expansion | None:
@@ -214,8 +207,8 @@ _EXPANSIONS: dict[str, Callable[[Node], Expansion | None]] = {
     "Cumsum": _ramp,
     **dict.fromkeys(products.FLAGS, products.expansion_of),
     "MatrixBandPart": _band,
-    "MatrixDiagPartV3": _diagonal_part,
+    **dict.fromkeys(("MatrixDiagPartV3", "MatrixSetDiagV3"), _of_a_diagonal),
+    **dict.fromkeys(("OnesLike", "ZerosLike"), _filled),
     "MatrixDiagV3": _diagonal_matrix,
-    "MatrixSetDiagV3": _with_diagonal,
     "OneHot": _one_hot,
 }

@@ -138,6 +138,12 @@ class _Inference:
         if kind == "Range":
             start, limit, step = map(_count_in, inputs)
             return [limit if (start, step) == (0, 1) else None]
+        if kind == "MatrixSetDiagV3":
+            return known[0]
+        if kind == "MatrixDiagV3" and is_square_of_diagonal(node):
+            return [*known[0], known[0][-1]]
+        if kind == "OneHot" and known[0] is not None and node.attr("axis") == -1:
+            return [*known[0], _count_in(inputs[1])]
         if kind == "UnsortedSegmentSum" and None not in known and inputs[2].contents is not None:
             return [inputs[2].contents.item(), *known[0][len(known[1]) :]]
         dilates = kind in ("BatchToSpaceND", "SpaceToBatchND")
@@ -253,6 +259,14 @@ class _Inference:
             shape: Any = (inner and inner[i][0]) or [None] * (value.shape.rank or 0)
             known = [each if dims.follows_from_inputs(each) else None for each in shape]
             self.settle(value, [size, *known[1:]] if i < results and known else None)
+
+
+def is_square_of_diagonal(node: Node) -> bool:
+    """For a `MatrixDiagV3`: whether its input is the main diagonal of a square."""
+    shape, (offset, *sizes) = node.inputs[0].dims, (x.contents for x in node.inputs[1:4])
+    if not shape or offset is None or offset.tolist() != 0:
+        return False
+    return all(size is not None and size.tolist() in (-1, shape[-1]) for size in sizes)
 
 
 def _is_open(value: Value) -> bool:

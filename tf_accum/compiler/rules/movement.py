@@ -219,9 +219,7 @@ def _segment_sum(node: Node) -> list[Factor]:
 
 def has_a_range_for_each_id(segment_sum: Node) -> bool:
     """Whether its tiles may end anywhere, and not only between the rows."""
-    gather = _batched_gather_undone_by(
-        segment_sum.origin.node if segment_sum.origin else segment_sum
-    )
+    gather = _batched_gather_undone_by(segment_sum)
     return gather is not None and all(
         n == 1 for n in gather.inputs[1].dims[gather.attr("batch_dims") :]
     )
@@ -237,6 +235,7 @@ def _batched_gather_undone_by(node: Node) -> Node | None:
     def input_of(value: Any, kind: str) -> Any:
         return value.node.inputs if value.node and value.node.kind == kind else None
 
+    node = node.origin.node if node.origin else node
     if not ((flat := input_of(node.inputs[1], "Reshape")) and "gradient" in node.op.name):
         return None
     ids, offsets = flat[0], 0

@@ -18,7 +18,8 @@ _FEW = 64
 
 def expansion_of(node: Node) -> Any:
     """As `rules.expansions` has them."""
-    return (_transposed(node) or _unmerged(node)) if node.outputs[0].dtype.is_floating else None
+    is_plain = node.outputs[0].dtype.is_floating and node.inputs[1].dims is not None
+    return (_transposed(node) or _unmerged(node)) if is_plain else None
 
 
 def before_reshapes(value: Value) -> Value:
