@@ -106,7 +106,7 @@ def test_the_size_follows_longer_rows_without_a_trace_for_each(gpu):
 
 def refusal(model, x=X, y=Y):
     before = model.get_weights()
-    with pytest.raises(Exhausted, match="does not fit even one row at a time") as error:
+    with pytest.raises(Exhausted, match=r"does not fit (even one row|with any batch)") as error:
         model.fit(x, y, batch_size=len(x), verbose=0)
     assert_same_weights(model, before, 0)
     return error.value.message

@@ -13,6 +13,7 @@ from tests.sizing.rigs import MIB, Trap, Trapped, assert_fit_alike, said, sizer_
 from tests.split.comparing import assert_same_logs, peak_bytes, slow
 from tests.support import assert_same_weights, mirrored
 from tf_accum.training.sizing.attempts import Attempts
+from tf_accum.training.sizing.monitor import Monitor
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 layers, WORDS, LIMIT = keras.layers, 2000, "2MiB"
@@ -35,7 +36,7 @@ def decoder(rate=0.1, masks=False, **options):
 
 
 def language_models(make=decoder, **options):
-    compiling = {"loss": ENTROPY, "metrics": ["accuracy"]}
+    compiling = {"loss": ENTROPY, "weighted_metrics": ["accuracy"]}
     options = {"memory_limit": LIMIT} | options
     return twins(lambda _: make(), compiling=lambda _: compiling, **options)
 
@@ -129,7 +130,7 @@ def test_trimming():
     for row, length in zip(x, (251, 30, 200, 90), strict=True):
         row[length:] = 0
     pair = language_models(lambda: decoder(0, masks=True), trim_padding=True)
-    assert_fit_alike(pair, x, y, batch_size=4, epochs=2)
+    assert_fit_alike(pair, x, y, batch_size=4, epochs=2, sample_weight=np.float32(x > 0))
     assert room_of(pair[0]) and "Training is trimmed" in tf_accum.explain(pair[0])
 
 
@@ -225,7 +226,11 @@ def test_a_row_that_runs_out_of_memory_is_cut_further(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_trainer_resumes_in_the_same_room_to_the_same_bits(tmp_path):
+def test_a_trainer_resumes_in_the_same_room_to_the_same_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        Monitor, "is_watching", lambda *_: False
+    )  # So small a limit is in its noise.
+
     def trainer(folder):
         keras.utils.set_random_seed(0)
         data = tf.data.Dataset.from_tensor_slices(tuple(text(8))).batch(2)
@@ -246,7 +251,7 @@ def test_gradients_that_alone_pass_the_limit_are_refused_at_once(monkeypatch):
     for size in ("auto", 2):
         model, _ = language_models(memory_limit="50KiB", micro_batch_size=size)
         said = (
-            "gradients alone take 7.* KiB. The parameters take .* use LoRA; or raise memory_limit"
+            "gradients alone need 7.* KiB. The parameters take .* use LoRA; or raise memory_limit"
         )
         with pytest.raises(tf.errors.ResourceExhaustedError, match=said):
             model.train_on_batch(*text(4))

@@ -162,7 +162,7 @@ class TrainStep:
         gathered = self._plan.evaluate(batch)
         self.choices[name] = Choice.of(plan, is_forced, most, causes, batch)
         if name == TRAIN and splitter and not (self.settings.trim_padding or causes):
-            self.padding.watch(data)
+            self.padding.watch(data, splitter.tiles)
         return gathered
 
     def _source(

@@ -27,6 +27,8 @@ from tf_accum.compiler.trace.importer import body_of
 from tf_accum.compiler.trace.owners import STEP
 
 BATCH, UPDATE = "the batch", "the update"
+# The branches of a tile's work do not keep in step. That matters where tiles fill all the room.
+_DRIFT = 1.25
 
 
 def profile_of(
@@ -253,10 +255,9 @@ class _Walk:
 
     def _loop(self, loop: Loop, schedule: Schedule, whole: _Frame) -> None:
         tiling, size_of, start = schedule.tiling, self._extents.bytes, self._now + 1
-        nest, share = (
-            schedule.nests.get(loop),
-            share_of(loop.axis, tiling, self._extents, self._setting),
-        )
+        nest = schedule.nests.get(loop)
+        share = share_of(loop.axis, tiling, self._extents, self._setting)
+        share *= _DRIFT if loop.axis.size else 1
         frame = _Frame(tiling, share, self._setting.compiles and not nest)
         for value in loop.fetched:
             frame.held[value] = [self._new(value.node.owner, size_of(value), frame.share)]

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tf_accum.compiler.emit.ops import ON_TILES
 from tf_accum.compiler.graph import AFTER, SAVED, SHRUNK, SIZES, Graph, Node, Value, is_on_demand
@@ -41,6 +42,13 @@ def of_loop(
     return copy.nest([*sorted(sunk, key=lambda each: each.place), *loop.nodes], outputs)
 
 
+def _is_proven_check(node: Node) -> bool:
+    if node.kind != "EnsureShape" or node.after or (shape := node.inputs[0].dims) is None:
+        return False
+    known = tf.TensorShape([size if isinstance(size, int) else None for size in shape])
+    return known.is_subtype_of(tf.TensorShape(node.attr("shape")))
+
+
 @dataclasses.dataclass
 class _Copy:
     tiling: Tiling
@@ -55,7 +63,8 @@ class _Copy:
         self._opaque: dict[Dim, Dim] = {}
         twins: dict[Node, Node] = {}
         for node in nodes:
-            if node.kind in (AFTER, SAVED):  # A nest has an order of its own, and packs nothing.
+            # A nest has an order of its own, and packs nothing.
+            if node.kind in (AFTER, SAVED) or _is_proven_check(node):
                 self._made[node.outputs[0]] = self._input_of(node, 0)
             elif not is_on_demand(node):
                 twins[node] = self._add(node, [twins[x] for x in node.after if x in twins])

@@ -35,7 +35,7 @@ class Fitting:
         A symmetric loss needs its pairs by rows and by columns. Loops over rows have to join them,
         so they are better left out of those loops, to a nest that makes them along either axis.
         """
-        nested = self._nested(schedule, room, shelves)
+        nested = self.with_nests(schedule, room, shelves=shelves)
 
         def peak(each: Nested) -> int:
             return each.profile.peak(shelves=shelves).total
@@ -46,9 +46,9 @@ class Fitting:
         recording = self.recording
         graph, for_xla = recording.read(recording.outputs), recording.for_xla
         other = make_schedule(graph, recording.parts, 1, for_xla=for_xla, whole=whole)
-        return min(nested, self._nested(other, room, shelves), key=peak)
+        return min(nested, self.with_nests(other, room, shelves=shelves), key=peak)
 
-    def _nested(self, schedule: Schedule, room: float, shelves: bool) -> Nested:
+    def with_nests(self, schedule: Schedule, room: float, *, shelves: bool = False) -> Nested:
         self.extents.bind(schedule.graph)
         merged = self.merged(schedule) if self.merged else None
         return Nesting(schedule, self.extents, self.setting, merged, shelves).within(room)

@@ -20,7 +20,7 @@ from tf_accum.compiler.schedule.costs import is_costly
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
 
 # A CPU is fastest with tiles whose tensors fit in its caches, unless each tile reads a larger one.
-_AMPLE_BYTES = 2 << 20
+_AMPLE_BYTES = 4 << 20
 _TURN_SECONDS = 1e-4
 
 
@@ -176,7 +176,7 @@ class Tasks:
         profile = profile_of(
             Schedule(Graph([], [], loop.exits), tiling, [loop]), extents, self._setting
         )
-        fixed, for_a_unit = profile.peak(1).total, profile.peak(units).tiles / units
+        fixed, for_a_unit = profile.peak(1).total, profile.peak(units // 2).tiles / (units // 2)
         turn = (
             _TURN_SECONDS
             + timing.OP_SECONDS * len(loop.nodes)

@@ -28,6 +28,8 @@ from tf_accum.internals import graphs, tapes
 from tf_accum.overrides import overriding
 from tf_accum.training.padding import stand_ins
 from tf_accum.training.padding.bands import by_input
+from tf_accum.training.sizing import rooms
+from tf_accum.training.sizing.decisions import Room
 from tf_accum.training.weights.divisors import StandIn
 
 FIXED_LENGTH = "needs sequences of one length"
@@ -83,13 +85,15 @@ class StepProbe:
         data: Any,
         shaken: Sequence[Any] | None,
         cut: Collection[int],
+        room: Room | None = None,
     ) -> None:
         """The parts at `cut` may have any length.
 
         `shaken` is from `degenerate_weights`. Without it, the trace is only for reading.
+        With a `room`, the row is cut further to fit in that.
         """
         self._model, self._name, self._shaken, self._is_cut = model, name, shaken, bool(cut)
-        self._flat, self._recording = tf.nest.flatten(data), Recording()
+        self._flat, self._recording, self._room = tf.nest.flatten(data), Recording(), room
         data = tracing.stand_ins(rows.specs_of(data, any_rows=True))
         places = by_input(self._flat, dict.fromkeys(cut))
         try:
@@ -135,9 +139,15 @@ class StepProbe:
         recording = self._recording
         graph = recording.read(tensors := tf.nest.flatten(nest))
         writers = _without_effects(graph, keeps_values=compares)
-        schedule = _ONE_ROW.schedule(graph, recording.parts * trims)
+        schedule = _ONE_ROW.schedule(graph, recording.parts * bool(trims or self._room))
         if trims and (cause := self._obstacle_in(schedule)):
             raise Fails(cause)
+        if self._room:
+            room = self._room._replace(
+                rows=1, shapes=tuple((1, *x[1:])[: len(x)] for x in self._room.shapes)
+            )
+            fitting = rooms.fitting_for(self._model, recording, room, tensors)
+            schedule = fitting.with_nests(schedule, room.bytes).schedule
 
         @tf.function(autograph=False, reduce_retracing=True)
         def run(parts: list[tf.Tensor], widths: Mapping[int, tf.Tensor]) -> list[tf.Tensor]:
@@ -193,6 +203,8 @@ class StepProbe:
                     predicted = models.forward(model, x, training=self._name == "train_step")
                 losses = [] if self._name == "predict_step" else self._losses(y, predicted, weights)
             self._outputs = tensors_in(predicted, graph)
+            if self._room:
+                self._outputs = list(map(stand_ins.narrowed, self._outputs))
             if self._name == "predict_step":
                 self._results["the model"] = list(filter(tf.is_tensor, tf.nest.flatten(predicted)))
             else:

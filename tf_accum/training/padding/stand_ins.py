@@ -11,6 +11,9 @@ from tf_accum import gradients
 from tf_accum.compiler.rules import movement
 from tf_accum.frameworks import models
 
+# The features that stand for a wide output.
+_NARROW = 8
+
 
 def gradient_summary(grads: Sequence[Any], weights: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """The norm of all gradients, and then the length of each along an arbitrary direction."""
@@ -67,3 +70,12 @@ def constant_draws(op: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__
     constant = tf.fill(inputs[0], value)
     constant.set_shape(like.shape)
     return [constant]
+
+
+def narrowed(output: tf.Tensor) -> tf.Tensor:
+    """For each token of a wide output, such as logits, a few weighted means in place of it all."""
+    width = output.shape[-1] if (output.shape.rank or 0) > 2 else None
+    if not (output.dtype.is_floating and width and width > _NARROW):
+        return output
+    weights = np.random.default_rng(0).normal(size=[width, _NARROW]) / np.sqrt(width)
+    return tf.tensordot(output, tf.constant(weights, output.dtype), 1)

@@ -30,7 +30,7 @@ class Padding:
     def trimmed(self, name: str, data: Any, tiles: Tiles, obstacle: Cause | None) -> Trimmed | None:
         """Returns None, and warns, if the batch cannot be trimmed."""
         step, flat = self._steps[name], tf.nest.flatten(data)
-        if (layout := step.layout_for(data, obstacle)) is None:
+        if (layout := step.layout_for(data, obstacle, tiles.room)) is None:
             return None
 
         def bands() -> Bands:
@@ -48,10 +48,10 @@ class Padding:
     def trims(self, name: str) -> bool:
         return self._settings.trim_padding and isinstance(self._steps[name].verdict, Layout)
 
-    def watch(self, data: Any) -> None:
+    def watch(self, data: Any, tiles: Tiles) -> None:
         """For a training batch that keeps its padding."""
         if self._could_trim:
-            self._steps[TRAIN].watch(data)
+            self._steps[TRAIN].watch(data, tiles.room)
 
     def describe(self) -> list[str]:
         if not self._settings.trim_padding:

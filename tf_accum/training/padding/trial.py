@@ -18,6 +18,7 @@ from tf_accum.training.padding.comparison import Comparison, tolerance_of
 from tf_accum.training.padding.examples import WIDTH, Examples
 from tf_accum.training.padding.layout import Layout
 from tf_accum.training.padding.probe import FIXED_LENGTH, Fails, StepProbe
+from tf_accum.training.sizing.decisions import Room
 
 NO_MASK = Cause(
     "the model", 'has no mask. Use mask_zero=True, a Masking layer or an input "padding_mask"'
@@ -35,17 +36,22 @@ class Trial:
     """
 
     def __init__(
-        self, model: keras.Model, name: str, data: Any, shaken: Sequence[Any] | None
+        self,
+        model: keras.Model,
+        name: str,
+        data: Any,
+        shaken: Sequence[Any] | None,
+        room: Room | None = None,
     ) -> None:
-        """Of `data`, only the shapes and dtypes are used. `shaken` is as for a `StepProbe`."""
-        self._model, self._name, self._data = model, name, data
+        """Of `data`, only the shapes and dtypes are used. The rest is as for a `StepProbe`."""
+        self._model, self._name, self._data, self._room = model, name, data, room
         self._flat: list[Any] = tf.nest.flatten(data)
         if any(tf.is_tensor(x) and not _is_dense(x) for x in self._flat):
             raise Fails(Cause("the batch", "has a part that is ragged, sparse or of unknown rank"))
         self._inputs = len(tf.nest.flatten(keras.utils.unpack_x_y_sample_weight(data)[0]))
         self._shaken, self._masks = shaken, fillers.masks_in(model, data)
         self._comparison = Comparison(tolerance_of(model))
-        self._whole = StepProbe(model, name, data, self._shaken, ())
+        self._whole = StepProbe(model, name, data, self._shaken, (), room)
         self.fillers = fillers.find(data, self._masks, self._whole.inputs)
         self._examples = Examples(self._flat, self._inputs, self.fillers)
 
@@ -86,7 +92,7 @@ class Trial:
 
     def _loosened(self, guess: Layout) -> Layout:
         """Without fillers that do not matter: the targets' under a mask, or ids' beside one."""
-        probe = StepProbe(self._model, self._name, self._data, self._shaken, guess.cut)
+        probe = StepProbe(self._model, self._name, self._data, self._shaken, guess.cut, self._room)
         found, masks = self._checked(guess, probe), set(self._masks) & set(guess.fillers)
         for place in sorted(guess.fillers, reverse=True):
             rest = {i: value for i, value in found.fillers.items() if i != place}
@@ -122,6 +128,8 @@ class Trial:
         short = [x[:, : lengths[i]] if i in lengths else x for i, x in enumerate(row)]
         whole, cut = self._whole.run(row, _REFUSES), probe.run(short, FIXED_LENGTH)
         if not self._comparison.agree(whole.outputs, cut.outputs, in_part=True):
+            if self._room:  # To name the layer, all their results would have to be held.
+                raise Fails(Cause("the model", "depends on the padding"))
             calls = self._whole.calls(row, _REFUSES), probe.calls(short, FIXED_LENGTH)
             raise Fails(self._comparison.culprit(self._whole.spans, *calls))
         self._comparison.check(whole.results, probe.run_trimmed(row, lengths))

@@ -20,6 +20,7 @@ from tf_accum.training.padding.layout import Layout
 from tf_accum.training.padding.probe import FOR_EACH_TOKEN, Fails
 from tf_accum.training.padding.stand_ins import degenerate_weights
 from tf_accum.training.padding.trial import Trial
+from tf_accum.training.sizing.decisions import Room
 
 # The share of tokens up to which trimming is suggested.
 _WORTH_TRIMMING = 0.75
@@ -37,11 +38,16 @@ class Trimming:
         self._model, self._name, self._told = model, name, told
         self.verdict: Layout | Cause | None = None
         self._spec: Any = None
+        self._room: Room | None = None
         self._guess: Layout | None = None
         self._counts: tf.Variable | None = None
 
-    def layout_for(self, data: Any, obstacle: Cause | None) -> Layout | None:
-        """Returns None, and warns, if batches like `data` cannot be trimmed."""
+    def layout_for(self, data: Any, obstacle: Cause | None, room: Room | None) -> Layout | None:
+        """Returns None, and warns, if batches like `data` cannot be trimmed.
+
+        `room` is the step's. A trial runs one whole row, and so keeps to it too.
+        """
+        self._room = room
         if obstacle := self._obstacle(data) or obstacle:
             self.verdict, self._spec = obstacle, None
         elif self._is_new(data):
@@ -67,8 +73,9 @@ class Trimming:
             return Cause("the batch", "has parts with different numbers of rows")
         return None
 
-    def watch(self, data: Any) -> None:
+    def watch(self, data: Any, room: Room | None) -> None:
         """Counts the tokens of a batch that is not to be trimmed, for `would_help`."""
+        self._room = room
         if self._obstacle(data) or not fillers.may_be_padded(self._model, data):
             return
         if self._is_new(data):
@@ -121,4 +128,4 @@ class Trimming:
             return failure.cause
 
     def _trial(self, shaken: list[Any] | None) -> Trial:
-        return Trial(self._model, self._name, tracing.stand_ins(self._spec), shaken)
+        return Trial(self._model, self._name, tracing.stand_ins(self._spec), shaken, self._room)

@@ -139,7 +139,7 @@ class CompiledStep:
         schedule, tiles = self.schedule, self._tiles
         by_rows = schedule
         if tiles.room:
-            fitting = rooms.fitting_for(self._model, recording, tiles.room)
+            fitting = rooms.fitting_for(self._model, recording, tiles.room, recording.outputs)
             fitting.merged = functools.partial(self._deferred.merged, windows)
             nested = fitting.within(schedule, tiles.room.bytes, shelves=tiles.shelf is not None)
             schedule, by_rows = nested.schedule, nested.by_rows

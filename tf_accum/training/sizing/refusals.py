@@ -31,12 +31,10 @@ class Account:
         """If `count` bytes of them cannot fit, whatever becomes of the activations."""
         if count <= self.limit.utmost:
             return None
-        more = f"give {self.limit.whose} over {in_words(count - self.limit.spare)} more"
-        if count <= self.limit.spare:
-            more = f"raise memory_limit well above {in_words(count)}"
+        most, remedies = self._advice({_SUMS: count}, count)
         return (
-            f"The model does not fit with any batch: {_SUMS} alone take {in_words(count)}. {self}. "
-            f"To make it fit, {_REMEDIES[_SUMS]}; or {more}."
+            f"The model does not fit with any batch, mostly because of {most}: {_SUMS} alone need "
+            f"{in_words(count)}. {self}. To make room for them, {remedies}."
         )
 
     def too_large(self, peak: Peak, rows: int, held_where: str | None) -> str:
@@ -44,25 +42,30 @@ class Account:
         row, held = (peak.tiles, peak.held) if rows > 1 else (peak.tiles + peak.held, 0)
         sizes = {_ROW: row, _BATCH: held, _SUMS: peak.sums}
         listed = ", ".join(f"{name} {in_words(size)}" for name, size in sizes.items() if size)
-        is_given = self.limit.utmost < self.limit.spare
-        if not is_given:  # They then take from what is free.
-            sizes["the parameters"], sizes["the optimizer"] = resident_bytes(self.model)
-        most, lack = max(sizes, key=sizes.__getitem__), peak.total - self.limit.utmost
-        helping = sorted((x for x in sizes if sizes[x] > lack), key=sizes.__getitem__, reverse=True)
-        remedies = [_REMEDIES[name] for name in helping]
-        if is_given and peak.total <= self.limit.spare:
-            remedies.append(f"raise memory_limit above {in_words(peak.total)}")
-        elif not is_given or not remedies:
-            more = in_words(peak.total - self.limit.spare)
-            remedies.append(f"give {self.limit.whose} {more} more")
+        most, remedies = self._advice(sizes, peak.total)
         where = f" The whole batch is held where {held_where}." * bool(
             most == _BATCH and held_where
         )
         return (
             f"The batch does not fit even one row at a time, mostly because of {most}. With tiles "
             f"and recomputation, a step would need {in_words(peak.total)}: {listed}.{where} "
-            f"{self}. To make it fit, {'; or '.join(remedies)}."
+            f"{self}. To make it fit, {remedies}."
         )
+
+    def _advice(self, sizes: dict[str, int], total: int) -> tuple[str, str]:
+        """What takes most, and the changes that would each be enough."""
+        is_given = self.limit.utmost < self.limit.spare
+        if not is_given:  # They then take from what is free.
+            sizes["the parameters"], sizes["the optimizer"] = resident_bytes(self.model)
+        most, lack = max(sizes, key=sizes.__getitem__), total - self.limit.utmost
+        helping = sorted((x for x in sizes if sizes[x] > lack), key=sizes.__getitem__, reverse=True)
+        remedies = [_REMEDIES[name] for name in helping]
+        if is_given and total <= self.limit.spare:
+            remedies.append(f"raise memory_limit above {in_words(total)}")
+        elif not is_given or not remedies:
+            more = in_words(total - self.limit.spare)
+            remedies.append(f"give {self.limit.whose} {more} more")
+        return most, "; or ".join(remedies)
 
     def ran_out(self) -> Exception:
         return exhausted(

@@ -29,9 +29,9 @@ def setting_for(model: keras.Model, recording: Recording, rows: int, **more: Any
     )
 
 
-def fitting_for(model: keras.Model, recording: Recording, room: Room) -> Fitting:
-    """For a real step. A size that its trace leaves open is that of the room's batch."""
-    graph = recording.read(recording.outputs)
+def fitting_for(model: keras.Model, recording: Recording, room: Room, outputs: Any) -> Fitting:
+    """For a trace that will run. A size that it leaves open is that of the room's batch."""
+    graph = recording.read(outputs)
     shapes = [
         [m if n is None else n for n, m in zip(value.shape.with_rank(len(own)), own, strict=True)]
         for value, own in zip(graph.inputs, room.shapes, strict=False)
