@@ -3,7 +3,7 @@
 python -m benchmarks.long_rows [--rounds N] [--only NAME] [--explain]
 
 The language models need KerasHub, and distilgpt2 is downloaded from Hugging Face. That one's target
-is its `memory_limit`. The others get the limit of which a plan may fill their target. Memory is the
+is its `memory_limit`. The others get a limit a little above theirs. Memory is the
 peak of TensorFlow's allocator in one step, above what it held before.
 """
 
@@ -23,10 +23,11 @@ import tensorflow as tf
 
 import tf_accum
 from benchmarks.whole_steps import at_most
-from tf_accum.training.sizing.decisions import USABLE
 
 layers = keras.layers
 TOKENS, WORDS, MIB = 4096, 8000, 1 << 20
+# A plan fills three quarters of its limit, so a limit of just the target would ask for less.
+SLACK = 1.15
 _random = np.random.default_rng(0)
 
 
@@ -113,7 +114,7 @@ def compare(name: str, rounds: int, explains: bool) -> None:
     (plain, batch), (ours, _) = workload.make(), workload.make()
     firsts = [step_of(plain, batch)[0]]
     target = workload.peak if workload.peak > 1 else workload.peak * step_of(plain, batch)[1]
-    limit = target if workload.peak > 1 else target / USABLE
+    limit = target if workload.peak > 1 else target * SLACK
     tf_accum.accumulate(ours, memory_limit=int(limit))
     firsts.append(step_of(ours, batch)[0])
     for _ in range(2):  # The sizer measures these itself, which resets the allocator's peak.

@@ -18,7 +18,7 @@ from tf_accum.compiler.nest import extremes, timing
 from tf_accum.compiler.nest.checkpoints import Checkpoints
 from tf_accum.compiler.nest.fusion import fuse
 from tf_accum.compiler.nest.sequence import in_sequence
-from tf_accum.compiler.nest.tasks import Action, Estimate, Task, Tasks
+from tf_accum.compiler.nest.tasks import Action, Estimate, Tasks
 from tf_accum.compiler.nest.transient import Transients
 from tf_accum.compiler.rules import expansions
 from tf_accum.compiler.schedule.propagation import PossibleCuts
@@ -29,9 +29,12 @@ from tf_accum.compiler.schedule.schedule import Schedule
 _SMALL, _LEAST_LARGE, _TILE = 1 / 2048, 1 / 128, 1 / 32
 # A tensor that is worth slower ops, if those let it be cut.
 _IN_THE_WAY = 1 / 4
-_SEGMENTS = 1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 64
+_SEGMENTS = 1, 2, 3, 4, 6, 8, 11, 14, 18, 24, 32, 64
 # Of time in bytes, as multiples of `Checkpoints.price`.
 _PRICES = 4, 1, 1 / 4, 1 / 16, 1 / 256
+_PRICE_OF_CHEAP_OPS = 2
+# Recomputing those twice may help a schedule that takes up to so many times the room.
+_WITHIN_REACH = 3
 
 
 class Candidate(NamedTuple):
@@ -132,7 +135,18 @@ class Search:
         unbounded = tasks.estimate(tasks.as_traced, math.inf)
         if plain.estimate.peak <= room and plain.estimate == unbounded:
             return
-        checkpoints, seen = Checkpoints(tasks, self._small), set[frozenset[Task]]()
+        once = Checkpoints(tasks, tasks.as_traced, self._small)
+        yield from (found := list(self._recomputing(tasks, once, room)))
+        if room < min(each.estimate.peak for each in found) < room * _WITHIN_REACH:
+            # A segment that is recomputed need not keep the results of its cheap ops either.
+            cheap = once.to_repeat(1, once.price * _PRICE_OF_CHEAP_OPS, once.turn)
+            twice = Checkpoints(tasks, once.actions(cheap, shelves=False), self._small)
+            yield from self._recomputing(tasks, twice, room)
+
+    def _recomputing(
+        self, tasks: Tasks, checkpoints: Checkpoints, room: float
+    ) -> Iterator[Candidate]:
+        seen = set[frozenset[int]]()
         for segments in _SEGMENTS:
             for price in (checkpoints.price * each for each in _PRICES):
                 repeated = checkpoints.to_repeat(segments, price, checkpoints.turn)

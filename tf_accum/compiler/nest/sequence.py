@@ -9,9 +9,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import tensorflow as tf
-
-from tf_accum.compiler.graph import MARKER, SHELVE, UNSHELVE, Graph, Node, Value, is_on_demand
+from tf_accum.compiler.graph import MARKER, Graph, Node, Value, is_on_demand
 from tf_accum.compiler.nest.tasks import Action, Again, Tasks
 from tf_accum.compiler.schedule import legality
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
@@ -40,7 +38,6 @@ class _Sequence:
         for node in self._old.graph.nodes:
             for value in node.inputs:
                 self._users[value].append(node.kind)
-        self._receipts: dict[Value, Value] = {}
         # The latest step that had to wait, and the values that show that it has run.
         self._latest: list[Node] = []
         self._signs: set[Value] = set()
@@ -134,12 +131,7 @@ class _Sequence:
         return loop, loop.exits
 
     def _shelving(self, action: Action, given: dict[Value, Value]) -> Node:
-        (value,) = action.task.inputs or action.task.outputs
-        kind, source = action.task.step, value.node
-        taken = self._receipts[value] if kind == UNSHELVE else given[value]
-        node = Node(kind, source.op, [taken], source.owner)
+        (value,) = action.task.outputs
+        node = Node(action.task.step, value.node.op, list(given.values()), value.node.owner)
         node.outputs = [dataclasses.replace(value, node=node, index=0, users=[])]
-        if kind == SHELVE:
-            node.outputs[0].own_dtype = tf.variant
-            self._receipts[value] = node.outputs[0]
         return node

@@ -50,6 +50,7 @@ class Task:
     """A whole node, or a loop.
 
     Attributes:
+        step: A node or a loop; or the kind of node for a trip to or from the shelf.
         scratch: The bytes that it takes as it runs, beside its outputs and its tiles.
         may_repeat: Whether running it again later would give the same, and do nothing else.
         views: For an output with no buffer of its own, the inputs whose buffers it holds on to.
@@ -75,7 +76,8 @@ class Action(NamedTuple):
     outputs: Sequence[Any]
 
 
-class Again(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Again:
     """A value where it has been recomputed, or fetched from the shelf."""
 
     value: Value
@@ -199,12 +201,12 @@ class Tasks:
         sizes, firsts, lasts = list[float](), list[int](), list[int]()
         overwriting: list[tuple[int, list[int]]] = []
         for now, (task, inputs, outputs) in enumerate(actions):
-            given = {_value_in(each): held.get(each, ()) for each in inputs}
+            given = {value_in(each): held.get(each, ()) for each in inputs}
             for own in given.values():
                 for buffer in own:
                     lasts[buffer] = now
             for each in outputs:
-                if (value := _value_in(each)) in task.views:
+                if (value := value_in(each)) in task.views:
                     held[each] = [x for source in task.views[value] for x in given.get(source, ())]
                     continue
                 if task.overwritten:
@@ -234,5 +236,5 @@ class Tasks:
         return Estimate(float(alive.max(initial=0)), seconds, sizes)
 
 
-def _value_in(each: Any) -> Value:
+def value_in(each: Any) -> Value:
     return each.value if type(each) is Again else each
