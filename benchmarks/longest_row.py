@@ -3,7 +3,8 @@
 python -m benchmarks.longest_row [--cap GIB] [--most TOKENS] [--plot FILE]
 
 Each length runs in a process of its own, which the kernel kills past the cap. `benchmarks.capped`
-makes its cgroup. tf_accum is given no `memory_limit`, and so goes by what the cap leaves.
+makes its cgroup. tf_accum runs once by what the cap leaves, and once with a `memory_limit` that grows
+in step with the length.
 """
 
 import argparse
@@ -22,8 +23,9 @@ from benchmarks import capped
 from benchmarks.long_rows import MIB, WORDS, for_classes, ids, step_of
 
 layers = keras.layers
-PLAIN, OURS, TARGET = "plain Keras", "tf_accum", 8
-COLOURS = {PLAIN: "tab:gray", OURS: "tab:blue"}
+PLAIN, OURS, LINEAR = "plain Keras", "tf_accum", "tf_accum, 16 KiB a token"
+COLOURS = {PLAIN: "tab:gray", OURS: "tab:blue", LINEAR: "tab:green"}
+TARGET = 8
 
 
 def decoder() -> keras.Model:
@@ -41,8 +43,9 @@ def serve(name: str, length: int) -> None:
     """Trains two steps. The answer has the second's figures, or None if they were refused."""
     sys.stdin.readline()
     model, batch = decoder(), (ids(WORDS, 1, length), ids(WORDS, 1, length))
-    if name == OURS:
-        tf_accum.accumulate(model)
+    if name != PLAIN:
+        limit = 16 * MIB + (16 << 10) * length if name == LINEAR else None
+        tf_accum.accumulate(model, memory_limit=limit)
     try:
         model.train_on_batch(*batch)
         seconds, step = step_of(model, batch)
@@ -59,12 +62,12 @@ def curve(name: str, cap: int, most: int) -> dict[int, Any]:
             figures = ask()
         if not (figures and figures["seconds"]):
             print(
-                f"{name:<12}{length:>8,} tokens: {'refused' if figures else 'killed'}", flush=True
+                f"{name:<26}{length:>8,} tokens: {'refused' if figures else 'killed'}", flush=True
             )
             break
         found[length] = figures
         print(
-            f"{name:<12}{length:>8,} tokens: {figures['seconds']:6.1f} s, the step "
+            f"{name:<26}{length:>8,} tokens: {figures['seconds']:6.1f} s, the step "
             f"{figures['step'] / MIB:5.0f} MiB, the process {figures['peak']:5,} MiB",
             flush=True,
         )
@@ -89,7 +92,7 @@ def plot(curves: dict[str, dict[int, Any]], cap: int, path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.longest_row")
     parser.add_argument("--cap", type=int, default=2)
-    parser.add_argument("--most", type=int, default=49152)
+    parser.add_argument("--most", type=int, default=32768)
     parser.add_argument("--plot", default="long-rows.png")
     parser.add_argument("--as", dest="child", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()

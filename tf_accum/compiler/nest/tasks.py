@@ -19,8 +19,9 @@ from tf_accum.compiler.nest import extremes, timing
 from tf_accum.compiler.schedule.costs import is_costly
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
 
-# A CPU is fastest with tiles whose tensors fit in its caches, unless each tile reads a larger one.
-_AMPLE_BYTES = 4 << 20
+# A CPU is fastest with tiles whose tensors fit in its caches. But if each tile also reads a tensor
+# of about that size, such as all the keys, its own should be some times larger.
+_AMPLE_BYTES, _AMPLE_OVER_REPEATED = 4 << 20, 4
 _TURN_SECONDS = 1e-4
 
 
@@ -173,7 +174,8 @@ class Tasks:
             for place, value in enumerate(node.inputs)
             if place not in tiling.cuts[node].factor.ins
         ]
-        ample = max([_AMPLE_BYTES, *repeated]) * units / max(map(size_of, made), default=1)
+        large = (_AMPLE_OVER_REPEATED * size for size in repeated if size > _AMPLE_BYTES / 2)
+        ample = max(large, default=_AMPLE_BYTES) * units / max(map(size_of, made), default=1)
         ample = min(math.ceil(ample), units) if self._setting.is_on_cpu else units
         profile = profile_of(
             Schedule(Graph([], [], loop.exits), tiling, [loop]), extents, self._setting
