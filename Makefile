@@ -4,8 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := "$(BIN)/python" -m pytest
 ECOSYSTEM ?= .venv-ecosystem
-BENCHMARKS ?= accumulators updates fit split auto forecasts whole_steps two_towers stages stage_errors \
-	saved_tensors input_pipeline distributed scaling
+BENCHMARKS ?= accumulators updates fit split auto forecasts whole_steps two_towers \
+	longest_row stages stage_errors saved_tensors input_pipeline distributed scaling
 DEMO_CLUSTER := tests/test_cli.py::test_the_demos_cluster_listens_only_in_a_network_of_its_own
 CC_SOURCES = $(shell find cc benchmarks tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
@@ -13,7 +13,8 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 # pip compiles none of the many modules that are never imported, and Python keeps the others.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo library test split faults ecosystem stress installs slow matrix bazel bench gpu-check lint format
+.PHONY: demo library test split faults ecosystem stress installs slow matrix bazel bench \
+	bench-long-rows gpu-check lint format
 
 demo: library
 	"$(BIN)/tf-accum" demo $(ARGS)
@@ -71,6 +72,9 @@ bazel: $(VENV)/.installed
 
 bench: library
 	set -e; for name in $(BENCHMARKS); do "$(BIN)/python" -m benchmarks.$$name $(ARGS); done
+
+bench-long-rows: $(ECOSYSTEM)/.installed
+	"$(ECOSYSTEM)/bin/python" -m benchmarks.long_rows $(ARGS)
 
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu.check $(ARGS)

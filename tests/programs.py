@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import sys
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CHANGELOG.md"]
 _OPTIONAL = re.compile(r"(?m)^(import|from) (keras_hub|keras_rs|tf_keras)\b")
+_QUICKLY = {"lora_language_model.py": ["--small"]}
 
 
 def code_of(path):
@@ -32,6 +34,7 @@ def run(path, folder, monkeypatch):
     monkeypatch.setattr(registry, "_classes", dict(registry._classes))
     script = folder / "program.py"
     script.write_text(code_of(path))
+    monkeypatch.setattr(sys, "argv", [str(script), *_QUICKLY.get(path.name, ())])
     if "MirroredStrategy()" in script.read_text():
         run_forked(script)  # Its collectives would clash with those of the tests' own strategy.
     else:

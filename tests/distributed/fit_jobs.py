@@ -95,6 +95,21 @@ def automatic(rig):
     return found | {"predict": model.predict(dataset().map(lambda x, _: x), verbose=0)}
 
 
+def long_rows(rig):
+    """The second batch leaves one worker no row."""
+
+    def make():
+        keras.utils.set_random_seed(0)
+        wide = keras.layers.RepeatVector(1024), keras.layers.Dense(512, "tanh")
+        pooled = keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(Y.shape[1])
+        return keras.Sequential([keras.Input(X.shape[1:]), keras.layers.Dense(4), *wide, *pooled])
+
+    model = rig.model(make, memory_limit="2MiB")
+    found = trained(model, X[:5], Y[:5], batch_size=4, epochs=1)
+    assert rig.is_plain or "Tiled" in tf_accum.explain(model)
+    return found
+
+
 def trained_while_running_out(rig, is_due, explained):
     """A layer asks for too much memory whenever `is_due(rows, iterations)` holds."""
     built = []
@@ -290,6 +305,7 @@ def one_stops(rig):
 EXACT = [
     arrays,
     automatic,
+    long_rows,
     running_out,
     running_out_again,
     class_weights,

@@ -571,3 +571,12 @@ def test_ids_past_the_table_under_xla(clipping):
     ids = np.arange(20, dtype="int32").reshape(10, 2) % 13
     with pytest.warns(UserWarning, match="The table 'words/embeddings' has 10 rows"):
         assert_fits_alike(make, options, ids, normal(10, 1))
+
+
+def test_a_row_that_does_not_fit():
+    def make():
+        wide = layers.RepeatVector(1024), layers.Dense(512, "tanh"), layers.GlobalAveragePooling1D()
+        return stack(layers.Dense(4), *wide, layers.Dense(2))
+
+    model = assert_fits_alike(make, lambda: {"loss": "mse"}, X, Y, size={"memory_limit": "2MiB"})
+    assert "Tiled" in tf_accum.explain(model)

@@ -330,3 +330,32 @@ class TestAHalfFilledWindow:
             each.train_on_batch(tasks.texts(seed=3))
         assert resumed.optimizer.iterations.numpy() == 2
         assert_same_weights(resumed, model, tolerance=0)
+
+
+_GROUPS = {"num_query_heads": 4, "num_key_value_heads": 2, "dropout": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("GPT2", {"num_heads": 2}),
+        ("Llama", _GROUPS),
+        ("Gemma", _GROUPS | {"head_dim": 4, "use_sliding_window_attention": True}),
+    ],
+)
+def test_a_row_that_does_not_fit(family, sizes):
+    def make():
+        keras.utils.set_random_seed(0)
+        shared = {"num_layers": 1, "hidden_dim": 16, "intermediate_dim": 32}
+        backbone = getattr(keras_hub.models, f"{family}Backbone")(1000, **shared, **sizes)
+        return compiled(getattr(keras_hub.models, f"{family}CausalLM")(backbone, None))
+
+    ids = np.random.default_rng(0).integers(1, 1000, [2, 2, 701], "int32")
+    x = {"token_ids": ids[0], "padding_mask": np.arange(701) < np.array([[701], [500]])}
+    model, plain = tf_accum.accumulate(make(), memory_limit="3MiB"), make()
+    logs = [
+        each.train_on_batch(x, ids[1], np.float32(x["padding_mask"])) for each in (model, plain)
+    ]
+    np.testing.assert_allclose(*logs, 1e-5)
+    assert_same_weights(model, plain)
+    assert "Tiled" in tf_accum.explain(model)

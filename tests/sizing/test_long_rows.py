@@ -25,11 +25,11 @@ def text(rows, length=251):
     return random.integers(1, WORDS, [2, rows, length], "int32")
 
 
-def decoder(rate=0.1, masks=False, **options):
+def decoder(rate=0.1, masks=False, heads=2, **options):
     """A row of 251 tokens takes about 9 MiB."""
     tokens = keras.Input([None], dtype="int32")
     x = layers.Embedding(WORDS, 8, mask_zero=masks, **options)(tokens)
-    attention = layers.MultiHeadAttention(2, 4, dropout=rate, **options)
+    attention = layers.MultiHeadAttention(heads, 4, dropout=rate, **options)
     x = layers.Add(**options)([x, attention(x, x, use_causal_mask=True)])
     x = layers.Dense(8, "tanh", name="inner", **options)(x)
     return keras.Model(tokens, layers.Dense(WORDS, name="head", **options)(x))

@@ -5,6 +5,7 @@ import pytest
 
 import tf_accum
 from tests.gpu.kernels import graphs_that_run, needs_the_registry, without_gpu_kernel
+from tests.sizing import test_long_rows as long_rows
 from tests.sizing.rigs import limit_only_the_shelf
 from tests.support import fit, mirrored, sentences
 from tf_accum import saved_tensors
@@ -81,3 +82,11 @@ def test_replicas(options):
     found = missing(model, noise_scale=True, **options)
     # TensorFlow's own all-reduce of slices pads their indices, on the host whatever their dtype.
     assert found.keys() <= {"Pad(int64, int32)"}
+
+
+def test_tiles_within_a_row():
+    model = long_rows.language_models(lambda: long_rows.decoder(heads=6))[0]
+    with graphs_that_run() as graphs:
+        fit(model, tuple(long_rows.text(3)), 2)
+    assert not without_gpu_kernel(graphs)
+    assert "Tiled" in tf_accum.explain(model)

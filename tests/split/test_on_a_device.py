@@ -84,6 +84,16 @@ def test_two_passes():
 
 
 @pytest.mark.slow
+def test_tiles_within_a_row():
+    def make():
+        return wide(layers.RepeatVector(64), layers.Dropout(0.1), layers.GlobalAveragePooling1D())
+
+    model, ran = fitted(make, regression(14), size="auto", memory_limit="512KiB")
+    assert "Tiled" in tf_accum.explain(model)
+    assert_works_on_the_device(ran)
+
+
+@pytest.mark.slow
 def test_stages_with_a_shelf(monkeypatch):
     def normed():
         return dense(*(x for _ in range(2) for x in (layers.BatchNormalization(), layers.Dense(5))))
