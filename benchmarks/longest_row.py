@@ -3,8 +3,8 @@
 python -m benchmarks.longest_row [--cap GIB] [--most TOKENS] [--plot FILE]
 
 Each length runs in a process of its own, which the kernel kills past the cap. `benchmarks.capped`
-makes its cgroup. tf_accum runs once by what the cap leaves, and once with a `memory_limit` that grows
-in step with the length.
+makes its cgroup. tf_accum runs once by what the cap leaves, and once with a `memory_limit` that
+grows in step with the length.
 """
 
 import argparse

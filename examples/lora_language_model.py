@@ -19,7 +19,8 @@ parser.add_argument("--small", action="store_true")
 is_small = parser.parse_args().small
 
 # Pages of the language reference that comes with Python.
-pages = [topics[name] for name in ("execmodel", "types", "compound", "assignment")]
+names = "execmodel", "types", "compound", "assignment"
+pages = [topics[name].encode("ascii", "ignore").decode() for name in names]
 
 
 def make_model() -> keras.Model:

@@ -18,7 +18,7 @@ MASKED = tf.constant([[-np.inf, 1000, 999], [-1e9, -1e9, -1e9]], tf.float32)
 
 def grouped(queries, keys):
     merged = tf.reshape(queries, [-1, 2 * tf.shape(queries)[2], 5])
-    return tf.matmul(merged, keys[:1], transpose_b=True)
+    return tf.matmul(merged, keys, transpose_b=True)
 
 
 # The kind of op, a function that uses it, and the arguments.
@@ -49,7 +49,7 @@ CASES = [
     ("ZerosLike", lambda x: ops.ZerosLike(x=x), WIDE),
     ("OnesLike", lambda x: ops.OnesLike(x=x), WIDE),
     ("MatMul", lambda x, y: tf.matmul(tf.transpose(x), tf.transpose(y), True), WIDE[0], WIDE[1]),
-    ("BatchMatMulV2", grouped, floats(3, 2, 4, 5), WIDE),
+    ("BatchMatMulV2", grouped, floats(2, 2, 4, 5), WIDE),
 ]
 
 
