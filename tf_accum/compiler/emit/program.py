@@ -9,17 +9,16 @@ import tensorflow as tf
 
 from tf_accum import devices
 from tf_accum.compiler.effects import UNKEPT
+from tf_accum.compiler.emit.divisions import Divisions
 from tf_accum.compiler.emit.ops import Scope, compiled, shape_of, shaped
 from tf_accum.compiler.emit.results import result_for
 from tf_accum.compiler.emit.saving import SavingScope
-from tf_accum.compiler.emit.tiles import Division, NestedSizes, Sizes, Tile, shape_now
-from tf_accum.compiler.emit.trimming import Bands, SortedDivision
+from tf_accum.compiler.emit.tiles import Sizes, Tile
+from tf_accum.compiler.emit.trimming import Bands
 from tf_accum.compiler.graph import SAVED, SHELVE, UNSHELVE, Node, Value
-from tf_accum.compiler.rules.dims import Dim
 from tf_accum.compiler.rules.factor import Combine, Layout
 from tf_accum.compiler.schedule.costs import needs_tuned_kernel, size_of
 from tf_accum.compiler.schedule.schedule import Loop, Nest, Schedule, inputs_of
-from tf_accum.compiler.schedule.tiling import Axis
 from tf_accum.internals import graphs
 
 # TensorFlow lowers a loop to switches and merges. That runs fastest, but hundreds of such loops
@@ -27,7 +26,6 @@ from tf_accum.internals import graphs
 MOST_LOWERED_LOOPS = 16
 # A small loop runs as one tile, unless that would copy a larger part of the batch to the device.
 MOST_BYTES_SENT_WHOLE = 4 << 20
-_UNEVEN_PARTS = "The batch's parts differ in their numbers of rows, so no one row can be tiled."
 
 
 class Turn(NamedTuple):
@@ -66,7 +64,7 @@ class EmitOptions:
     """How a schedule runs.
 
     Attributes:
-        size: The rows of the batch in a tile: an int or an integer scalar.
+        size: The rows of the batch in a tile: an int or an integer scalar. With nests it is 1.
         rows: Those of the batch. A longer axis, such as that of all its tokens, has as many tiles.
         compiles: Whether XLA compiles the work on a tile.
         keeping: Gives the list for one value's tiles between loops.
@@ -87,15 +85,13 @@ def emit(
     schedule: Schedule, arguments: Sequence[tf.Tensor], settings: EmitOptions
 ) -> list[tf.Tensor]:
     """Returns the outputs of the schedule's graph, given its inputs."""
-    if schedule.nests:
-        settings = dataclasses.replace(settings, size=1)
     scope: Scope = Scope(Sizes(lambda value: scope.whole(value)), settings.compiles)
     scope.unused = settings.sink.unused if settings.sink else set()
     scope.shared_tables = schedule.shared_tables
-    pairs = zip(schedule.graph.inputs, arguments, strict=True)
-    with tf.name_scope(UNKEPT) if schedule.shared_tables else contextlib.nullcontext():
-        for handle in (x for own, x in pairs if own.tensor.ref() in schedule.shared_tables):
-            tf.raw_ops.DisableCopyOnRead(resource=handle)
+    for value, handle in zip(schedule.graph.inputs, arguments, strict=True):
+        if value.tensor.ref() in schedule.shared_tables:
+            with tf.name_scope(UNKEPT):  # An earlier lookup may have switched the copying on.
+                tf.raw_ops.DisableCopyOnRead(resource=handle)
     return _Program(schedule, settings, scope).run(arguments)
 
 
@@ -103,7 +99,7 @@ class _Program:
     def __init__(self, schedule: Schedule, settings: EmitOptions, scope: Scope) -> None:
         self._schedule, self._settings, self._scope = schedule, settings, scope
         self._kept: dict[Value, tuple[Any, tf.Tensor]] = {}
-        self._divisions: dict[Axis, Division] = {}
+        self._divisions = Divisions(schedule, scope, settings.size, settings.rows, settings.bands)
         # Is ready when the latest loop has ended.
         self._done: list[tf.Tensor] = []
         loops = sum(isinstance(step, Loop) and not _is_one_tile(step) for step in schedule.steps)
@@ -119,8 +115,10 @@ class _Program:
         for step in steps:
             if isinstance(step, Nest):
                 self._whole_nest(step)
-            elif not isinstance(step, Loop):
-                self._shelve(step) if step.kind in (SHELVE, UNSHELVE) else scope.run([step])
+            elif isinstance(step, Node) and step.kind in (SHELVE, UNSHELVE):
+                self._shelve(step)
+            elif isinstance(step, Node):
+                scope.run([step])
             elif _is_one_tile(step):
                 scope.run([node for node in step.nodes if not self._has_run(node)])
             else:
@@ -177,61 +175,13 @@ class _Program:
         scope = self._scope
         return node in scope.done and all(x in scope.tensors for x in node.outputs if x.users)
 
-    def _length_of(self, axis: Axis) -> Any:
-        if axis.source is None:
-            return self._scope.sizes.of(axis.length)
-        return shape_now(self._scope.whole(axis.source), axis.source)[0]
-
-    def _division(self, axis: Axis) -> Division:
-        """If a guard fails, the whole axis is one unit."""
-        scope, size, rows = self._scope, self._settings.size, self._settings.rows
-        if axis.size:
-            return self._division_within_a_row(axis)
-        total = self._length_of(axis)
-        guards = [scope.sizes.of(each) for each in self._schedule.tiling.guards_of(axis)]
-        if all(isinstance(each, int) for each in (total, size, rows)) and not guards:
-            return Division(total, min(size * max(total // max(rows, 1), 1), total), scope.sizes)
-        with devices.on_host():
-            holds = [tf.equal(each, total) for each in guards] + [tf.greater(total, 0)]
-            total = tf.where(tf.reduce_all(holds), total, 1)
-            stretch = tf.maximum(total // tf.maximum(tf.cast(rows, tf.int32), 1), 1)
-            size = tf.minimum(tf.cast(size, tf.int32), total // stretch)
-        return Division(total, size * stretch, scope.sizes)
-
-    def _division_within_a_row(self, axis: Axis) -> Division:
-        scope = self._scope
-
-        def size_now(size: Dim) -> Any:
-            if size not in axis.homes:
-                return scope.sizes.of(size)
-            value, place = axis.homes[size]
-            return shape_now(scope.whole(value), value)[place]
-
-        total, others = size_now(axis.length), list(map(size_now, axis.multiples))
-        if all(isinstance(each, int) for each in (total, *others)):
-            return Division(total, min(axis.size, total), scope.sizes)
-        with devices.on_host():
-            pairs = zip(others, axis.multiples.values(), strict=True)
-            holds = [tf.equal(each, total * times) for each, times in pairs]
-            total = tf.where(tf.reduce_all([*holds, tf.greater(total, 0)]), total, 1)
-            return Division(total, tf.minimum(axis.size, total), scope.sizes)
-
-    def _division_for(self, loop: Loop) -> Division:
-        if loop.axis not in self._divisions:
-            self._divisions[loop.axis] = self._division(loop.axis)
-        plain, bands = self._divisions[loop.axis], self._settings.bands
-        if loop.is_trimmed and bands:
-            own = bands().row_by_row() if loop in self._schedule.nests else bands()
-            return SortedDivision(plain, loop, self._schedule.graph.inputs, own)
-        return plain
-
     def _is_function(self, loop: Loop) -> bool:
         """A sink takes each value as soon as it is ready, but a call returns them all together."""
         sink = self._settings.sink
         return not (self._lowers or (sink and sink.loop is loop))
 
     def _loop(self, loop: Loop) -> None:
-        scope, tiling, division = self._scope, self._schedule.tiling, self._division_for(loop)
+        scope, tiling, division = self._scope, self._schedule.tiling, self._divisions.of(loop)
         turns = division.turns
         sink = self._settings.sink
         sink = sink if sink and sink.loop is loop else None
@@ -305,7 +255,7 @@ class _Program:
 
         parts = {x: scope.part(x, layout) for x, layout in wanted.items() if x not in made}
         if nest := self._schedule.nests.get(loop):
-            self._nest(nest, scope, self._sizes_within(nest, loop.axis, tile))
+            self._nest(nest, scope, self._divisions.sizes_within(nest, loop.axis, tile))
             return parts | {value: scope.tensors[value] for value in own}
         taken = tiling.taken_by(loop.nodes, loop.fetched)
         crossing = [*loop.fetched, *own, *(value for value, _ in taken)]
@@ -317,17 +267,6 @@ class _Program:
             if isinstance(layout, int) or (value.node and value.node.inputs):
                 scope.part(value, layout)
         return parts | dict(zip(own, compiled(compute), strict=True))
-
-    def _sizes_within(self, nest: Nest, axis: Axis, tile: Tile) -> Sizes:
-        if nest.rows is None:
-            return tile.sizes
-        length = self._length_of(axis)
-        holds = [tf.equal(tile.sizes.of(x), length) for x in self._schedule.tiling.guards_of(axis)]
-        with devices.on_host():
-            checks = [tf.Assert(tf.reduce_all(holds), [_UNEVEN_PARTS])] if holds else []
-        with tf.control_dependencies(checks):
-            count = tf.identity(length // tile.total * tile.count)
-        return NestedSizes(tile.sizes, nest.rows, count)
 
 
 def _is_one_tile(loop: Loop) -> bool:

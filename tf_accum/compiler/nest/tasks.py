@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_accum.compiler.effects import Effect
-from tf_accum.compiler.graph import MARKER, ROW_WISE, Graph, Node, Value, is_on_demand
+from tf_accum.compiler.graph import MARKER, ROW_WISE, Graph, Node, Value, is_on_demand, within
 from tf_accum.compiler.memory import buffers
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
@@ -111,27 +111,29 @@ class Tasks:
         self._extents, self._setting = extents, dataclasses.replace(setting, copied_parts=0)
         self.bytes: dict[Value, float] = {}
         steps = [x for x in schedule.steps if isinstance(x, Loop) or not is_on_demand(x)]
-        # A variable that something writes here may have changed by the time of a second read.
-        self._is_written = self._writes([x for x in steps if isinstance(x, Node)])
+        self._writers = [x for x in schedule.graph.nodes if x.effect > Effect.CHECKS]
         self.all = [self._loop(x) if isinstance(x, Loop) else self._node(x) for x in steps]
         compared = {each.source for each in extremes.matches_in(schedule.graph)}
         for task in self.all:
             task.may_repeat &= compared.isdisjoint(task.outputs)
-        self.makers = {value: task for task in self.all for value in task.outputs}
-        for task in self.all:
-            task.inputs = [x for x in dict.fromkeys(task.inputs) if x in self.makers]
+            task.inputs = [x for x in dict.fromkeys(task.inputs) if x in self.bytes]
 
-    @staticmethod
-    def _writes(nodes: Sequence[Node]) -> Any:
-        writers = [node for node in nodes if node.effect > Effect.CHECKS]
-        handles = {x for node in writers for x in node.inputs if x.dtype == tf.resource}
-        is_any = any(x.kind == MARKER and x.payload.uses_variables for x in writers)
-        return lambda handle: is_any or handle in handles or bool(handle.node)
+    def _is_written(self, handle: Value) -> bool:
+        """Whether a variable may have changed by the time of a second read."""
+
+        def may_write(node: Node) -> bool:
+            markers = (x.payload for x in within([node]) if x.kind == MARKER)
+            # A handle that an op has chosen may be any of them.
+            handles = (x for x in node.inputs if x.dtype == tf.resource)
+            return any(x.uses_variables for x in markers) or any(
+                x is handle or x.node or handle.node for x in handles
+            )
+
+        return any(map(may_write, self._writers))
 
     def _node(self, node: Node) -> Task:
         extents, tables = self._extents, self.schedule.shared_tables
-        inputs = node.inputs
-        task = Task(node, list(inputs), node.outputs, timing.seconds_of(node, extents))
+        task = Task(node, node.inputs, node.outputs, timing.seconds_of(node, extents))
         handles = [value for value in node.inputs if value.dtype == tf.resource]
         task.may_repeat = node.effect <= Effect.READS and not any(map(self._is_written, handles))
         self.bytes.update((value, extents.bytes(value)) for value in node.outputs)
@@ -146,7 +148,7 @@ class Tasks:
         if node.kind == MARKER and node.payload.uses_variables and node.inputs:
             task.scratch += self._setting.update_bytes
         task.overwritten = [
-            x for y in node.outputs for x in inputs if buffers.may_overwrite(node, x, y)
+            x for y in node.outputs for x in node.inputs if buffers.may_overwrite(node, x, y)
         ]
         return task
 

@@ -77,14 +77,8 @@ class Chooser:
             return self._decision(Way(self.given), GIVEN)
         ways = [Way()] * may_be_whole + [Way(1)] + [Way(1, 0)] * forecast.can_shelve
         least = min(ways[:1] if self.shape.rows == 1 else ways, key=self._need)
-        if self._need(least) > self._room:
-            nested = self._nested(self._room)
-            if self._need(nested) <= self._room:
-                return self._in_a_room(nested, least, self._room)
-            if forecast.is_guessed:
-                return self.growing(1, shelf=least.shelf)
-            if forecast.need(least) > self.limit.utmost:
-                return self._within_the_margin(nested, least)
+        if self._need(least) > self._room and (decision := self._beyond_rows(least)):
+            return decision
         if least.size is None:
             return self._decision(least)
         # A batch that would otherwise be refused may have a part of the margin.
@@ -97,6 +91,25 @@ class Chooser:
                 return self._split(max(shelved, 1), int(room))
         return self._split(max(size, 1), None)
 
+    def _beyond_rows(self, by_rows: Way) -> Decision | None:
+        """None if nothing fits the room, but `by_rows` can do with a part of the margin."""
+        forecast, nearest = self._forecast, self._nested(self._room)
+        if (floor := self._need(nearest)) <= self._room:
+            return self._in_a_room(nearest, by_rows, self._room)
+        if forecast.is_guessed:
+            if floor > self._need(by_rows) / 2:
+                return self.growing(1, shelf=by_rows.shelf)
+            need = floor / USABLE
+        elif forecast.need(by_rows) <= self.limit.utmost:
+            return None
+        elif forecast.need(nearest) <= self.limit.utmost:
+            need = max((floor + self.limit.utmost) / 2, floor)
+        else:
+            raise DoesNotFit(min(by_rows, nearest, key=self._need))
+        # The nearest way may be far slower than one that needs a little more.
+        way = self._nested(need)
+        return self._in_a_room(way if self._need(way) <= need else nearest, by_rows, need)
+
     def _nested(self, need: float) -> Way:
         """The way that cuts a row further. If none needs so little, the one that comes nearest."""
         room = self._forecast.room(need / self.scale)
@@ -104,14 +117,6 @@ class Chooser:
         if self._need(way) <= need or not self._forecast.trace.can_shelve:
             return way
         return min(way, shelved, key=self._need)
-
-    def _within_the_margin(self, nearest: Way, by_rows: Way) -> Decision:
-        """The nearest way may be far slower than one that needs a little more."""
-        if self._forecast.need(nearest) > self.limit.utmost:
-            raise DoesNotFit(min(by_rows, nearest, key=self._need))
-        need = max((self._need(nearest) + self.limit.utmost) / 2, self._need(nearest))
-        way = self._nested(need)
-        return self._in_a_room(way if self._need(way) <= need else nearest, by_rows, need)
 
     def _in_a_room(self, way: Way, by_rows: Way, need: float) -> Decision:
         """If only the work between the loops is cut further, those may take more rows."""
