@@ -22,12 +22,14 @@ import numpy as np
 import tensorflow as tf
 
 import tf_accum
+from benchmarks import two_towers
 from benchmarks.whole_steps import at_most
 
 layers = keras.layers
 TOKENS, WORDS, MIB = 4096, 8000, 1 << 20
 # A plan fills three quarters of its limit, so a limit of just the target would ask for less.
 SLACK = 1.15
+TOWERS = "two towers"
 _random = np.random.default_rng(0)
 
 
@@ -135,15 +137,38 @@ def compare(name: str, rounds: int, explains: bool) -> None:
     print(tf_accum.explain(ours) if explains else "", flush=True)
 
 
+def towers(rounds: int) -> None:
+    """Plain Keras would take over 12 GiB, so it has no peer."""
+
+    def both_ways(_: tf.Tensor, pairs: tf.Tensor) -> tf.Tensor:
+        images, texts = tf.unstack(tf.math.l2_normalize(pairs, -1), axis=1)
+        logits, labels = tf.matmul(10 * images, texts, transpose_b=True), tf.range(len(pairs))
+        entropy = tf.nn.sparse_softmax_cross_entropy_with_logits
+        return entropy(labels, logits) + entropy(labels, tf.transpose(logits))
+
+    print(f"\n{TOWERS}, on a batch of 16,384 in micro-batches of {two_towers.MICRO_BATCH}")
+    for loss, limit in (two_towers.info_nce, None), (both_ways, "384MiB"):
+        model, batch = two_towers.model_and_batch(16384)
+        model.compile("adamw", loss)
+        tf_accum.accumulate(model, micro_batch_size=two_towers.MICRO_BATCH, memory_limit=limit)
+        runs = [step_of(model, batch) for _ in range(rounds + 1)][1:]
+        seconds, peak = map(statistics.median, zip(*runs, strict=True))
+        figures = f"step {seconds:.1f} s, {at_most(peak / MIB, 300)} MiB"
+        print(f"  {loss.__name__:<10} with a memory_limit of {limit}: {figures}", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.long_rows")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", choices=list(WORKLOADS))
+    parser.add_argument("--only", choices=[*WORKLOADS, TOWERS])
     parser.add_argument("--explain", action="store_true")
     options = parser.parse_args()
     if options.only and os.environ.get("TF_CPU_ALLOCATOR_USE_BFC"):
-        compare(options.only, options.rounds, options.explain)
+        if options.only == TOWERS:
+            towers(options.rounds)
+        else:
+            compare(options.only, options.rounds, options.explain)
         os._exit(0)  # Freeing the graphs can take a minute.
-    for each in [options.only] if options.only else WORKLOADS:
+    for each in [options.only] if options.only else [*WORKLOADS, TOWERS]:
         command = [sys.executable, "-m", "benchmarks.long_rows", *sys.argv[1:], "--only", each]
         subprocess.run(command, env=os.environ | {"TF_CPU_ALLOCATOR_USE_BFC": "true"}, check=True)

@@ -15,7 +15,7 @@ import tensorflow as tf
 import tf_accum
 from benchmarks import measure, models
 
-BATCH, MICRO_BATCH, LIMIT = 64, 8, "64MiB"
+BATCH, MICRO_BATCH, LIMIT = 64, 8, "768MiB"
 WHOLE, STAGES, DISK = "the whole batch", "stages", f"stages, memory_limit={LIMIT}"
 FIRST, STEP, PEAK = "first step, s", "later step, s", "peak, MiB"
 # The most, as shares of the whole batch's.

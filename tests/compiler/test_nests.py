@@ -280,7 +280,7 @@ def test_each_stage_of_a_norm_is_cut_further():
 def test_under_xla(rows, length):
     parts = floats(rows, length, 4), tf.ones([rows, length], tf.int32)
     fitted(attention(heads=6), *parts, room=128 * KIB, xla=True)
-    fitted(residual(12), floats(rows, 1024, 4), room=260 * KIB, xla=True)
+    fitted(residual(20), floats(rows, 1024, 4), room=320 * KIB, xla=True)
 
 
 @pytest.mark.parametrize("unknown", [0, slow(1)])
@@ -311,6 +311,29 @@ def test_a_tensor_is_compared_only_with_extremes_from_the_same_run(rows, axes):
     for graph in (nest.schedule.graph for nest in split.schedule.all_nests):
         equals = [node for node in graph.nodes if node.kind == "Equal"]
         assert len(list(matches_in(graph))) == len(equals) or (rows, axes) == (2, None)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda y: (y - tf.reduce_min(y, 1, True)) ** 1.5,
+        lambda y: (lambda z: z / tf.reduce_max(z, 2, True))(y - tf.reduce_min(y, 1, True)) ** 1.5,
+        lambda y: tf.where(y >= tf.sort(y, 1)[:, -3:-2], y, 0),
+        lambda y: tf.where(tf.abs(y) >= tf.reduce_max(tf.abs(y), 1, True), y, 0),
+        lambda y: tf.where(y >= keras.ops.median(y, 1, keepdims=True), y, 0),
+    ],
+    ids=["power", "scaled", "sort", "twice", "median"],
+)
+def test_an_extreme_may_reach_its_tensor_by_way_of_other_ops(fn):
+    first, kernel = weight(40, 40), weight(40, 96)
+
+    def loss_of(x):
+        y = fn(tf.tanh(x @ first) @ kernel)
+        return tf.reduce_mean(tf.square(y - tf.reduce_mean(y, 2, True)))
+
+    step, x = with_gradients(loss_of, [first, kernel]), floats(1, 201, 40)
+    for room in (100, 150, 200):
+        checked(step, x, room=room * KIB)
 
 
 def test_a_label_that_is_no_class_is_still_an_error():

@@ -40,6 +40,8 @@ def findings_of_nests(nested: Nested, extents: Extents) -> NestFindings:
     for schedule in (nest.schedule for nest in nested.schedule.all_nests):
         for loop in schedule.loops:
             tiled, size, owner = _largest_in(loop, schedule, extents)
+            if size >= tiled.shape[tiled.axis]:
+                continue
             most, owners = found.tiled.get(tiled, (0, []))
             found.tiled[tiled] = max(most, size), list(dict.fromkeys([*owners, owner]))
         nodes = schedule.graph.nodes

@@ -166,6 +166,8 @@ class _Builder:
             for x in self._in_order(small)
         ]
         nodes = [node for step in steps for node in getattr(step, "nodes", [step])]
+        for place, node in enumerate(nodes):
+            node.place = place
         graph = Graph(self._graph.inputs, nodes, [self._held[x] for x in self._graph.outputs])
         return Schedule(graph, self._tiling, steps)
 

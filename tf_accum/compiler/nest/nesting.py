@@ -179,9 +179,11 @@ class Nesting:
 
     def _search(self, nest: Nest, sums: Any, room: float) -> Search:
         graph, least = nest.schedule.graph, self._room / 64
-        own = {each.comparison.key for each in extremes.matches_in(graph)}
+        own = {each.node.key for each in extremes.matches_in(graph)}
         matches = extremes.matches_in(self.schedule.graph)
-        exact = {each.source.key for each in matches if each.comparison.key not in own}
+        exact = {x.key for each in matches if each.node.key not in own for x in each.sources} - {
+            None
+        }
         given = self.extents, self.setting, sums, max(room, least), self.shelves, self._tables
         return Search(graph, *given, exact)
 

@@ -30,11 +30,12 @@ _SMALL, _LEAST_LARGE, _TILE = 1 / 2048, 1 / 128, 1 / 32
 # A tensor that is worth slower ops, if those let it be cut.
 _IN_THE_WAY = 1 / 4
 _SEGMENTS = 1, 2, 3, 4, 6, 8, 11, 14, 18, 24, 32, 64
+_MOST_RISES = 2
 # Of time in bytes, as multiples of `Checkpoints.price`.
-_PRICES = 4, 1, 1 / 4, 1 / 16, 1 / 256
+_PRICES = 1 / 256, 1 / 16, 1 / 4, 1, 4
 _PRICE_OF_CHEAP_OPS = 2
 # Recomputing those twice may help a schedule that takes up to so many times the room.
-_WITHIN_REACH = 3
+_WITHIN_REACH = 2
 
 
 class Candidate(NamedTuple):
@@ -80,12 +81,16 @@ class Search:
     def best(self, room: float) -> Candidate:
         """If none fits, the one that comes nearest. `room` may be less than at first."""
         best: Candidate | None = None
-        for tasks in self._all_tasks:
-            at_least = room, sum(task.seconds for task in tasks.all)
-            if best and _rank(best, room) <= at_least:
-                continue
-            for candidate in self._candidates(tasks, room):
-                best = min(best or candidate, candidate, key=lambda each: _rank(each, room))
+        for candidates in (self._once, self._twice):
+            for tasks in sorted(self._all_tasks, key=lambda each: each.least_peak > room):
+                at_least = max(tasks.least_peak, room), sum(task.seconds for task in tasks.all)
+                if best and _rank(best, room) <= at_least:
+                    continue
+                for candidate in candidates(tasks, room):
+                    best = min(best or candidate, candidate, key=lambda each: _rank(each, room))
+            assert best is not None
+            if not room < best.estimate.peak < room * _WITHIN_REACH:
+                break
         assert best is not None
         return self._with_less_repeated(best, room)
 
@@ -130,31 +135,38 @@ class Search:
                 lasting = {value for place, value in outputs if place not in self.sums}
                 yield Tasks(schedule, self.extents, self.setting, lasting)
 
-    def _candidates(self, tasks: Tasks, room: float) -> Iterator[Candidate]:
+    def _once(self, tasks: Tasks, room: float) -> Iterator[Candidate]:
         yield (plain := Candidate(tasks, tasks.as_traced, tasks.estimate(tasks.as_traced, room)))
         unbounded = tasks.estimate(tasks.as_traced, math.inf)
         if plain.estimate.peak <= room and plain.estimate == unbounded:
             return
+        yield from self._recomputing(tasks, Checkpoints(tasks, tasks.as_traced, self._small), room)
+
+    def _twice(self, tasks: Tasks, room: float) -> Iterator[Candidate]:
+        """A segment that is recomputed need not keep the results of its cheap ops either."""
         once = Checkpoints(tasks, tasks.as_traced, self._small)
-        yield from (found := list(self._recomputing(tasks, once, room)))
-        if room < min(each.estimate.peak for each in found) < room * _WITHIN_REACH:
-            # A segment that is recomputed need not keep the results of its cheap ops either.
-            cheap = once.to_repeat(1, once.price * _PRICE_OF_CHEAP_OPS, once.turn)
-            twice = Checkpoints(tasks, once.actions(cheap, shelves=False), self._small)
-            yield from self._recomputing(tasks, twice, room)
+        cheap = once.to_repeat(1, once.price * _PRICE_OF_CHEAP_OPS, once.turn)
+        twice = Checkpoints(tasks, once.actions(cheap, shelves=False), self._small)
+        return self._recomputing(tasks, twice, room)
 
     def _recomputing(
         self, tasks: Tasks, checkpoints: Checkpoints, room: float
     ) -> Iterator[Candidate]:
-        seen = set[frozenset[int]]()
+        """With ever more segments, until that only takes more memory."""
+        least, rises = math.inf, 0
         for segments in _SEGMENTS:
+            peaks = []
             for price in (checkpoints.price * each for each in _PRICES):
                 repeated = checkpoints.to_repeat(segments, price, checkpoints.turn)
-                if repeated not in seen:
-                    seen.add(repeated)
-                    actions = checkpoints.actions(repeated, shelves=self.shelves)
-                    estimate = tasks.estimate(actions, room)
-                    yield Candidate(tasks, actions, estimate, checkpoints, (segments, price))
+                actions = checkpoints.actions(repeated, shelves=self.shelves)
+                estimate = tasks.estimate(actions, room)
+                yield Candidate(tasks, actions, estimate, checkpoints, (segments, price))
+                peaks.append(estimate.peak)
+                if estimate.peak > room:  # A higher price would keep still more.
+                    break
+            least, rises = min(least, peaks[0]), rises + 1 if peaks[0] >= least else 0
+            if rises > _MOST_RISES:
+                return
 
     def _with_less_repeated(self, best: Candidate, room: float) -> Candidate:
         """As far as there is room, the end of the forward pass keeps all that it would."""

@@ -113,7 +113,7 @@ class Tasks:
         steps = [x for x in schedule.steps if isinstance(x, Loop) or not is_on_demand(x)]
         self._writers = [x for x in schedule.graph.nodes if x.effect > Effect.CHECKS]
         self.all = [self._loop(x) if isinstance(x, Loop) else self._node(x) for x in steps]
-        compared = {each.source for each in extremes.matches_in(schedule.graph)}
+        compared = {x for each in extremes.matches_in(schedule.graph) for x in each.sources}
         for task in self.all:
             task.may_repeat &= compared.isdisjoint(task.outputs)
             task.inputs = [x for x in dict.fromkeys(task.inputs) if x in self.bytes]
@@ -198,6 +198,12 @@ class Tasks:
     @functools.cached_property
     def as_traced(self) -> list[Action]:
         return [Action(task, task.inputs, task.outputs) for task in self.all]
+
+    @functools.cached_property
+    def least_peak(self) -> float:
+        """No order takes fewer bytes."""
+        results = (self.bytes[x] for task in self.all for x in task.outputs if x not in task.views)
+        return max(results, default=0)
 
     def alive(self, actions: Sequence[Action], lasting: Collection[Value]) -> np.ndarray:
         """The bytes during each action, but for a loop's tiles."""

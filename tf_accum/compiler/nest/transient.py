@@ -80,7 +80,7 @@ class Transients:
             for value in node.outputs
             if extents.bytes(value) > large and value not in outputs and self._factors(node)
         }
-        matches = [each for each in extremes.matches_in(graph) if each.source in self.values]
+        matches = [each for each in extremes.matches_in(graph) if self.values & set(each.sources)]
         self.values.update(x for each in matches for x in each.between if self._factors(x.node))
         count = None
         while count != (count := len(self.values)):
@@ -89,7 +89,8 @@ class Transients:
             for node in filter(self.is_root, reversed(graph.nodes)):
                 self._settle(node, seen)
             # A loop that compares a tile with an extreme must have found that itself.
-            self.values -= {x.source for x in matches if not self.values.issuperset(x.between)}
+            apart = (each for each in matches if not self.values.issuperset(each.between))
+            self.values -= {value for each in apart for value in each.sources}
 
     def factor(self, choice: Choice) -> Factor:
         return self._cuts.factors(choice[0])[choice[1]]
