@@ -93,3 +93,11 @@ def test_a_fused_place_is_refused_or_gives_the_right_rows(pipeline, tmp_path):
             if fused_batches.misfit(path, pipeline(size)) is None:
                 tf.train.Checkpoint(iterator=(resumed := iter(pipeline(size)))).read(path)
                 assert [*seen, *(row for batch in resumed for row in batch.numpy())] == rows
+
+
+def test_a_short_last_batch_that_waits_for_rows_suits_no_size_that_would_leave_it():
+    """Of 90 rows in batches of 4. A test cannot stop tf.data's threads at this place."""
+    last = {"num_calls": 2, "num_elements": 2, "end_of_input": b""}
+    stored = {f"batch_results_0_{name}": value for name, value in last.items()}
+    step = fused_batches._FusedStep.of(stored | {"batch_results_size": 1, "call_counter": 90})
+    assert step.suits(4) and not step.suits(2)

@@ -20,10 +20,12 @@ class _FusedStep:
     Attributes:
         sizes: Those of the batches that it had begun, but for any at the data's end.
         rows: The rows that it will have asked for, once those batches are made.
+        to_come: Those of them that its last batch still waits for.
     """
 
     sizes: set[int]
     rows: int
+    to_come: int
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "_FusedStep":
@@ -37,10 +39,11 @@ class _FusedStep:
         # The mark of the data's end is empty text.
         whole = [batch for batch in begun if field(batch, "end_of_input") in (None, 0)]
         sizes = {to_come[batch] + int(field(batch, "num_elements")) for batch in whole}
-        return cls(sizes, int(stored["call_counter"]) + sum(to_come))
+        return cls(sizes, int(stored["call_counter"]) + sum(to_come), sum(to_come))
 
     def suits(self, size: int) -> bool:
-        return self.sizes <= {size} and self.rows % size == 0
+        """It begins a batch at each multiple of the size, and would leave that one waiting."""
+        return self.sizes <= {size} and self.rows % size == 0 and self.to_come < size
 
 
 def misfit(prefix: str, dataset: tf.data.Dataset) -> str | None:
