@@ -55,9 +55,9 @@ def serve(name: str, length: int) -> None:
 
 
 def curve(name: str, cap: int, most: int) -> dict[int, Any]:
-    """The lengths grow by a half and by a third in turn, until one fails."""
-    found = {}
-    for length in (n << power for power in range(9, 30) for n in (2, 3) if n << power <= most):
+    """The lengths double until one fails. Plain Keras's steps are short, so it tries more."""
+    found, between = {}, (2, 3) if name == PLAIN else (2,)
+    for length in (n << power for power in range(9, 30) for n in between if n << power <= most):
         with capped.child(cap, "benchmarks.longest_row", "--as", name, str(length)) as ask:
             figures = ask()
         if not (figures and figures["seconds"]):

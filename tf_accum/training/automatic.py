@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tf_accum import rows
 from tf_accum.frameworks import models, optimizers
+from tf_accum.internals import graphs
 from tf_accum.runtime.shelf import Shelf
 from tf_accum.training import explanation, gates
 from tf_accum.training.accumulation import Accumulation, Settings
@@ -74,7 +75,18 @@ class Automatic:
             return rows.ALL
         if tf.executing_eagerly() or attempts.way is None:
             return way.size
-        return attempts.read_size if self.ticket is None else lambda: self.ticket
+        if self.ticket is not None:
+            return lambda: self.ticket
+        step = tf.compat.v1.get_default_graph()
+
+        def read() -> tf.Tensor:
+            """In the step's own graph, since the gradient of a branch cannot capture a variable."""
+            is_within = step in graphs.enclosing_graphs() and not graphs.under_xla()
+            is_inner = is_within and step is not graphs.current_graph()
+            with step.as_default() if is_inner else contextlib.nullcontext():
+                return attempts.read_size()
+
+        return read
 
     def windows(self, accumulation: Accumulation) -> Any:
         attempts = self.sizers[TRAIN].attempts
