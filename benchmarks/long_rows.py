@@ -142,7 +142,10 @@ def towers(rounds: int) -> None:
 
     def both_ways(_: tf.Tensor, pairs: tf.Tensor) -> tf.Tensor:
         images, texts = tf.unstack(tf.math.l2_normalize(pairs, -1), axis=1)
-        logits, labels = tf.matmul(10 * images, texts, transpose_b=True), tf.range(len(pairs))
+        logits, labels = (
+            tf.matmul(10 * images, texts, transpose_b=True),
+            tf.range(tf.shape(pairs)[0]),
+        )
         entropy = tf.nn.sparse_softmax_cross_entropy_with_logits
         return entropy(labels, logits) + entropy(labels, tf.transpose(logits))
 

@@ -207,6 +207,21 @@ def test_a_symmetric_loss_over_pairs_leaves_the_towers_their_micro_batches():
 
 
 @pytest.mark.slow
+def test_a_sparse_gradient_is_not_taken_for_pairs():
+    def both_ways(_, pairs):
+        logits = tf.matmul(pairs[:, :4], pairs[:, 4:], transpose_b=True)
+        labels = tf.range(tf.shape(logits)[0])
+        return ENTROPY(labels, logits) + ENTROPY(labels, tf.transpose(logits))
+
+    stack = layers.Embedding(WORDS, 8), layers.Dense(256, "tanh"), layers.GlobalAveragePooling1D()
+    model = keras.Sequential([keras.Input([32], dtype="int32"), *stack, layers.Dense(8)])
+    model.compile("adam", both_ways)
+    tf_accum.accumulate(model, memory_limit="12MiB")
+    explained = tf_accum.explain(model, *text(2048, 32))
+    assert "Tiled: [2048, 2048]" in explained and "is held" not in explained
+
+
+@pytest.mark.slow
 def test_a_row_that_runs_out_of_memory_is_cut_further(monkeypatch):
     def run(attempts, decision, step, original=Attempts.run):
         trap.most = np.inf if decision.way.room else 0

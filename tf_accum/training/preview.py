@@ -58,6 +58,8 @@ def _plan(step: TrainStep, name: str, rows: int, way: Way, forecast: Forecast | 
     if way.size is None or findings is None:
         how = f"in micro-batches of {way.size:,}" if way.size else "whole (WholeBatch)"
         return [f"{explanation.batches_of(title, rows, replicas)} run {how}."]
+    if way.room and forecast and forecast.trace.schedule:
+        findings = forecast.nested(way).findings(forecast.trace.schedule, findings)
     plan = "TwoPasses" if findings.causes else "OnePass"
     choice = Choice(plan, False, rows, findings.causes, None, findings, replicas)
     return explanation.choice_lines(title, choice, way.size)

@@ -8,6 +8,7 @@ from tf_accum.compiler.graph import Node, Value
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.nest.nesting import Nested, Nesting
+from tf_accum.compiler.schedule.findings import only_for_the_update
 from tf_accum.compiler.schedule.schedule import Schedule
 from tf_accum.compiler.schedule.scheduler import make_schedule
 from tf_accum.compiler.trace.recording import Recording
@@ -58,6 +59,9 @@ class Fitting:
         size_of, tiling, nodes = self.extents.bytes, schedule.tiling, schedule.graph.nodes
         loops = [loop for loop in schedule.loops if not loop.is_small]
         held = [x for loop in loops for x in loop.exits if isinstance(tiling.layout_of(x), int)]
+        # The slices of a sparse gradient have to be joined anyway.
+        for_update = only_for_the_update(schedule)
+        held = [x for x in held if not for_update.issuperset(user for user, _ in x.users)]
         held += [x for loop in loops for x, own in tiling.taken_by(loop.nodes) if own is not None]
         held = [x for x in held if x.node and size_of(x) > room * _IN_THE_WAY]
         least = max(room * _IN_THE_WAY, _ALIKE * max(map(size_of, held), default=0))

@@ -14,6 +14,7 @@ from tf_accum.compiler.memory.profile import Profile
 from tf_accum.compiler.nest import extract, extremes, timing
 from tf_accum.compiler.nest.search import Search
 from tf_accum.compiler.rules.factor import Combine
+from tf_accum.compiler.schedule.findings import Findings
 from tf_accum.compiler.schedule.schedule import Loop, Nest, Schedule, inputs_of
 
 # A search goes by estimates. If its schedule takes more, it is asked again, for so much less.
@@ -35,6 +36,10 @@ class Nested(NamedTuple):
     by_rows: Schedule
     profile: Profile
     extra_time: float
+
+    def findings(self, first: Schedule, found: Findings) -> Findings:
+        """Given those of the `first` schedule of rows, in whose place another may have come."""
+        return found if self.by_rows is first else dataclasses.replace(found, held=[], kept=[])
 
 
 @dataclasses.dataclass

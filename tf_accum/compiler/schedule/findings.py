@@ -85,19 +85,24 @@ def _waited_for(schedule: Schedule, loops: list[Loop]) -> Iterator[Cause]:
                 yield cause_of_joining(user, place, layout, tiling)
 
 
+def only_for_the_update(schedule: Schedule) -> set[Node]:
+    """The markers, and the whole nodes that lead to nothing else."""
+    found = set[Node]()
+    for node in reversed(schedule.graph.nodes):
+        users = [user for value in node.outputs for user, _ in value.users]
+        is_whole = node not in schedule.tiling.cuts
+        if node.kind == MARKER or (users and found.issuperset(users) and is_whole):
+            found.add(node)
+    return found
+
+
 def _held(schedule: Schedule, loops: list[Loop], parts: int) -> Iterator[tuple[Cause, float]]:
     """For each op that takes rows and cannot be cut: why, and the size of its largest tensor."""
     tiling, graph = schedule.tiling, schedule.graph
     layouts = {value: tiling.layout_of(value) for loop in loops for value in loop.exits}
     layouts |= {value: 0 for value in graph.inputs[:parts] if value.dims}
     # A sparse gradient has rows too, which the optimizer is meant to get.
-    for_update = set[Node]()
-    for node in reversed(graph.nodes):
-        users = [user for value in node.outputs for user, _ in value.users]
-        if node.kind == MARKER or (
-            users and for_update.issuperset(users) and node not in tiling.cuts
-        ):
-            for_update.add(node)
+    for_update = only_for_the_update(schedule)
     for node in graph.nodes:
         if node in tiling.cuts or node in for_update or not node.outputs:
             continue

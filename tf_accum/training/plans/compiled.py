@@ -142,6 +142,7 @@ class CompiledStep:
             fitting = rooms.fitting_for(self._model, recording, tiles.room, recording.outputs)
             fitting.merged = functools.partial(self._deferred.merged, windows)
             nested = fitting.within(schedule, tiles.room.bytes, shelves=tiles.shelf is not None)
+            self.findings = nested.findings(schedule, self.findings)
             schedule, by_rows = nested.schedule, nested.by_rows
         options = {
             "sink": self._sink(by_rows, windows, in_one_pass),
