@@ -53,6 +53,12 @@ def signals(rows, length=2048):
     return np.random.default_rng(0).normal(size=[2, rows, length, 8]).astype("float32")
 
 
+def both_ways(_, pairs):
+    logits = tf.matmul(pairs[:, :4], pairs[:, 4:], transpose_b=True)
+    labels = tf.range(tf.shape(logits)[0])
+    return ENTROPY(labels, logits) + ENTROPY(labels, tf.transpose(logits))
+
+
 def room_of(model, name="train_step"):
     return sizer_of(model, name).latest[1].way.room
 
@@ -189,11 +195,6 @@ def test_hooks_and_windows_of_batches():
 
 @pytest.mark.slow
 def test_a_symmetric_loss_over_pairs_leaves_the_towers_their_micro_batches():
-    def both_ways(_, pairs):
-        logits = tf.matmul(pairs[:, :4], pairs[:, 4:], transpose_b=True)
-        labels = tf.range(tf.shape(logits)[0])
-        return ENTROPY(labels, logits) + ENTROPY(labels, tf.transpose(logits))
-
     def make(_):
         return keras.Sequential([keras.Input([8]), layers.Dense(512, "tanh"), layers.Dense(8)])
 
@@ -208,11 +209,6 @@ def test_a_symmetric_loss_over_pairs_leaves_the_towers_their_micro_batches():
 
 @pytest.mark.slow
 def test_a_sparse_gradient_is_not_taken_for_pairs():
-    def both_ways(_, pairs):
-        logits = tf.matmul(pairs[:, :4], pairs[:, 4:], transpose_b=True)
-        labels = tf.range(tf.shape(logits)[0])
-        return ENTROPY(labels, logits) + ENTROPY(labels, tf.transpose(logits))
-
     stack = layers.Embedding(WORDS, 8), layers.Dense(256, "tanh"), layers.GlobalAveragePooling1D()
     model = keras.Sequential([keras.Input([32], dtype="int32"), *stack, layers.Dense(8)])
     model.compile("adam", both_ways)
