@@ -6,9 +6,10 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
+from tests.peaks import peak_bytes
 from tests.sizing.rigs import Trap, Trapped, assert_fit_alike, network, size_of, twins, wide
 from tests.split import coupled, normed
-from tests.split.comparing import peak_bytes, slow
+from tests.split.comparing import slow
 from tests.split.test_inner_graphs import AllInHelper, Own, WithHelper
 from tests.split.test_tracing import Around, Warming, counting
 from tests.support import assert_same_weights, mirrored, regression

@@ -8,9 +8,9 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
+from tests.peaks import peak_bytes
 from tests.sizing.rigs import MIB, Trap, Trapped, assert_fit_alike, network, size_of, twins, wide
 from tests.split import coupled
-from tests.split.comparing import peak_bytes
 from tests.split.test_inner_graphs import Own
 from tests.support import mirrored, regression
 from tf_accum import memory

@@ -9,8 +9,9 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
+from tests.peaks import peak_bytes
 from tests.sizing.rigs import MIB, Trap, Trapped, assert_fit_alike, said, sizer_of, twins
-from tests.split.comparing import assert_same_logs, peak_bytes, slow
+from tests.split.comparing import assert_same_logs, slow
 from tests.support import assert_same_weights, mirrored
 from tf_accum.training.sizing.attempts import Attempts
 from tf_accum.training.sizing.monitor import Monitor

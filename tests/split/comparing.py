@@ -90,18 +90,6 @@ def plan_of(model):
     return re.search(r"\((\w+)\)", tf_accum.explain(model))[1]
 
 
-def peak_bytes(fn, *args):
-    """The most that TensorFlow's allocator holds during a second call, above what it held."""
-    fn(*args)
-    try:
-        tf.config.experimental.reset_memory_stats("CPU:0")
-    except ValueError:
-        pytest.skip("this allocator does not count its memory; `make split` sets one that does")
-    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
-    fn(*args)
-    return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
-
-
 def pair(
     make,
     optimizer=None,

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import tf_accum
-from tests.split.comparing import assert_fits_alike, gauged, pair, peak_bytes, slow
+from tests.peaks import peak_bytes
+from tests.split.comparing import assert_fits_alike, gauged, pair, slow
 from tests.support import sentences
 from tf_accum.training.plans import buckets
 

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
+from tests.peaks import peak_bytes
 from tests.split.comparing import (
     MODES,
     Gauge,
@@ -15,7 +16,6 @@ from tests.split.comparing import (
     mlp,
     most_rows,
     pair,
-    peak_bytes,
     plan_of,
     slow,
     tagger,

@@ -6,8 +6,9 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
+from tests.peaks import peak_bytes
 from tests.split import coupled
-from tests.split.comparing import Gauge, assert_fits_alike, peak_bytes, plan_of
+from tests.split.comparing import Gauge, assert_fits_alike, plan_of
 from tests.split.test_generated import EXTRAS, OPTIMIZERS, Drawn
 from tests.support import mirrored
 

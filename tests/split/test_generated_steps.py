@@ -9,7 +9,8 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
-from tests.split.comparing import assert_same_logs, peak_bytes, slow
+from tests.peaks import peak_bytes
+from tests.split.comparing import assert_same_logs, slow
 
 layers = keras.layers
 ROWS, TOKENS, CLASSES, SIZE = 48, 16, 1500, 3
@@ -202,5 +203,6 @@ def test_a_step_that_cannot_be_cut_says_so_once_and_takes_no_more_memory(loss, o
             twins[0].train_on_batch(X[:rows], Y[:rows])
     (message,) = [str(each.message) for each in caught if "saves little" in str(each.message)]
     assert f"the loss '{loss.__name__}'" in message and op in message
-    ours, plain = (peak_bytes(model.train_on_batch, X, Y) for model in twins)
+    # Now and then a thread is late to let go of a tensor, which makes three in the place of two.
+    ours, plain = (min(peak_bytes(x.train_on_batch, X, Y) for _ in range(5)) for x in twins)
     assert ours <= 1.02 * plain

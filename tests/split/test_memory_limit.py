@@ -15,9 +15,10 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
+from tests.peaks import peak_bytes
 from tests.sizing.rigs import limit_only_the_shelf
 from tests.split import coupled, normed
-from tests.split.comparing import Gauge, assert_fits_alike, most_rows, pair, peak_bytes, slow
+from tests.split.comparing import Gauge, assert_fits_alike, most_rows, pair, slow
 from tests.split.normed import images
 from tests.support import assert_same_weights, fit, mirrored
 from tf_accum import memory, spool

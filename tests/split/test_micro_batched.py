@@ -6,7 +6,8 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
-from tests.split.comparing import Gauge, assert_fits_alike, mlp, most_rows, pair, peak_bytes, slow
+from tests.peaks import peak_bytes
+from tests.split.comparing import Gauge, assert_fits_alike, mlp, most_rows, pair, slow
 from tests.support import regression
 
 layers, ops = keras.layers, keras.ops

@@ -9,13 +9,13 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
+from tests.peaks import peak_bytes
 from tests.split import coupled, normed
 from tests.split.comparing import (
     assert_fits_alike,
     assert_same_logs,
     most_rows,
     pair,
-    peak_bytes,
     slow,
 )
 from tests.split.normed import Norm, images, layers
