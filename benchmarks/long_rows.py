@@ -28,7 +28,7 @@ from benchmarks.whole_steps import at_most
 layers = keras.layers
 TOKENS, WORDS, MIB = 4096, 8000, 1 << 20
 # A plan fills three quarters of its limit, so a limit of just the target would ask for less.
-SLACK = 1.15
+SLACK = 1.2
 TOWERS = "two towers"
 _random = np.random.default_rng(0)
 

@@ -1,5 +1,7 @@
 """The work on one row is cut further, on bare graphs. Each must fit its room, and stay exact."""
 
+import math
+
 import keras
 import numpy as np
 import pytest
@@ -19,7 +21,8 @@ from tests.compiler.compiling import (
     with_gradients,
 )
 from tests.split.comparing import slow
-from tf_accum.compiler.graph import SHELVE
+from tf_accum.compiler.emit import bits
+from tf_accum.compiler.graph import PACK_BITS, SHELVE
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.liveness import profile_of
 from tf_accum.compiler.nest.extremes import matches_in
@@ -209,6 +212,20 @@ def test_recomputation_repeats_draws_and_moves_state_once(rows):
     step = residual(16, lambda: seed.assign_add(1))
     split = fitted(step, floats(rows, 1024, 4), room=280 * KIB, state=[seed])
     assert 16 < runs_of(split, "Conv2D") < 32
+
+
+@pytest.mark.parametrize(("rows", "length", "unknown"), [(1, 16384, 0), (2, 16381, 2)])
+def test_a_mask_waits_as_bits_and_is_not_drawn_again(rows, length, unknown):
+    split = fitted(residual(16), floats(rows, length, 4), unknown=unknown, room=4480 * KIB)
+    assert runs_of(split, "StatelessRandomUniformV2") == runs_of(split, PACK_BITS) == 16
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (1,), (63,), (64,), (65,), (3, 7, 11)])
+def test_bits_give_their_mask_back(shape):
+    for mask in (np.ones(shape, bool), np.random.default_rng(0).random(shape) < 0.5):
+        words, kept_shape = bits.pack(tf.constant(mask))
+        assert words.shape == [math.ceil(np.size(mask) / 64)]
+        np.testing.assert_array_equal(bits.unpack(words, kept_shape), mask, strict=True)
 
 
 def test_more_room_means_less_recomputation():

@@ -36,16 +36,18 @@ def graphs_that_run():
 def without_gpu_kernel(graphs):
     """The ops, also in inner graphs, each with its dtypes; and the name of one such node."""
     assert graphs
-    found = {_describe(op): op.name for each in graphs for op in _ops(each) if not _has_kernel(op)}
+    found = {
+        _describe(op): op.name for each in graphs for op in ops_in(each) if not _has_kernel(op)
+    }
     return {op: name for op, name in found.items() if op not in _HOST_ONLY}
 
 
-def _ops(graph):
+def ops_in(graph):
     for op in graph.get_operations():
         yield op
         for inner in copies.inner_graphs(op):
             if not op.node_def.attr["_XlaMustCompile"].b:  # XLA has kernels of its own.
-                yield from _ops(inner)
+                yield from ops_in(inner)
 
 
 @functools.cache

@@ -4,9 +4,9 @@ import keras
 import pytest
 
 import tf_accum
-from tests.gpu.kernels import graphs_that_run, needs_the_registry, without_gpu_kernel
+from tests.gpu.kernels import graphs_that_run, needs_the_registry, ops_in, without_gpu_kernel
 from tests.sizing import test_long_rows as long_rows
-from tests.sizing.rigs import limit_only_the_shelf
+from tests.sizing.rigs import limit_only_the_shelf, twins
 from tests.support import fit, mirrored, sentences
 from tf_accum import saved_tensors
 
@@ -90,3 +90,11 @@ def test_tiles_within_a_row():
         fit(model, tuple(long_rows.text(3)), 2)
     assert not without_gpu_kernel(graphs)
     assert "Tiled" in tf_accum.explain(model)
+
+
+def test_recomputation_with_masks_as_bits():
+    model = twins(lambda _: long_rows.convolutions(length=8192), memory_limit="6MiB")[0]
+    with graphs_that_run() as graphs:
+        fit(model, tuple(long_rows.signals(2, 8192)), 1)
+    assert not without_gpu_kernel(graphs)
+    assert "LeftShift" in {op.type for each in graphs for op in ops_in(each)}

@@ -20,6 +20,8 @@ SAVED = "Saved"  # An activation where the backward pass takes it up. It may wai
 SHRUNK = "Shrunk"  # A shape that only a run can tell, with one entry cut to a tile of rows.
 # The first hands a tensor to the shelf, and gives a receipt. The second takes that, and fetches it.
 SHELVE, UNSHELVE = "Shelve", "Unshelve"
+# The first gives a mask's bits and its shape. The second takes those, and gives the mask.
+PACK_BITS, UNPACK_BITS = "PackBits", "UnpackBits"
 # Those that run other graphs.
 CALL, IF, CASE, WHILE, ROW_WISE = "Call", "If", "Case", "While", "RowWise"
 # In elements.
@@ -130,11 +132,8 @@ class Graph:
 
     def prune(self) -> None:
         """Drops the nodes that lead to no output and no effect, and brings `users` up to date."""
-        needed = {value.node for value in self.outputs}
-        for node in reversed(self.nodes):
-            if node in needed or has_effect(node):
-                needed.add(node)
-                needed.update(value.node for value in node.inputs)
+        ends = [*(value.node for value in self.outputs), *filter(has_effect, self.nodes)]
+        needed = ancestors(ends, self.nodes)
         self.nodes = [node for node in self.nodes if node in needed]
         for value in self.inputs:
             value.users = []
@@ -185,6 +184,15 @@ def is_on_demand(node: Node | None) -> bool:
 def has_effect(node: Node) -> bool:
     """Whether it must run though nothing uses its outputs."""
     return node.effect > Effect.READS and (node.effect != Effect.DRAWS or bool(node.bodies))
+
+
+def ancestors(ends: Iterable[Node], among: Sequence[Node]) -> set[Node]:
+    """Those nodes `among` some, in a graph's order, that are ends or lead to one within them."""
+    found = set(ends)
+    for node in reversed(among):
+        if node in found:
+            found.update(value.node for value in node.inputs)
+    return found.intersection(among)
 
 
 def within(nodes: Sequence[Node]) -> Iterator[Node]:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_accum import devices
 from tf_accum.compiler import graph as ir
-from tf_accum.compiler.emit import draws
+from tf_accum.compiler.emit import bits, draws
 from tf_accum.compiler.emit.ordering import wait
 from tf_accum.compiler.emit.tiles import Sizes, Tile
 from tf_accum.compiler.graph import Graph, Node, Value
@@ -380,6 +380,8 @@ _OWN_KINDS: dict[str, Callable[[Node, list[tf.Tensor]], Any]] = {
     ir.SUM_TO: _sum_to,
     ir.MOMENTS: variance.moments,
     ir.VARIANCE: variance.variance,
+    ir.PACK_BITS: lambda _, inputs: bits.pack(*inputs),
+    ir.UNPACK_BITS: lambda _, inputs: [bits.unpack(*inputs)],
     "Shape": _shape,
     "AddN": lambda _, inputs: [tf.raw_ops.AddN(inputs=inputs)],
 }

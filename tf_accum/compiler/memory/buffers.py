@@ -32,6 +32,8 @@ _FUSING = _FUSED | {ir.MOMENTS, ir.SUM_TO, "Mean", "Sum"}
 _CONVOLUTION = re.compile(r"Conv(\dD\w*)?")
 # Without oneDNN, a convolution's gradient unfolds as many images as fit in this.
 _UNFOLDED_BYTES = 30 << 20
+# Of a mask, beside itself. Unpacking it takes no more.
+COPIES_TO_PACK_BITS = 2
 STORING = "TensorListPushBack", "TensorListSetItem"
 
 
@@ -125,6 +127,9 @@ def scratch_of(node: Node, extents: Extents, setting: Setting) -> list[Scratch]:
         return [Scratch(None, max(map(extents.bytes, [*node.inputs, *node.outputs])))]
     if node.kind == "Einsum":
         return [Scratch(each, extents.bytes(each)) for each in _transposed_by_einsum(node)]
+    if node.kind in (ir.PACK_BITS, ir.UNPACK_BITS):
+        mask = max(map(extents.bytes, [*node.inputs, *node.outputs]))
+        return [Scratch(None, COPIES_TO_PACK_BITS * mask)]
     if node.kind == ir.UNSHELVE:  # It passes through NumPy.
         return [Scratch(None, extents.bytes(node.outputs[0]))]
     return []

@@ -298,10 +298,16 @@ class _Walk:
                 frame.held[value] = [self._new(owner, self._extents.bytes(value), frame.share)]
 
 
+def guards_hold(axis: Axis, tiling: Tiling, extents: Extents) -> bool:
+    """If they do not for this batch, the axis has one tile."""
+    length = extents.number(axis.length)
+    return all(extents.number(each) == length for each in tiling.guards_of(axis))
+
+
 def share_of(axis: Axis, tiling: Tiling, extents: Extents, setting: Setting) -> float:
     """As the emitter divides it: a longer axis of rows has as many tiles as the batch has."""
     length = extents.number(axis.length)
-    if not length or any(extents.number(each) != length for each in tiling.guards_of(axis)):
+    if not length or not guards_hold(axis, tiling, extents):
         return 1
     return min(axis.size or max(length // max(setting.rows, 1), 1), length) / length
 

@@ -6,20 +6,19 @@ sum of the bytes that are kept and the time that is spent again, at a given pric
 """
 
 import collections
-import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from tf_accum.compiler.graph import SHELVE, UNSHELVE, Node, has_effect
+from tf_accum.compiler.graph import Node, has_effect
 from tf_accum.compiler.nest import timing
-from tf_accum.compiler.nest.tasks import Action, Again, Task, Tasks, value_in
+from tf_accum.compiler.nest.tasks import Action, Again, Tasks, value_in
+from tf_accum.compiler.nest.trips import Trip, Trips
 
 # SciPy's capacities are int32. All the bytes together count as the first of these.
 _ALL_BYTES, _UNCUTTABLE = 1 << 26, 1 << 30
@@ -31,15 +30,12 @@ class Checkpoints:
 
     No op says which pass it is of. The forward one is taken to end where most waits for later.
 
-    Args:
-        small: A tensor of no more bytes than this is not worth a trip to the shelf.
-
     Attributes:
         turn: The number of actions in the forward pass.
     """
 
-    def __init__(self, tasks: Tasks, actions: Sequence[Action], small: float) -> None:
-        self._tasks, self._actions, self._small = tasks, actions, small
+    def __init__(self, tasks: Tasks, actions: Sequence[Action], trips: Trips) -> None:
+        self._tasks, self._actions, self._trips = tasks, actions, trips
         waiting = tasks.alive(actions, ()) - [action.task.scratch for action in actions]
         self.turn = int(waiting.argmax()) + 1 if actions else 0
         self._makers = {x: place for place, action in enumerate(actions) for x in action.outputs}
@@ -48,7 +44,6 @@ class Checkpoints:
         # For each value of the forward pass: what keeping it takes, and its last use there.
         self._bytes: dict[Any, float] = {}
         self._last: dict[Any, int] = {}
-        self._trips: dict[Any, tuple[Action, Action]] = {}
         self._crossings: dict[int, frozenset[Any]] = {}
         for place, (task, inputs, outputs) in enumerate(actions[: self.turn]):
             self._last.update(dict.fromkeys([*inputs, *outputs], place))
@@ -56,7 +51,8 @@ class Checkpoints:
                 shared = (
                     self._bytes[x] for x in inputs if value_in(x) in task.views.get(value, ())
                 )
-                self._bytes[own] = sum(shared) if value in task.views else tasks.bytes[value]
+                is_view = value in task.views
+                self._bytes[own] = sum(shared) if is_view else trips.bytes_to_keep(value)
 
     @functools.cached_property
     def price(self) -> float:
@@ -121,13 +117,17 @@ class Checkpoints:
         return frozenset(place for place in reached.tolist() if 0 <= place < self.turn)
 
     def actions(self, repeated: Collection[int], *, shelves: bool) -> list[Action]:
-        """An action runs again, and a tensor is fetched, just before it is first needed."""
+        """With a trip for each tensor that is kept, and is worth one."""
         needed = [*self._saved, *(x for i in sorted(repeated) for x in self._actions[i].inputs)]
         kept = dict.fromkeys(x for x in needed if self._makers[x] not in repeated)
-        trips = {x: self._trip(x) for x in kept if shelves and self._is_worth_shelving(x)}
+        options = ((x, self._trips.find(x, self._bytes[x], shelves=shelves)) for x in kept)
+        return self.in_order(repeated, {value: trip for value, trip in options if trip})
+
+    def in_order(self, repeated: Collection[int], trips: Mapping[Any, Trip]) -> list[Action]:
+        """An action runs again, and a tensor comes back, just before it is first needed."""
         leaving = collections.defaultdict(list)
-        for value, (there, _) in trips.items():
-            leaving[self._last[value]].append(there)
+        for value, trip in trips.items():
+            leaving[self._last[value]].append(trip.there)
         found: list[Action] = []
         for place, action in enumerate(self._actions[: self.turn]):
             found += [action, *leaving[place]]
@@ -136,7 +136,7 @@ class Checkpoints:
             for due in self._due(place, repeated, latest):
                 task, inputs, outputs = self._actions[due]
                 for value in (x for x in inputs if x in trips and x not in latest):
-                    found.append(trips[value][1])
+                    found.append(trips[value].back)
                     (latest[value],) = found[-1].outputs
                 if due != place:
                     latest.update((x, Again(value_in(x))) for x in outputs)
@@ -155,26 +155,6 @@ class Checkpoints:
                     found.add(maker)
                     pending.append(maker)
         return sorted(found)
-
-    def _is_worth_shelving(self, own: Any) -> bool:
-        is_plain = value_in(own).dtype not in (tf.resource, tf.string, tf.variant)
-        return is_plain and self._bytes[own] > self._small and own not in self._tasks.lasting
-
-    def _trip(self, own: Any) -> tuple[Action, Action]:
-        """The actions that take a value to the shelf, and back."""
-        if own not in self._trips:
-            size = self._tasks.bytes[value := value_in(own)]
-            receipt, seconds = (
-                dataclasses.replace(value, own_dtype=tf.variant),
-                timing.SHELF_SECONDS * size,
-            )
-            there = Task(SHELVE, [value], [receipt], seconds, views={receipt: []})
-            back = Task(UNSHELVE, [receipt], [value], 0, scratch=size)
-            self._trips[own] = (
-                Action(there, [own], [receipt]),
-                Action(back, [receipt], [Again(value)]),
-            )
-        return self._trips[own]
 
     def _pruned(self, actions: list[Action]) -> list[Action]:
         """Less the first runs of what only the backward pass needs."""

@@ -9,7 +9,7 @@ import heapq
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from tf_accum.compiler.graph import MOMENTS, Graph, Node, Value
+from tf_accum.compiler.graph import MOMENTS, Graph, Node, Value, ancestors
 from tf_accum.compiler.schedule.costs import is_costly
 
 _names = str.split
@@ -101,8 +101,5 @@ def give_own_extremes(graph: Graph) -> None:
 
 def leading_to(graph: Graph, keys: Collection[Any]) -> set[Node]:
     """The nodes on which the values with those keys depend."""
-    found: set[Node] = set()
-    for node in reversed(graph.nodes):
-        if node in found or any(value.key in keys for value in node.outputs):
-            found.update([node, *(value.node for value in node.inputs if value.node)])
-    return found
+    ends = (node for node in graph.nodes if any(value.key in keys for value in node.outputs))
+    return ancestors(ends, graph.nodes)

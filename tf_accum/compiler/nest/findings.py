@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from typing import NamedTuple
 
-from tf_accum.compiler.graph import SHELVE, Node, is_on_demand
+from tf_accum.compiler.graph import PACK_BITS, SHELVE, UNPACK_BITS, Node, is_on_demand
 from tf_accum.compiler.memory import buffers
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.nest.nesting import Nested
@@ -70,4 +70,5 @@ def _largest_in(loop: Loop, schedule: Schedule, extents: Extents) -> tuple[Tiled
 def _does_work(node: Node) -> bool:
     is_view = all(buffers.shared_inputs(node, value) is not None for value in node.outputs)
     is_of_shapes = all(value.contents is not None for value in node.outputs)
-    return not (is_on_demand(node) or is_view or is_of_shapes)
+    is_trip = node.kind in (PACK_BITS, UNPACK_BITS)
+    return not (is_on_demand(node) or is_view or is_of_shapes or is_trip)

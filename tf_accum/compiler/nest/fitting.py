@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tf_accum.compiler.graph import Node, Value
+from tf_accum.compiler.graph import Node, Value, ancestors
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.nest.nesting import Nested, Nesting
@@ -72,10 +72,8 @@ class Fitting:
                 for value in (x for x in [*node.inputs, *node.outputs] if size_of(x) > least):
                     pending += [value.node, *(user for user, _ in value.users)]
         # No loop may come between them.
-        after, before = set(found), set(found)
+        after = set(found)
         for node in nodes:
             if any(value.node in after for value in node.inputs):
                 after.add(node)
-        for node in reversed(nodes):
-            before.update([value.node for value in node.inputs] if node in before else ())
-        return {node.key for node in after & before if node.key}
+        return {node.key for node in after & ancestors(found, nodes) if node.key}

@@ -1,12 +1,13 @@
 """Gives a nest to each part of a schedule that does not fit even with tiles of one row."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_accum.compiler.graph import Node, Value, is_on_demand
+from tf_accum.compiler.graph import Node, Value, ancestors, is_on_demand
 from tf_accum.compiler.memory import buffers, liveness
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
@@ -68,9 +69,9 @@ class Nesting:
             for x, (peak, _) in zip(runs, during, strict=True)
             if peak > room and self._is_cut(x[0])
         ]
-        sunk = self._sunk(loops)
-        plain.steps = [step for step in plain.steps if step not in sunk]
-        profile, runs = self._profile(plain), list(liveness.runs_in(plain))
+        if sunk := self._sunk(loops):
+            plain.steps = [step for step in plain.steps if step not in sunk]
+            profile, runs = self._profile(plain), list(liveness.runs_in(plain))
         parts: dict[Any, tuple[Nest, Search]] = {}
         for i, run in enumerate(runs):
             peak, lasting = profile.during(run[0], shelves=self.shelves)
@@ -86,13 +87,14 @@ class Nesting:
         rooms = {first: search.room for first, (_, search) in parts.items()}
         nests, extra, due = dict[Any, Nest](), dict[Any, float](), list(parts)
         for _ in range(_MOST_ROUNDS):
-            fitting = []
+            used = {}  # By the nests that are estimated to fit.
             for first in due:
                 nest, search = parts[first]
                 best = search.best(rooms[first])
                 nests[first] = dataclasses.replace(nest, schedule=search.schedule_of(best))
                 extra[first] = (best.estimate.seconds - search.plain_seconds) / self._share(first)
-                fitting += [first] * (best.estimate.peak <= rooms[first])
+                if best.estimate.peak <= rooms[first]:
+                    used[first] = best.estimate.used
             schedule = dataclasses.replace(plain, steps=[], nests={})
             for run in runs:
                 if liveness.is_tiled(run[0]) and run[0] in nests:
@@ -101,11 +103,12 @@ class Nesting:
                     [nests[run[0]]] if run[0] in nests and not liveness.is_tiled(run[0]) else run
                 )
             profile, due = self._profile(schedule), []
-            for first in fitting:
+            for first, taken in used.items():
                 step = first if first in schedule.nests else nests[first]
                 excess = profile.during(step, shelves=self.shelves)[0] - self._room
                 if 0 < excess < rooms[first] / 2:
-                    rooms[first] -= 1.25 * excess + rooms[first] / 64
+                    # Less than it has taken, or the search could find the same again.
+                    rooms[first] = min(rooms[first], taken) - 1.25 * excess - taken / 64
                     due.append(first)
             if not due:
                 break
@@ -123,9 +126,8 @@ class Nesting:
 
     def _is_cut(self, step: Any) -> bool:
         """Whether it is a loop whose guards hold for this batch."""
-        guards = self.schedule.tiling.guards_of(step.axis) if liveness.is_tiled(step) else None
-        number = self.extents.number
-        return guards is not None and all(number(x) == number(step.axis.length) for x in guards)
+        tiling = self.schedule.tiling
+        return liveness.is_tiled(step) and liveness.guards_hold(step.axis, tiling, self.extents)
 
     def _shared_tables(self) -> frozenset[Any]:
         """An embedding that is also a head's kernel, which TensorFlow would copy for that."""
@@ -160,9 +162,9 @@ class Nesting:
 
     def _of_loop(self, loop: Loop, sunk: set[Node], room: float) -> tuple[Nest, Search]:
         tiling = self.schedule.tiling
-        nest = extract.of_loop(
-            loop, tiling, self.extents, self._share(loop), set(_needed(loop, sunk))
-        )
+        given = (value.node for node in loop.nodes for value in node.inputs)
+        needed = ancestors(given, [node for node in self.schedule.graph.nodes if node in sunk])
+        nest = extract.of_loop(loop, tiling, self.extents, self._share(loop), needed)
         sums = [i for i, x in enumerate(nest.outputs) if tiling.layout_of(x) == Combine.SUM]
         return nest, self._search(nest, sums, room)
 
@@ -182,22 +184,14 @@ class Nesting:
         nest = extract.of_whole_nodes(nodes, outputs, self.extents)
         return nest, self._search(nest, (), room)
 
+    @functools.cached_property
+    def _matches(self) -> list[extremes.Match]:
+        return list(extremes.matches_in(self.schedule.graph))
+
     def _search(self, nest: Nest, sums: Any, room: float) -> Search:
         graph, least = nest.schedule.graph, self._room / 64
         own = {each.node.key for each in extremes.matches_in(graph)}
-        matches = extremes.matches_in(self.schedule.graph)
-        exact = {x.key for each in matches if each.node.key not in own for x in each.sources} - {
-            None
-        }
+        others = (each for each in self._matches if each.node.key not in own)
+        exact = {value.key for each in others for value in each.sources if value.key}
         given = self.extents, self.setting, sums, max(room, least), self.shelves, self._tables
         return Search(graph, *given, exact)
-
-
-def _needed(loop: Loop, sunk: set[Node]) -> Iterator[Node]:
-    seen, pending = set[Node](), list(loop.nodes)
-    while pending:
-        for value in pending.pop().inputs:
-            if value.node in sunk and value.node not in seen:
-                seen.add(value.node)
-                pending.append(value.node)
-                yield value.node

@@ -20,6 +20,7 @@ from tf_accum.compiler.nest.fusion import fuse
 from tf_accum.compiler.nest.sequence import in_sequence
 from tf_accum.compiler.nest.tasks import Action, Estimate, Tasks
 from tf_accum.compiler.nest.transient import Transients
+from tf_accum.compiler.nest.trips import Trips
 from tf_accum.compiler.rules import expansions
 from tf_accum.compiler.schedule.propagation import PossibleCuts
 from tf_accum.compiler.schedule.schedule import Schedule
@@ -29,6 +30,8 @@ from tf_accum.compiler.schedule.schedule import Schedule
 _SMALL, _LEAST_LARGE, _TILE = 1 / 2048, 1 / 128, 1 / 32
 # A tensor that is worth slower ops, if those let it be cut.
 _IN_THE_WAY = 1 / 4
+# The largest that is packed into bits.
+_LARGEST_MASK = 1 / 16
 _SEGMENTS = 1, 2, 3, 4, 6, 8, 11, 14, 18, 24, 32, 64
 _MOST_RISES = 2
 # Of time in bytes, as multiples of `Checkpoints.price`.
@@ -140,14 +143,16 @@ class Search:
         unbounded = tasks.estimate(tasks.as_traced, math.inf)
         if plain.estimate.peak <= room and plain.estimate == unbounded:
             return
-        yield from self._recomputing(tasks, Checkpoints(tasks, tasks.as_traced, self._small), room)
+        yield from self._recomputing(tasks, self._checkpoints(tasks, tasks.as_traced), room)
 
     def _twice(self, tasks: Tasks, room: float) -> Iterator[Candidate]:
         """A segment that is recomputed need not keep the results of its cheap ops either."""
-        once = Checkpoints(tasks, tasks.as_traced, self._small)
+        once = self._checkpoints(tasks, tasks.as_traced)
         cheap = once.to_repeat(1, once.price * _PRICE_OF_CHEAP_OPS, once.turn)
-        twice = Checkpoints(tasks, once.actions(cheap, shelves=False), self._small)
-        return self._recomputing(tasks, twice, room)
+        return self._recomputing(tasks, self._checkpoints(tasks, once.in_order(cheap, {})), room)
+
+    def _checkpoints(self, tasks: Tasks, actions: Sequence[Action]) -> Checkpoints:
+        return Checkpoints(tasks, actions, Trips(tasks, self._small, self.room * _LARGEST_MASK))
 
     def _recomputing(
         self, tasks: Tasks, checkpoints: Checkpoints, room: float

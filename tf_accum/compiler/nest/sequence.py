@@ -75,9 +75,7 @@ class _Sequence:
         if isinstance(step, Loop):
             new, outputs = self._loop(step, given, size)
         else:
-            new = (
-                self._shelving(action, given) if isinstance(step, str) else self._node(step, given)
-            )
+            new = self._trip(action, given) if isinstance(step, str) else self._node(step, given)
             outputs = new.outputs
         self._steps.append(new)
         self._made.update(zip(action.outputs, outputs, strict=False))
@@ -130,8 +128,12 @@ class _Sequence:
         loop.exits = [given[value] for value in old.exits]
         return loop, loop.exits
 
-    def _shelving(self, action: Action, given: dict[Value, Value]) -> Node:
-        (value,) = action.task.outputs
-        node = Node(action.task.step, value.node.op, list(given.values()), value.node.owner)
-        node.outputs = [dataclasses.replace(value, node=node, index=0, users=[])]
+    def _trip(self, action: Action, given: dict[Value, Value]) -> Node:
+        outputs = action.task.outputs
+        maker = outputs[0].node
+        node = Node(action.task.step, maker.op, list(given.values()), maker.owner)
+        node.outputs = [
+            dataclasses.replace(value, node=node, index=i, users=[])
+            for i, value in enumerate(outputs)
+        ]
         return node

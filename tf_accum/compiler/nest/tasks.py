@@ -51,7 +51,7 @@ class Task:
     """A whole node, or a loop.
 
     Attributes:
-        step: A node or a loop; or the kind of node for a trip to or from the shelf.
+        step: A node or a loop; or the kind of node for one half of a `trips.Trip`.
         scratch: The bytes that it takes as it runs, beside its outputs and its tiles.
         may_repeat: Whether running it again later would give the same, and do nothing else.
         views: For an output with no buffer of its own, the inputs whose buffers it holds on to.
@@ -79,7 +79,7 @@ class Action(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Again:
-    """A value where it has been recomputed, or fetched from the shelf."""
+    """A value where it has been recomputed, or has come back from a trip."""
 
     value: Value
 
@@ -90,11 +90,13 @@ class Estimate(NamedTuple):
     Attributes:
         peak: In bytes, if each loop had the smallest tiles.
         sizes: For each action, that of its tiles.
+        used: The peak with tiles of those sizes.
     """
 
     peak: float
     seconds: float
     sizes: list[int]
+    used: float
 
 
 class Tasks:
@@ -238,12 +240,14 @@ class Tasks:
         """Each loop gets the tiles that there is room for."""
         alive, sizes = self.alive(actions, self.lasting), [0] * len(actions)
         seconds = sum(action.task.seconds for action in actions)
+        used = alive.copy()
         for now, action in enumerate(actions):
             if tiles := action.task.tiles:
                 sizes[now] = tiles.size_within(room - alive[now])
                 seconds += tiles.seconds * math.ceil(tiles.units / sizes[now])
                 alive[now] += tiles.bytes
-        return Estimate(float(alive.max(initial=0)), seconds, sizes)
+                used[now] += tiles.bytes * sizes[now]
+        return Estimate(float(alive.max(initial=0)), seconds, sizes, float(used.max(initial=0)))
 
 
 def value_in(each: Any) -> Value:
