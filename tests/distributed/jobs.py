@@ -155,6 +155,23 @@ def trimming(folder, kind):
     report(folder, trainer.model, explanation=tf_accum.explain(trainer.model))
 
 
+def wide_tagger():
+    """Its weights take 90 KiB, and one row's hidden layer 1 MiB."""
+    layers, embedding = keras.layers, tagger(mask_zero=False).layers[0]
+    wide = layers.UpSampling1D(16), layers.Dense(2048, "tanh"), layers.Dense(4)
+    narrow = layers.AveragePooling1D(16), layers.Softmax()
+    return keras.Sequential([keras.Input([8], dtype="int32"), embedding, *wide, *narrow])
+
+
+def long_rows(folder, kind):
+    """With SGD, because Adam would enlarge the rounding of this model's tiny gradients."""
+    with strategy_of(kind).scope():
+        model, inner = wide_tagger(), keras.optimizers.SGD(1.0)
+    options = {"micro_batch_size": 3, "memory_limit": "1MiB", "progress": False}
+    tf_accum.Trainer(model, inner, LOSS, *sixteen_rows_an_update(kind), **options).train()
+    report(folder, model, explanation=tf_accum.explain(model))
+
+
 def negative_weights(folder, kind):
     """One batch of each window has a negative sum of sample weights."""
     with strategy_of(kind).scope():

@@ -152,6 +152,16 @@ def test_padding_is_trimmed_on_a_cluster(tmp_path, kind):
 
 
 @pytest.mark.slow
+def test_a_limit_beside_a_given_size_tiles_the_rows_on_parameter_servers(tmp_path):
+    (found,) = run_on("servers", tmp_path, "long_rows", ps=1)
+    reference = jobs.wide_tagger()
+    reference.compile(keras.optimizers.SGD(1.0), jobs.LOSS)
+    fit(reference, jobs.DATA, 16)
+    assert_same_weights(found["weights"], reference)
+    assert "Tiled" in found["explanation"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["workers", "servers"])
 def test_a_cluster_runs_a_batch_again_when_a_worker_runs_out_of_memory(tmp_path, kind):
     reports = run_on(kind, tmp_path, "running_out")

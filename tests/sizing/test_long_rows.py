@@ -13,6 +13,9 @@ from tests.peaks import peak_bytes
 from tests.sizing.rigs import MIB, Trap, Trapped, assert_fit_alike, said, sizer_of, twins
 from tests.split.comparing import assert_same_logs, slow
 from tests.support import assert_same_weights, mirrored
+from tf_accum.compiler.memory.liveness import UPDATE
+from tf_accum.compiler.nest.fitting import Fitting
+from tf_accum.runtime.meters import HostMeter
 from tf_accum.training.sizing.attempts import Attempts
 from tf_accum.training.sizing.monitor import Monitor
 
@@ -267,3 +270,59 @@ def test_gradients_that_alone_pass_the_limit_are_refused_at_once(monkeypatch):
         )
         with pytest.raises(tf.errors.ResourceExhaustedError, match=said):
             model.train_on_batch(*text(4))
+
+
+def with_free_memory(monkeypatch, count):
+    monkeypatch.setattr(HostMeter, "free", lambda _: (count, "the container"))
+
+
+@pytest.mark.parametrize("is_mirrored", [False, slow(True)])
+def test_an_optimizer_that_cannot_fit_is_refused_before_it_is_built(monkeypatch, is_mirrored):
+    """Its 1 MiB of weights would give Adam 2 MiB."""
+    with (mirrored() if is_mirrored else tf.distribute.get_strategy()).scope():
+        model = keras.Sequential([keras.Input([512]), layers.Dense(512, use_bias=False)])
+        model.compile("adam", "mse")
+    tf_accum.accumulate(model)
+    x, said = np.ones([2, 512]), "state alone needs 2.0 MiB.* the container has 1.5 MiB free"
+    with monkeypatch.context() as patch:
+        with_free_memory(patch, 3 * MIB // 2)
+        with pytest.raises(tf.errors.ResourceExhaustedError, match=said):
+            model.fit(x, x, verbose=0)
+    assert not model.optimizer.built
+    model.fit(x, x, verbose=0)
+    assert model.optimizer.iterations.numpy() == 1
+
+
+class Unusual(keras.optimizers.Adam):
+    """Its config does not give another like it."""
+
+    def __init__(self, required):
+        super().__init__()
+
+
+@pytest.mark.parametrize("make", [keras.optimizers.Adafactor, lambda: Unusual(1)])
+def test_an_optimizer_is_refused_only_for_state_that_it_is_known_to_make(monkeypatch, make):
+    """Adafactor has one tensor as large as the weights."""
+    model = keras.Sequential([keras.Input([512]), layers.Dense(512, use_bias=False)])
+    model.compile(make(), "mse")
+    with_free_memory(monkeypatch, 3 * MIB // 2)
+    tf_accum.accumulate(model).optimizer.build(model.trainable_weights)
+    assert model.optimizer.built
+
+
+@pytest.mark.slow
+def test_the_real_step_plans_as_its_forecast_did_with_an_update_that_is_not_fused(monkeypatch):
+    plans, within = [], Fitting.within
+
+    def watched(*args, **kwargs):
+        nested = within(*args, **kwargs)
+        plans.append(sorted((each.owner, each.bytes) for each in nested.profile.buffers))
+        return nested
+
+    monkeypatch.setattr(Fitting, "within", watched)
+    model = keras.Sequential([keras.Input([512, 128]), layers.Dense(WORDS)])
+    model.compile("adafactor", ENTROPY)
+    tf_accum.accumulate(model, memory_limit="5MiB")
+    model.train_on_batch(np.ones([1, 512, 128]), text(1, 512)[0])
+    forecast, real = plans
+    assert real == forecast and dict(real)[UPDATE] > 4 * model.count_params()

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum import gradients, memory, replicas
+from tf_accum import gradients, memory, replicas, rows
 from tf_accum.accumulators import arguments
 from tf_accum.distribute.parameter_servers import ParameterServers
 from tf_accum.distribute.placement import Contribution, Placement, Replicas
@@ -24,6 +24,7 @@ from tf_accum.registry.declared import DeclaredState
 from tf_accum.training.balance import Balance
 from tf_accum.training.exactness import InexactWarning
 from tf_accum.training.optimizer_call import OptimizerCalls
+from tf_accum.training.sizing.optimizer_state import check_room_for_state
 from tf_accum.training.source import Receiver
 from tf_accum.training.stage import Stage, forced_stage
 from tf_accum.training.stray_ids import StrayIds
@@ -55,6 +56,10 @@ class Settings:
     def __post_init__(self) -> None:
         if self.component is not None:
             self.registry.create(self.component)
+
+    @property
+    def predicts_memory(self) -> bool:
+        return self.micro_batch_size == rows.AUTO or self.memory_limit is not None
 
     @property
     def of_windows(self) -> tuple[Any, ...]:
@@ -176,6 +181,8 @@ class Accumulation:
     def build(self, variables: Sequence[Any]) -> arguments.Variables:
         if not self.optimizer.built:
             arguments.Variables(variables)  # Refuses them before the optimizer is bound to them.
+            if self.settings.predicts_memory and self.placement.runs_here:
+                check_room_for_state(self.optimizer, variables, self.placement.strategy)
             strategy = None if tf.distribute.has_strategy() else self.placement.strategy
             # Inside a graph, slots would not be put beside their variables.
             with tf.init_scope(), strategy.scope() if strategy else contextlib.nullcontext():

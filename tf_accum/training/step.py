@@ -253,7 +253,7 @@ class TrainStep:
         self.padding = Padding(self.model, self.settings)
         for forecaster in self.forecasters.values():
             forecaster.forget()
-        if self.settings.micro_batch_size == rows.AUTO or self.settings.memory_limit:
+        if self.settings.predicts_memory:
             self.automatic = Automatic(
                 self.model,
                 self.settings,

@@ -23,12 +23,14 @@ class Room(NamedTuple):
     Attributes:
         bytes: Those that the step's tensors may take.
         shapes, rows, longest_row: Of the batch that it is planned for, as `Extents` takes them.
+        update_bytes: What the update takes beside the gradients.
     """
 
     bytes: int
     shapes: tuple[tuple[int, ...], ...]
     rows: int
     longest_row: int = 0
+    update_bytes: int = 0
 
 
 class Way(NamedTuple):

@@ -79,7 +79,8 @@ class Forecast:
         self.trace, recording = trace, trace.recording
         graph, parts = recording.read(recording.outputs), _parts_of(batch)
         count = shapes.Shape.of([batch]).rows
-        self._room = Room(0, tuple(tuple(x.shape) for x in parts), count, shapes.longest_row(batch))
+        own = tuple(tuple(part.shape) for part in parts)
+        self._room = Room(0, own, count, shapes.longest_row(batch), trace.update_bytes)
         self._extents = Extents(graph, self._room.shapes, self._room.longest_row, count)
         self.batch_bytes = sum(map(self._extents.bytes, graph.inputs[: len(parts)]))
         ops = sum(1 for _ in within(graph.nodes))
@@ -87,7 +88,7 @@ class Forecast:
         self.graph_bytes = math.ceil((base + each * ops) / _GRAPH_UNIT) * _GRAPH_UNIT
         self._is_eager = model.run_eagerly
         self._growth = _EAGER_GROWTH if self._is_eager else _ROUNDING
-        self._setting = setting_for(model, recording, count, update_bytes=trace.update_bytes)
+        self._setting = setting_for(model, recording, count, trace.update_bytes)
         self._nested: dict[tuple[int, bool], Nested] = {}
         self._whole = profile_of(graph, self._extents, self._setting)
 
@@ -217,6 +218,8 @@ class Forecaster:
             model.distribute_strategy.run(in_replica, (batch,))
 
         tf.function(run, autograph=False).get_concrete_function(specs)
+        if isinstance(self.error, tf.errors.ResourceExhaustedError):
+            raise self.error  # Nothing has run, so it is about variables, and no size would help.
         return next(iter(found), None)
 
 

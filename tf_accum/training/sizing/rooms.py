@@ -14,8 +14,8 @@ from tf_accum.runtime.meters import meter_for
 from tf_accum.training.sizing.decisions import Room
 
 
-def setting_for(model: keras.Model, recording: Recording, rows: int, **more: Any) -> Setting:
-    """Use it eagerly. `more` are further fields."""
+def setting_for(model: keras.Model, recording: Recording, rows: int, update_bytes: int) -> Setting:
+    """Use it eagerly."""
     strategy = model.distribute_strategy
     is_on_cpu = meter_for(strategy).is_of_host
     return Setting(
@@ -24,8 +24,8 @@ def setting_for(model: keras.Model, recording: Recording, rows: int, **more: Any
         unfolds=is_on_cpu and not (recording.for_xla or graphs.uses_onednn()),
         # Replicas get their batches on their own devices.
         copied_parts=0 if is_on_cpu or strategy.num_replicas_in_sync > 1 else recording.parts,
+        update_bytes=update_bytes,
         is_on_cpu=is_on_cpu,
-        **more,
     )
 
 
@@ -38,5 +38,5 @@ def fitting_for(model: keras.Model, recording: Recording, room: Room, outputs: A
     ]
     rows = min(max((shape[0] for shape in shapes if shape), default=1), room.rows)
     with tf.init_scope():
-        setting = setting_for(model, recording, rows)
+        setting = setting_for(model, recording, rows, room.update_bytes)
     return Fitting(recording, Extents(graph, shapes, room.longest_row, rows), setting)
