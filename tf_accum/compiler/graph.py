@@ -187,7 +187,7 @@ def has_effect(node: Node) -> bool:
 
 
 def ancestors(ends: Iterable[Node], among: Sequence[Node]) -> set[Node]:
-    """Those nodes `among` some, in a graph's order, that are ends or lead to one within them."""
+    """The ends and all that they depend on, as far as those are `among` some ordered nodes."""
     found = set(ends)
     for node in reversed(among):
         if node in found:

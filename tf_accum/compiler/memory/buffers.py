@@ -32,7 +32,7 @@ _FUSING = _FUSED | {ir.MOMENTS, ir.SUM_TO, "Mean", "Sum"}
 _CONVOLUTION = re.compile(r"Conv(\dD\w*)?")
 # Without oneDNN, a convolution's gradient unfolds as many images as fit in this.
 _UNFOLDED_BYTES = 30 << 20
-# Of a mask, beside itself. Unpacking it takes no more.
+# The copies of a mask that packing it makes on the way. Unpacking makes no more.
 COPIES_TO_PACK_BITS = 2
 STORING = "TensorListPushBack", "TensorListSetItem"
 

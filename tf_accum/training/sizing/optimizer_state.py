@@ -39,5 +39,5 @@ def _state_bytes(optimizer: Any, variables: Sequence[Any]) -> int:
             copy = type(optimizer).from_config(config)
             copy.build([keras.Variable("zeros", x.shape, x.dtype) for x in variables])
             return bytes_of(optimizers.variables_of(copy))
-    except Exception:  # Training asks no config of an optimizer, and no such graph.
+    except Exception:  # An optimizer can train though it cannot be rebuilt from its config.
         return 0
