@@ -147,7 +147,7 @@ def test_a_higher_limit_is_not_advised_where_the_device_has_no_room(gpu):
 @pytest.mark.slow
 @pytest.mark.parametrize(("optimizer", "culprit"), [("adam", "optimizer"), ("sgd", "parameters")])
 def test_a_model_that_leaves_no_room(optimizer, culprit, gpu):
-    gpu.current = gpu.capacity - 100
+    gpu.current = gpu.capacity - 1
     model = network(keras.layers.Dense(50), keras.layers.Dense(50))
     model.layers[-2].trainable = optimizer == "adam"
     model.compile(optimizer, "mse")

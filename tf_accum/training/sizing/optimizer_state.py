@@ -13,6 +13,8 @@ from tf_accum.training.sizing.refusals import bytes_of, exhausted
 
 # Of the weights. No stock optimizer has more, even with averaging and accumulation of its own.
 _MOST_COPIES = 8
+# A smaller state, such as a few counters, is not to blame. The step's forecast says what is.
+_LEAST_COPIES = 1 / 2
 
 
 def check_room_for_state(
@@ -22,13 +24,14 @@ def check_room_for_state(
     with tf.init_scope():
         free, whose = meter_for(strategy or tf.distribute.get_strategy()).free()
         weights = bytes_of(variables)
-        if free < _MOST_COPIES * weights and free < (state := _state_bytes(optimizer, variables)):
-            raise exhausted(
-                f"The model does not fit with any batch: the optimizer's state alone needs "
-                f"{in_words(state)}, for {in_words(weights)} of trainable weights, and {whose} has "
-                f"{in_words(max(free, 0))} free. Use an optimizer with less state, freeze layers, "
-                "or use LoRA. No weight has moved."
-            )
+        state = _state_bytes(optimizer, variables) if free < _MOST_COPIES * weights else 0
+    if state > max(free, _LEAST_COPIES * weights):
+        raise exhausted(
+            "The model does not fit with any batch, because of the optimizer: its state alone "
+            f"needs {in_words(state)}, for {in_words(weights)} of trainable weights, and {whose} "
+            f"has {in_words(max(free, 0))} free. Use an optimizer with less state, freeze layers, "
+            "or use LoRA. No weight has moved."
+        )
 
 
 def _state_bytes(optimizer: Any, variables: Sequence[Any]) -> int:
