@@ -15,7 +15,7 @@ from tf_accum.compiler.emit import bits, draws
 from tf_accum.compiler.emit.ordering import wait
 from tf_accum.compiler.emit.tiles import Sizes, Tile
 from tf_accum.compiler.graph import Graph, Node, Value
-from tf_accum.compiler.rules import movement, variance
+from tf_accum.compiler.rules import dims, movement, variance
 from tf_accum.compiler.rules.factor import Combine, Factor, Layout
 from tf_accum.compiler.rules.simplify import summed_axes
 from tf_accum.compiler.schedule.tiling import Tiling
@@ -217,7 +217,7 @@ def shape_of(value: Value, layout: Layout | None, tile: Tile | None) -> tf.Tenso
         return tf.TensorShape([])
     if value.dims is None or layout == Combine.PRIVATE:
         return tf.TensorShape(None)
-    shape = [size if isinstance(size, int) else None for size in value.dims]
+    shape = dims.static_shape(value.dims)
     if isinstance(layout, int):
         shape[layout] = tile.known_share(value.dims[layout])  # type: ignore[union-attr]
     return tf.TensorShape(shape)

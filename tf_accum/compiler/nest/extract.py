@@ -45,7 +45,7 @@ def of_loop(
 def _is_proven_check(node: Node) -> bool:
     if node.kind != "EnsureShape" or node.after or (shape := node.inputs[0].dims) is None:
         return False
-    known = tf.TensorShape([size if isinstance(size, int) else None for size in shape])
+    known = tf.TensorShape(dims.static_shape(shape))
     return known.is_subtype_of(tf.TensorShape(node.attr("shape")))
 
 

@@ -75,6 +75,7 @@ class Search:
 
     def __post_init__(self) -> None:
         self._small, self._cuts = self.room * _SMALL, PossibleCuts(self.setting.compiles)
+        self._traced: dict[Tasks, Checkpoints] = {}
         nodes = self.graph.nodes
         self.plain_seconds = sum(timing.seconds_of(node, self.extents) for node in nodes)
         extremes.give_own_extremes(self.graph)
@@ -143,13 +144,18 @@ class Search:
         unbounded = tasks.estimate(tasks.as_traced, math.inf)
         if plain.estimate.peak <= room and plain.estimate == unbounded:
             return
-        yield from self._recomputing(tasks, self._checkpoints(tasks, tasks.as_traced), room)
+        yield from self._recomputing(tasks, self._as_traced(tasks), room)
 
     def _twice(self, tasks: Tasks, room: float) -> Iterator[Candidate]:
         """A segment that is recomputed need not keep the results of its cheap ops either."""
-        once = self._checkpoints(tasks, tasks.as_traced)
+        once = self._as_traced(tasks)
         cheap = once.to_repeat(1, once.price * _PRICE_OF_CHEAP_OPS, once.turn)
         return self._recomputing(tasks, self._checkpoints(tasks, once.in_order(cheap, {})), room)
+
+    def _as_traced(self, tasks: Tasks) -> Checkpoints:
+        if tasks not in self._traced:
+            self._traced[tasks] = self._checkpoints(tasks, tasks.as_traced)
+        return self._traced[tasks]
 
     def _checkpoints(self, tasks: Tasks, actions: Sequence[Action]) -> Checkpoints:
         return Checkpoints(tasks, actions, Trips(tasks, self._small, self.room * _LARGEST_MASK))

@@ -100,6 +100,11 @@ def is_whole(dim: Dim | None) -> bool:
     return dim.coefficient.denominator == 1 and all(power > 0 for _, power in dim.powers)
 
 
+def static_shape(shape: Iterable[Dim]) -> list[int | None]:
+    """As TensorFlow writes it, with None for each size that only a run can tell."""
+    return [size if isinstance(size, int) else None for size in shape]
+
+
 def symbols_in(dim: Dim | None) -> list[Symbol]:
     return [symbol for symbol, _ in dim.powers] if isinstance(dim, Product) else []
 

@@ -62,7 +62,7 @@ def expansion_of(node: Node) -> Expansion | None:
 def _traced(node: Node, fn: Callable[..., Any], given: Sequence[Value]) -> Graph:
     """Its nodes take the given values, and its outputs have the node's shapes."""
     results: list[tf.Tensor] = []
-    shapes = (x.dims and [n if isinstance(n, int) else None for n in x.dims] for x in given)
+    shapes = (x.dims and dims.static_shape(x.dims) for x in given)
     specs = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, given, strict=True)]
     with tf.device(None):
         traced = graphs.traced_graph(lambda *x: results.extend(tf.nest.flatten(fn(*x))), specs)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_accum import rows, tracing
 from tf_accum.compiler.causes import Cause
 from tf_accum.compiler.effects import Effect
-from tf_accum.compiler.graph import Graph, Node
+from tf_accum.compiler.graph import Graph, Node, ancestors
 from tf_accum.compiler.rules.inference import infer
 from tf_accum.compiler.rules.simplify import simplify
 from tf_accum.compiler.schedule.mixing import COMPARES_ROWS, mixing_in
@@ -112,9 +112,6 @@ class _Surveyor:
 
 def _needed_by(graph: Graph, outputs: int) -> set[Node]:
     """The nodes that lead to the first so many outputs, or to state that is no metric's."""
-    needed = {value.node for value in graph.outputs[:outputs]}
-    for node in reversed(graph.nodes):
-        is_state = node.effect > Effect.CALLS_OUT and not node.owner.startswith("the metric")
-        if node in needed or is_state:
-            needed.update([node, *(value.node for value in node.inputs)])
-    return needed
+    writers = (node for node in graph.nodes if node.effect > Effect.CALLS_OUT)
+    of_state = (node for node in writers if not node.owner.startswith("the metric"))
+    return ancestors([*(value.node for value in graph.outputs[:outputs]), *of_state], graph.nodes)
