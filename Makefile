@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := "$(BIN)/python" -m pytest
 ECOSYSTEM ?= .venv-ecosystem
 BENCHMARKS ?= accumulators updates fit split auto forecasts whole_steps two_towers \
-	longest_row stages stage_errors saved_tensors input_pipeline distributed scaling
+	longest_row stages stage_errors saved_tensors input_pipeline distributed scaling backup
 DEMO_CLUSTER := tests/test_cli.py::test_the_demos_cluster_listens_only_in_a_network_of_its_own
 CC_SOURCES = $(shell find cc benchmarks tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
@@ -37,7 +37,7 @@ split: library
 
 # Tests that share a cluster are in one group.
 faults: library
-	$(PYTEST) --numprocesses=2 --dist=loadgroup -m slow tests/distributed tests/training \
+	$(PYTEST) --numprocesses=2 --dist=loadgroup -m slow tests/backup tests/distributed tests/training \
 		$(DEMO_CLUSTER) $(ARGS)
 
 # The other packages are pinned, and are kept out of $(VENV) to show that none is needed.
@@ -62,7 +62,7 @@ installs: $(VENV)/.installed
 slow: library
 	$(PYTEST) -m slow --ignore=tests/distributed --ignore=tests/stress --ignore=tests/split \
 		--ignore=tests/compiler --ignore=tests/sizing --ignore=tests/training \
-		--ignore=tests/native/test_install.py --deselect=$(DEMO_CLUSTER) $(ARGS)
+		--ignore=tests/backup --ignore=tests/native/test_install.py --deselect=$(DEMO_CLUSTER) $(ARGS)
 
 matrix:
 	.ci/matrix $(ARGS)

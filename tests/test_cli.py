@@ -1,3 +1,4 @@
+import argparse
 import contextlib
 import os
 import re
@@ -16,6 +17,8 @@ from tests.support import ENVIRONMENT, run, run_python
 from tf_accum.cli import private_network
 from tf_accum.cli.demo import cluster
 from tf_accum.cli.demo import run as demo_run
+from tf_accum.cli.demo.recipes import Windows
+from tf_accum.cli.demo.task import LOSS, Task
 from tf_accum.cli.main import main
 
 # A socket's state in /proc/net/tcp.
@@ -154,8 +157,20 @@ def test_the_demo_resumes(tmp_path):
             time.sleep(0.01)
         process.kill()
     resumed = run_python(*command, cwd=tmp_path).stdout
-    assert "resuming after update" in resumed
+    assert "batches of 4,096" in resumed and "resuming after update" in resumed
     assert re.search(r"sha256 \w+", whole)[0] in resumed
+
+
+@pytest.mark.slow
+def test_a_folder_of_an_earlier_demo_resumes(tmp_path):
+    """Those used a Trainer, with this recipe."""
+    data_dir = str(tmp_path / "my data")
+    task = Task(argparse.Namespace(idx_folder=None, dataset="uci_digits", data_dir=data_dir))
+    recipe = Windows(task, 1)
+    parts = task.model(), recipe.optimizer(), LOSS, recipe.data, recipe.steps
+    tf_accum.Trainer(*parts, checkpoint_dir=tmp_path / "old", progress=False).train(updates=3)
+    output = run_forked(*demo(tmp_path, "--checkpoint-dir", "old", "--epochs", 1), cwd=tmp_path)
+    assert "micro-batches of 16" in output and "resuming after update 3" in output
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import keras
 import pytest
 import tensorflow as tf
 
+from tests.backup.fits import Shuffling
 from tests.support import mirrored
 
 PACKAGE = Path(__file__).parents[1] / "tf_accum"
@@ -217,10 +218,20 @@ def epoch(_):
     return kind(tf.distribute.get_strategy(), tf.data.Dataset.range(1).batch(1))
 
 
+def array_adapter(_):
+    return type(epoch(_))(tf.distribute.get_strategy(), tf.ones([1])).data_adapter
+
+
+def py_dataset_adapter(_):
+    return type(epoch(_))(tf.distribute.get_strategy(), Shuffling()).data_adapter
+
+
+def distributed_dataset(_):
+    return mirrored().experimental_distribute_dataset(tf.data.Dataset.range(2).batch(2))
+
+
 def distributed_spec(_):
-    return (
-        mirrored().experimental_distribute_dataset(tf.data.Dataset.range(2).batch(2)).element_spec
-    )
+    return distributed_dataset(_).element_spec
 
 
 # What is read, set or overridden on objects, which no import shows. Setting or overriding a name
@@ -258,6 +269,27 @@ ATTRIBUTES = [
     ("clusters.py", seeded_context, "_handle executor"),
     ("graphs.py", distributed_spec, "_value_specs"),
     ("workers.py", epoch, "_distributed_dataset data_adapter._dataset"),
+    (
+        "epochs.py",
+        epoch,
+        "_get_iterator _enumerate_iterator _current_iterator _steps_seen _num_batches",
+    ),
+    ("epochs.py", array_adapter, "_inputs"),
+    ("epochs.py", py_dataset_adapter, "enqueuer py_dataset"),
+    (
+        "callbacks.py",
+        lambda _: keras.callbacks.TensorBoard(),
+        "_writers _close_writers _pop_writer _prev_summary_state _global_train_batch "
+        "_global_test_batch",
+    ),
+    (
+        "callbacks.py",
+        lambda _: keras.callbacks.ModelCheckpoint("unused.keras"),
+        "_batches_seen_since_last_saving _last_batch_seen _set_monitor_op _model",
+    ),
+    ("callbacks.py", lambda _: keras.callbacks.SwapEMAWeights(), "_ema_weights_in_model"),
+    ("datasets.py", lambda _: tf.data.Dataset.range(1).shuffle(1), "_seed _seed2"),
+    ("datasets.py", distributed_dataset, "_cloned_datasets _original_dataset"),
     ("workers.py", trained_model, "_distribute_strategy _initial_epoch _non_trainable_variables"),
     ("workers.py", lambda _: keras.callbacks.BackupAndRestore(str(_)), "_save_model"),
     ("workers.py", lambda _: keras.callbacks.CallbackList(), "_async_train"),

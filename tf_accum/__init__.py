@@ -14,6 +14,7 @@ from tf_accum.accumulators import (
     GradientAccumulator,
     SparseConditionalAccumulator,
 )
+from tf_accum.backup import BackupAndRestore
 from tf_accum.checkpoint import Checkpoint, SaveableHook
 from tf_accum.data import (
     Decoder,
@@ -52,6 +53,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AccumulatingOptimizer",
+    "BackupAndRestore",
     "Checkpoint",
     "Component",
     "ComponentSpec",

@@ -13,7 +13,7 @@ from tests import autotuning
 from tests.distributed.jobs import coordinator_strategy
 from tests.support import assert_same_weights, mlp, regression
 from tests.training.runs import at_call, batches, bits, start
-from tf_accum.trainer.lock import locked
+from tf_accum.resuming.lock import locked
 
 
 def waiting(folder):

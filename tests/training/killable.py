@@ -56,7 +56,7 @@ def main(folder, moment, number):
     if moment == "micro-batch":
         trainer.optimizer.register_micro_batch_hook(die)
     elif moment == "between files":
-        dying_before(trainer._folder._checkpoint, "write")
+        dying_before(trainer._folder, "_write")
     elif moment == "before the pointer":
         dying_before(trainer._folder._files, "point_at")
     trainer.train()

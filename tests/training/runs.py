@@ -44,9 +44,8 @@ def contents(folder):
 
 
 def checkpoints_in(folder):
-    return sorted(
-        int(path.stem[5:]) for path in folder.glob("ckpt-*[0-9].index") if "input" not in path.name
-    )
+    numbers = [path.stem.removeprefix("ckpt-") for path in folder.glob("ckpt-*.index")]
+    return sorted(map(int, filter(str.isdigit, numbers)))
 
 
 def at_call(number, action):

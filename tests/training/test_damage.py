@@ -13,10 +13,10 @@ import tensorflow as tf
 from tests.support import ROOT
 from tests.training import test_stored_run
 from tests.training.runs import batches, bits, checkpoints_in, contents, network, start, undisturbed
-from tf_accum.trainer import choice
-from tf_accum.trainer.bundle import Bundle, Damaged
-from tf_accum.trainer.files import Files
-from tf_accum.trainer.optimizer_kind import guess_kind, kind_of
+from tf_accum.resuming import choice
+from tf_accum.resuming.bundle import Bundle, Damaged
+from tf_accum.resuming.files import Files
+from tf_accum.resuming.optimizer_kind import guess_kind, kind_of
 
 pytestmark = [pytest.mark.autotuned, pytest.mark.filterwarnings("error::UserWarning")]
 O = keras.optimizers  # noqa: E741

@@ -49,7 +49,7 @@ def test_ctrl_c_in_the_data_a_step_a_save_and_an_evaluation(tmp_path):
     trainer = start(tmp_path, eval_dataset=batches().take(2), evaluate_every=4, keep=9)
     after(trainer._feed, "next", at_call(1, ctrl_c))
     trainer.optimizer.register_micro_batch_hook(at_call(3, ctrl_c))
-    after(trainer._folder, "_write_input", at_call(3, ctrl_c))
+    after(trainer._saves.place, "write", at_call(3, ctrl_c))
     after(trainer._eval_feed, "next", at_call(1, ctrl_c))
     for used in 1, 3, 6, 8:
         with pytest.raises(KeyboardInterrupt):
@@ -105,7 +105,7 @@ def test_errors_before_a_step_after_it_and_in_a_save_lose_nothing(tmp_path):
     trainer = start(tmp_path, keep=9)
     after(trainer._runner, "_train_function", at_call(4, fail))
     trainer.optimizer.register_micro_batch_hook(at_call(3, fail))
-    after(trainer._folder._checkpoint, "write", at_call(3, fail))
+    after(trainer._folder, "_write", at_call(3, fail))
     with pytest.raises(OSError, match="for once"):
         trainer.train()
     assert trainer._runner.again

@@ -11,7 +11,7 @@ import pytest
 from tests.forks import ForkedCluster
 from tests.support import ENVIRONMENT
 from tests.training.runs import at_call, batches, bits, checkpoints_in, contents, start, undisturbed
-from tf_accum.trainer import choice, lock
+from tf_accum.resuming import choice, lock
 
 JOBS = "tests.training.folder_jobs"
 

@@ -85,8 +85,8 @@ def test_sigterm_saves_in_mid_window_and_the_run_resumes(tmp_path, replicas):
     resumed.train(updates=3)
     assert resumed.updates == 3
     resumed.train()
-    assert_same_weights(resumed.model, whole.model, 0 if len(calls) == 6 or replicas == 1 else 1e-6)
-    assert len(list((tmp_path / "stopped").glob("*.index"))) == 4
+    assert_same_weights(resumed.model, whole.model, tolerance=0)
+    assert len(list((tmp_path / "stopped").glob("*.index"))) == 2 * (1 + replicas)
     finished = start("stopped")
     with pytest.warns(UserWarning, match="already come to its data's end"):
         finished.train()

@@ -7,7 +7,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +16,7 @@ from tf_accum.devices import HOST
 from tf_accum.internals import copies, graphs
 from tf_accum.replicas import process_of
 
+T = TypeVar("T")
 # Far above the keys that tf.distribute counts up from 1. Each shape needs a key of its own.
 _KEY = 0x7ACC0000
 _MOST_WORDS = 2**20
@@ -73,6 +74,21 @@ class Peers:
         chunks = np.frombuffer(data.ljust(8 * step * -(-words // step), b"\0"), np.int64)
         sums = [self._reduce(each, "Add", _KEY - step) for each in chunks.reshape(-1, step)]
         return pickle.loads(np.concatenate(sums).tobytes())
+
+    def on_chief(self, work: Callable[[], T]) -> T:
+        """Every process returns what `work` returns on the chief, or raises what it raises."""
+        if self.count == 1:
+            return work()
+        result = failure = None
+        if self.index == 0:
+            try:
+                result = work()
+            except Exception as error:
+                failure = error
+        result, echo = self.from_chief((result, failure))
+        if echo is not None:
+            raise failure or echo
+        return result
 
     def gate(self, after: Sequence[Any]) -> tf.Tensor:
         """In a step, across replicas: is ready once `after` has run in every process.

@@ -19,6 +19,23 @@ def share_of(batch: Any, start: int, stop: int, replicas: int) -> Any:
     return tf.nest.map_structure(share, batch)
 
 
+def no_rows(spec: Any) -> Any:
+    """A batch of that spec with no rows, for a replica that must keep step with the others."""
+
+    def empty(part: Any) -> Any:
+        if not hasattr(part, "shape"):
+            return None
+        sizes = [1 if size is None else size for size in part.shape[1:]]
+        dense = tf.zeros([0, *sizes], part.dtype)
+        if isinstance(part, tf.RaggedTensorSpec):
+            return tf.RaggedTensor.from_tensor(
+                dense, ragged_rank=part.ragged_rank, row_splits_dtype=part.row_splits_dtype
+            )
+        return tf.sparse.from_dense(dense) if isinstance(part, tf.SparseTensorSpec) else dense
+
+    return tf.nest.map_structure(empty, spec)
+
+
 def any_rows(spec: Any) -> Any:
     if not hasattr(spec, "shape") or spec.shape.rank is None:
         return spec

@@ -20,7 +20,7 @@ _SMOOTHING = 0.99
 
 
 class NoiseScale:
-    """Its state is not checkpointed: after a restore the averages begin again."""
+    """A run's folder stores its state. After any other restore, the averages begin again."""
 
     def __init__(self) -> None:
         with tf.init_scope():
@@ -30,6 +30,10 @@ class NoiseScale:
             self._averages = graphs.local_variable([0.0] * 2, tf.float64)
             # The last update's gradient norm, and its weight for each micro-batch.
             self._last = graphs.local_variable([math.nan] * 2, tf.float64)
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return [self._window, self._averages, self._last]
 
     def observe(
         self,

@@ -5,12 +5,83 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework import dataset_pb2, tensor_pb2
-from tensorflow.python.data.ops import batch_op, map_op
+from tensorflow.python.data.ops import batch_op, cache_op, map_op, prefetch_op
 
+from tf_accum.devices import HOST
 from tf_accum.internals import copies
 
 _MAPS = map_op._MapDataset, map_op._ParallelMapDataset
 _BATCHES = batch_op._BatchDataset, batch_op._ParallelBatchDataset
+
+
+def steps_of(dataset: Any) -> Iterator[Any]:
+    """The dataset, and all that it is made from outside functions."""
+    waiting, seen = [dataset], set[int]()
+    while waiting:
+        if id(step := waiting.pop()) not in seen:
+            seen.add(id(step))
+            waiting += step._inputs()
+            yield step
+
+
+def seeds(dataset: Any) -> Iterator[tuple[str, list[int | None]]]:
+    """The name and the two seeds of each random step or op. One that is computed is None."""
+
+    def known(seed: Any) -> int | None:
+        return None if (value := tf.get_static_value(seed)) is None else int(value)
+
+    for step in steps_of(dataset):
+        if is_random(step):
+            yield _step_name(type(step).__name__), [known(step._seed), known(step._seed2)]
+        functions = [wrapper.function.graph for wrapper in step._functions()]
+        for op in copies.ops_within(op for each in functions for op in each.get_operations()):
+            inputs = dict(zip((each.name for each in op.op_def.input_arg), op.inputs, strict=False))
+            if "seed2" in inputs:
+                yield _step_name(op.type), [known(inputs["seed"]), known(inputs["seed2"])]
+            elif op.type.startswith(("Random", "Truncated")) and "seed2" in op.node_def.attr:
+                yield op.type, [op.get_attr("seed"), op.get_attr("seed2")]
+
+
+def _step_name(kind: str) -> str:
+    return kind.strip("_").partition("Dataset")[0].lower()
+
+
+def is_random(step: Any) -> bool:
+    return hasattr(step, "_seed2")
+
+
+def has_cache(dataset: Any) -> bool:
+    return any(isinstance(step, cache_op.CacheDataset) for step in steps_of(dataset))
+
+
+def without_read_ahead(dataset: Any) -> Any:
+    """Leaves out a `prefetch` and all steps after it, and keeps tf.data from adding one."""
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    prefetches = (x for x in steps_of(dataset) if isinstance(x, prefetch_op._PrefetchDataset))
+    return next((x._input_dataset for x in prefetches), dataset).with_options(options)
+
+
+def parts_of_distributed(data: Any) -> tuple[Any, Any]:
+    """The dataset as it was given, and the one whose batches go to this process's replicas."""
+    if hasattr(data, "_cloned_datasets"):
+        return data._original_dataset, data._cloned_datasets[0]
+    return data._datasets[0], data._datasets[0]
+
+
+def export_state(iterator: Any) -> list[bytes]:
+    """That of each of its steps. Equal states give equal lists."""
+    with tf.device(HOST):
+        steps = tf.unstack(iterator._serialize_to_tensors()["_STATE"])
+        return sorted(tf.io.serialize_tensor(step).numpy() for step in steps)
+
+
+def iterator_from(dataset: Any, state: list[bytes]) -> Any:
+    iterator = iter(dataset)
+    with tf.device(HOST):
+        steps = [tf.io.parse_tensor(step, tf.variant) for step in state]
+        iterator._restore_from_tensors({"_STATE": tf.stack(steps)})
+    return iterator
 
 
 def batch_sizes(dataset: Any) -> Iterator[tuple[int, bool]]:

@@ -124,6 +124,12 @@ def local_variable(value: Any, dtype: tf.DType) -> tf.Variable:
     return resource_variable_ops.ResourceVariable(value, dtype=dtype, trainable=False)
 
 
+def local_host() -> str:
+    """The full name of this process's CPU, which means the same under any device scope."""
+    with tf.device("/device:CPU:0"):
+        return local_variable(0, tf.int32).device
+
+
 def holder(dtype: tf.DType) -> tf.Variable:
     """Such a variable for values of any shape. Assigning one copies nothing."""
     anything = tf.TensorShape(None)

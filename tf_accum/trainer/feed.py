@@ -1,14 +1,17 @@
 """Gives each replica of this process its micro-batches, from an iterator that can be saved."""
 
-from collections.abc import Callable
+import numbers
+import reprlib
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
-from tf_accum.distribute.shares import any_rows, share_of
-from tf_accum.frameworks.keras3 import tasks
+from tf_accum.distribute.shares import any_rows, no_rows, share_of
+from tf_accum.frameworks.keras3 import models, tasks
 from tf_accum.replicas import process_of
+from tf_accum.resuming import fingerprint
 
 Source: TypeAlias = tf.data.Dataset | Callable[[tf.distribute.InputContext], tf.data.Dataset]
 
@@ -18,13 +21,21 @@ class Feed:
 
     Attributes:
         dataset: This process's.
+        iterated: The same, with the options that `iterator` was made with.
         pipeline: Which of the `pipelines` different datasets this process reads.
         spec: That of one replica's micro-batch.
-        preprocess: The graph of the model's preprocessor, if the batches go through one.
+        preprocess: The graph of the model's preprocessor and the class weights, if there are any.
+        first: The fingerprint of the first batch, once a feed that `is_saved` has read that.
     """
 
     def __init__(
-        self, name: str, source: Source, model: keras.Model, *, is_saved: bool = False
+        self,
+        name: str,
+        source: Source,
+        model: keras.Model,
+        *,
+        class_weight: Mapping[int, float] | None = None,
+        is_saved: bool = False,
     ) -> None:
         strategy = model.distribute_strategy
         self._replicas = strategy.num_replicas_in_sync
@@ -44,13 +55,14 @@ class Feed:
         # It is no step of the dataset: a tokenizer's cache would keep the iterator from being
         # saved, and batches that are read ahead would move its seeds past the checkpoint's.
         self.preprocess: Any = None
-        if preprocess := tasks.preprocessing(model, self.spec):
+        if preprocess := _chained(tasks.preprocessing(model, self.spec), _weighing(class_weight)):
             with tf.device("/device:CPU:0"):
                 self.preprocess = tf.function(preprocess).get_concrete_function(self.spec)
             outputs = self.preprocess.structured_outputs
             self.spec = tf.nest.map_structure(tf.type_spec_from_value, outputs)
         if self._replicas > 1:
             self.spec = tf.nest.map_structure(any_rows, self.spec)
+        self.first: list[int] | None = None if is_saved else []
         self._last: Any = None
         self.restart(unfused=is_saved)
 
@@ -59,12 +71,12 @@ class Feed:
 
         Restored with another batch size, that step crashes or gives rows of uninitialized memory.
         """
-        dataset = self.dataset
+        self.iterated = self.dataset
         if unfused:
             options = tf.data.Options()
             options.experimental_optimization.map_and_batch_fusion = False
-            dataset = dataset.with_options(options)
-        self.iterator = iter(dataset)
+            self.iterated = self.dataset.with_options(options)
+        self.iterator = iter(self.iterated)
 
     def length(self) -> int | None:
         """The number of times that `next` gives data, if that is known."""
@@ -77,6 +89,8 @@ class Feed:
         batches = [batch for _, batch in zip(range(wanted), self.iterator, strict=False)]
         if not batches:
             return None
+        if self.first is None:
+            self.first = fingerprint.of_batch(batches[:1])
         if self.preprocess is not None:
             with tf.device("/device:CPU:0"):
                 batches = list(map(self.preprocess, batches))
@@ -89,16 +103,25 @@ class Feed:
     def nothing(self, count: int) -> list[Any]:
         """Micro-batches of no rows, for replicas that must keep step with others."""
         if count and self._last is None:
-            self._last = tf.nest.map_structure(_empty, self.spec)
+            self._last = no_rows(self.spec)
         return [share_of(self._last, 0, 0, 1) for _ in range(count)]
 
 
-def _empty(spec: Any) -> Any:
-    if not hasattr(spec, "shape"):
+def _weighing(class_weight: Any) -> Callable[[Any], Any] | None:
+    if class_weight is None:
         return None
-    dense = tf.zeros([0, *(1 if size is None else size for size in spec.shape[1:])], spec.dtype)
-    if isinstance(spec, tf.RaggedTensorSpec):
-        return tf.RaggedTensor.from_tensor(
-            dense, ragged_rank=spec.ragged_rank, row_splits_dtype=spec.row_splits_dtype
+    is_valid = isinstance(class_weight, Mapping) and all(
+        isinstance(label, numbers.Integral) and int(label) >= 0 and isinstance(weight, numbers.Real)
+        for label, weight in class_weight.items()
+    )
+    if not is_valid:
+        raise TypeError(
+            "class_weight must be a dict from the classes' numbers to their weights, but is "
+            f"{reprlib.repr(class_weight)}."
         )
-    return tf.sparse.from_dense(dense) if isinstance(spec, tf.SparseTensorSpec) else dense
+    return models.weighing_classes(class_weight) if class_weight else None
+
+
+def _chained(first: Any, second: Any) -> Any:
+    """Either function may be None."""
+    return (lambda batch: second(first(batch))) if first and second else first or second

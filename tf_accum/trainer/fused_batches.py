@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum.internals import datasets
-from tf_accum.trainer.bundle import Bundle
+from tf_accum.resuming.bundle import Bundle
 
 
 @dataclasses.dataclass

@@ -17,18 +17,6 @@ from tf_accum.training.optimizer import accumulation_of
 from tf_accum.training.sizing.decisions import Way
 from tf_accum.training.step import TrainStep
 
-# Ops that keep their random state in the kernel, where no checkpoint reaches it.
-_UNSAVED_RANDOM_OPS = {
-    "Multinomial",
-    "RandomGamma",
-    "RandomPoissonV2",
-    "RandomShuffle",
-    "RandomStandardNormal",
-    "RandomUniform",
-    "RandomUniformInt",
-    "TruncatedNormal",
-}
-
 
 class Runner:
     """Traces a model's steps, and keeps the processes that run them in step.
@@ -117,13 +105,12 @@ class Runner:
         while (batches := self._next(feed)) is not None:
             self.logs = self._sized(TEST, batches, functools.partial(run, batches), feed)
 
-    def unsaved_random_ops(self) -> set[str]:
-        """Those in the preprocessor and the step, which automatic sizes trace only for a batch."""
+    def training_graphs(self) -> list[Any]:
+        """The preprocessor's or None, and the step's. Automatic sizes trace it only for a batch."""
         if not self._automatic:
             self._train_function(Way())
         traced = [each for (step, _), (_, each) in self._traced.items() if step == TRAIN]
-        functions = filter(None, [*traced[:1], self._feed.preprocess])
-        return {op for each in functions for op in _ops_in(each)} & _UNSAVED_RANDOM_OPS
+        return [self._feed.preprocess, *traced[:1]]
 
     def any_process(self, *votes: bool) -> list[bool]:
         """Whether each is true in some process. All must call this at the same point."""
@@ -191,12 +178,6 @@ class Runner:
         if not has_own(self._model, step):
             return {}
         return _numbers(self._strategy.experimental_local_results(logs)[0])
-
-
-def _ops_in(function: Any) -> set[str]:
-    graph = function.graph.as_graph_def()
-    nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
-    return {node.op for node in nodes}
 
 
 def _numbers(logs: Any) -> dict[str, Any]:

@@ -2,10 +2,10 @@
 
 import contextlib
 import signal
-import threading
 from collections.abc import Iterator
 from typing import Any
 
+from tf_accum.resuming import signals
 from tf_accum.trainer.runner import Runner
 
 
@@ -21,14 +21,11 @@ class Stops:
         self._runner.stopping = self._runner.stop_agreed = False
         self._interrupted = self._terminated = False
         with contextlib.ExitStack() as stack:
-            if threading.current_thread() is threading.main_thread():
-                self._on_ctrl_c: Any = signal.getsignal(signal.SIGINT)
-                handlers = {signal.SIGTERM: self._terminate} if self._catches_sigterm else {}
-                handlers |= {signal.SIGINT: self._interrupt} if callable(self._on_ctrl_c) else {}
-                for number, handler in handlers.items():
-                    previous = signal.signal(number, handler)
-                    previous = signal.SIG_DFL if previous is None else previous
-                    stack.callback(signal.signal, number, previous)
+            self._on_ctrl_c: Any = signal.getsignal(signal.SIGINT)
+            if self._catches_sigterm:
+                stack.enter_context(signals.handling(signal.SIGTERM, self._terminate))
+            if callable(self._on_ctrl_c):
+                stack.enter_context(signals.handling(signal.SIGINT, self._interrupt))
             yield
         if late := _exception(self._terminated, self._interrupted):
             raise late
@@ -53,5 +50,5 @@ class Stops:
 
 def _exception(terminated: bool, interrupted: bool) -> BaseException | None:
     if terminated:
-        return SystemExit(128 + signal.SIGTERM)
+        return signals.exit_for_sigterm()
     return KeyboardInterrupt() if interrupted else None

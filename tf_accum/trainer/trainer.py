@@ -3,8 +3,9 @@
 import contextlib
 import numbers
 import os
+import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -19,14 +20,14 @@ from tf_accum.frameworks.models import own_method
 from tf_accum.internals import graphs
 from tf_accum.registry import Registry
 from tf_accum.replicas import process_of
+from tf_accum.resuming.divergence import Divergence
+from tf_accum.trainer.callbacks import Callbacks
 from tf_accum.trainer.coordinator import ParameterServerRunner, check_options
-from tf_accum.trainer.divergence import Divergence
 from tf_accum.trainer.feed import Feed, Source
-from tf_accum.trainer.run_folder import RunFolder
 from tf_accum.trainer.runner import Runner
+from tf_accum.trainer.saves import Saves
 from tf_accum.trainer.stops import Stops
 from tf_accum.training import fit
-from tf_accum.training.automatic import TRAIN
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, check_backend
 from tf_accum.training.weights import survey
 from tf_accum.training.window_size import Steps
@@ -57,6 +58,9 @@ class Trainer:
         metrics: As for `model.compile`.
         weighted_metrics: Likewise.
         loss_weights: Likewise.
+        class_weight: As for `model.fit`.
+        callbacks: Keras callbacks, which checkpoints hold too. To them, an epoch is
+            `evaluate_every` updates, or else `log_every`.
         eval_dataset: What `evaluate` uses, in either form that `dataset` may have.
         evaluate_every: Evaluate after this many updates, as well as at the end.
         log_every: Record the metrics after this many updates, and reset them.
@@ -95,6 +99,8 @@ class Trainer:
         metrics: Any = None,
         weighted_metrics: Any = None,
         loss_weights: Any = None,
+        class_weight: Mapping[int, float] | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
         eval_dataset: Source | None = None,
         evaluate_every: int | None = None,
         log_every: int = 10,
@@ -140,9 +146,16 @@ class Trainer:
             raise ValueError("backup_workers needs a model made under ParameterServerStrategy.")
         self.model = model
         self._log_every, self._evaluate_every = log_every, evaluate_every
-        self._checkpoint_every = checkpoint_every
+        self._epoch_length = evaluate_every or log_every
+        self._callbacks = Callbacks(callbacks, model)
         self._shows_progress = progress and process_of(strategy)[0] == 0
-        self._feed = Feed("dataset", dataset, model, is_saved=checkpoint_dir is not None)
+        self._feed = Feed(
+            "dataset",
+            dataset,
+            model,
+            class_weight=class_weight,
+            is_saved=checkpoint_dir is not None,
+        )
         self._eval_feed = (
             None if eval_dataset is None else Feed("eval_dataset", eval_dataset, model)
         )
@@ -166,20 +179,21 @@ class Trainer:
             self._runner = Runner(self._step, self._feed)
 
         self._stops = Stops(self._runner, catches_sigterm=checkpoint_dir is not None)
-        self._divergence, self._has_reported = Divergence(model), False
         # The number of updates before a step that failed, and is not known to have counted.
         self._failed_after: int | None = None
-        self._used = self._resumed_after = 0
-        self._folder: RunFolder | None = None
+        self._saves = None
         if checkpoint_dir is not None:
+            parts = self._step, self._runner, self._feed
+            self._saves = Saves(checkpoint_dir, *parts, extra_state or {}, keep, checkpoint_every)
+        self._folder = self._saves.folder if self._saves else None
+        self._divergence = Divergence(model, self._folder)
+        self._used, self._metrics_from = 0, None
+        if self._saves:
             # The checkpoint may have none of the infinities with which a weight starts.
             self._divergence.before_training()
-            self._folder = RunFolder(
-                checkpoint_dir, model, self._feed, extra_state or {}, keep, self._step.automatic
-            )
-            self._used, self._runner.dropped = self._folder.restore() or (0, 0)
-            self._resumed_after = self._used
-        self._saved_at = self._used, self._sizes
+            if (saved := self._saves.restore()) and self._callbacks.resume_from(saved):
+                self._metrics_from = saved
+            self._used = self._saves.resumed_after
 
     @property
     def optimizer(self) -> AccumulatingOptimizer:
@@ -192,7 +206,7 @@ class Trainer:
         return int(self.optimizer.iterations.numpy())
 
     def train(self, updates: int | None = None) -> list[dict[str, float]]:
-        """Trains until the data ends, or until there have been `updates` updates in all.
+        """Trains until the data ends, a callback stops it, or there have been `updates` in all.
 
         At the data's end it applies what is left in the window, and any moving average. On
         SIGTERM it saves, then raises `SystemExit`. Ctrl-C takes effect between two batches, so
@@ -207,45 +221,60 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._stops.holding_back())
             stack.enter_context(self._runner.explaining_errors())
-            if self._folder:
-                stack.enter_context(self._folder.explaining_errors())
-                stack.enter_context(self._folder.writing())
+            if self._saves:
+                stack.enter_context(self._saves.writing())
             bar = stack.enter_context(self._progress_bar(updates))
-            runner, history = self._runner, []
-            self._begin()
-            done, unlogged, used_before = self.updates, False, self._used
-            while updates is None or done < updates:
-                used, before = self._take_step(done), done
-                if not used:
-                    if self._folder and self._used == self._resumed_after > 0:
-                        self._folder.warn_of_no_data()
-                    self.optimizer.finalize_variable_values(self.model.trainable_weights)
-                    break
-                if self._step.automatic and self._used == used_before:
-                    self._check_random_ops()  # Only a batch shows which graph is to run.
-                self._used, done, unlogged = self._used + used, self.updates, True
-                bar.update(used if updates is None else done - before)
-                evaluates = _crossed(before, done, self._evaluate_every)
-                if evaluates or _crossed(before, done, self._log_every):
-                    history.append(self._log(trained=True, evaluates=evaluates))
-                    bar.set_postfix({k: v for k, v in history[-1].items() if k != "update"})
-                    unlogged = False
-                if self._save_is_due and not runner.must_stop:
-                    self._save()
-                if runner.must_stop:
-                    break
-            runner.settle()
-            stop = self._stops.agreed()
-            # On several devices a save changes the rounding, so Ctrl-C adds none.
-            if self._save_is_due or not isinstance(stop, KeyboardInterrupt):
+            self._prepare()
+            epochs = sys.maxsize if updates is None else -(-updates // self._epoch_length)
+            stack.enter_context(self._callbacks.training(self._folder, epochs))
+            # A run that is killed before its first periodic save then keeps its initial weights.
+            if self._saves and (self._used == 0 or self._save_is_due):
                 self._save()
-            if stop := stop or self._stops.agreed():
-                raise stop
-            last = history.pop() if history and history[-1]["update"] == self.updates else {}
-            evaluates = self._eval_feed is not None
-            history.append(last | self._log(trained=unlogged, evaluates=evaluates))
-            if stop := self._stops.agreed():
-                raise stop
+            return self._finish(self._run(updates, bar))
+
+    def _run(self, updates: int | None, bar: tqdm.tqdm) -> list[dict[str, float]]:
+        runner, callbacks, history = self._runner, self._callbacks, []
+        done, used_before = self.updates, self._used
+        while (updates is None or done < updates) and not callbacks.position.has_stopped:
+            callbacks.begin_batch()
+            used, before = self._take_step(done), done
+            if not used:
+                if self._saves and self._used == self._saves.resumed_after > 0:
+                    self._saves.place.warn_of_no_data()
+                self.optimizer.finalize_variable_values(self.model.trainable_weights)
+                break
+            if self._saves and self._step.automatic and self._used == used_before:
+                self._saves.warn_of_unsaved_draws()  # Only a batch shows which graph is to run.
+            self._used, done = self._used + used, self.updates
+            bar.update(used if updates is None else done - before)
+            callbacks.end_batch(self._read_metrics)
+            evaluates = _crossed(before, done, self._evaluate_every)
+            if evaluates or _crossed(before, done, self._log_every):
+                history.append(self._log(evaluates=evaluates))
+                bar.set_postfix({k: v for k, v in history[-1].items() if k != "update"})
+            if _crossed(before, done, self._epoch_length):
+                callbacks.end_epoch()
+            if self._save_is_due and not runner.must_stop:
+                self._save()
+            if runner.must_stop:
+                break
+        if callbacks.position.has_stopped:
+            self.optimizer.finalize_variable_values(self.model.trainable_weights)
+        return history
+
+    def _finish(self, history: list[dict[str, float]]) -> list[dict[str, float]]:
+        self._runner.settle()
+        stop = self._stops.agreed()
+        if self._save_is_due or not isinstance(stop, KeyboardInterrupt):
+            self._save()
+        if stop := stop or self._stops.agreed():
+            raise stop
+        last = history.pop() if history and history[-1]["update"] == self.updates else {}
+        history.append(last | self._log(evaluates=self._eval_feed is not None))
+        if self._callbacks.end_epoch():
+            self._save()
+        if stop := self._stops.agreed():
+            raise stop
         return history
 
     def evaluate(self) -> dict[str, float]:
@@ -266,21 +295,21 @@ class Trainer:
             disable=not self._shows_progress,
         )
 
-    def _begin(self) -> None:
+    def _prepare(self) -> None:
         self._warn_of_failed_step()
-        self.model.reset_metrics()
+        # What callbacks see of the metrics must not depend on where the run was stopped.
+        if self._saves and self._metrics_from:
+            self._saves.contents.restore_metrics(self._metrics_from)
+        elif not (self._callbacks and self._callbacks.position.is_unlogged):
+            self.model.reset_metrics()
+            self._callbacks.position.is_unlogged = False
+        self._metrics_from = None
         self._divergence.before_training()
-        self._has_reported = False
         self._step.settle()
         if self._eval_feed:
             self._runner.expect_test(self._eval_feed)
-        if self._folder is None:
-            return
-        if not self._step.automatic:
-            self._check_random_ops()
-        # A run that is killed before its first periodic save then keeps its initial weights.
-        if self._used == 0 or self._save_is_due:
-            self._save()
+        if self._saves and not self._step.automatic:
+            self._saves.warn_of_unsaved_draws()
 
     def _take_step(self, done: int) -> int:
         self._divergence.note_step()
@@ -301,66 +330,44 @@ class Trainer:
         way_out = " A new Trainer resumes exactly, from the checkpoint." if self._folder else ""
         warnings.warn(f"The last call of train failed within a step. {fate}{way_out}", stacklevel=4)
 
-    def _check_random_ops(self) -> None:
-        if self._folder and (ops := self._runner.unsaved_random_ops()):
-            warnings.warn(
-                f"The model uses {', '.join(sorted(ops))}, whose state no checkpoint holds, so a "
-                "resumed run will differ. Draw from a keras.random.SeedGenerator instead.",
-                stacklevel=3,
-            )
-
-    @property
-    def _sizes(self) -> Any:
-        return (
-            self._step.automatic.sizers[TRAIN].decisions.summary if self._step.automatic else None
-        )
-
     @property
     def _save_is_due(self) -> bool:
-        """Also if training has chosen a size that a resumed run might not choose again."""
-        used, sizes = self._saved_at
-        is_due = _crossed(used, self._used, self._checkpoint_every) or sizes != self._sizes
-        return is_due and self._folder is not None
+        return self._saves is not None and self._saves.is_due(self._used)
 
     def _save(self) -> None:
+        """Without a folder, it only checks that training is finite."""
         if self._runner.again:
             return  # The data's place is past a batch that has yet to count.
-        found = self._divergence.find()
-        if self._runner.any_process(found is not None)[0]:
-            self._report(found or "another worker holds NaN or infinity")
-        elif self._folder:
-            with self._runner.saving():
-                self._folder.save(self._used, self._runner.dropped)
-        self._saved_at = self._used, self._sizes
+        is_finite = self._divergence.allows_saving()
+        if self._saves:
+            if is_finite:
+                self._saves.save(self._used, self._callbacks.export())
+            self._saves.note_save(self._used)
 
-    def _report(self, found: str) -> None:
-        if self._has_reported:
-            return
-        self._has_reported = True
-        message = f"Training is no longer finite: after update {self.updates}, {found}."
-        if self._folder:
-            message += " No checkpoint is saved while that lasts"
-            message += f", and {self._folder.latest} stays." if self._folder.latest else "."
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
-
-    def _log(self, *, trained: bool, evaluates: bool) -> dict[str, float]:
+    def _log(self, *, evaluates: bool) -> dict[str, float]:
         self._step.check()
         logs: dict[str, float] = {"update": self.updates}
-        if trained:
+        if self._callbacks.position.is_unlogged:
             logs |= self._take_metrics()
-            # The next save may be far off.
-            is_suspect = not (self._has_reported or np.isfinite(logs.get("loss", 0)).all())
-            if is_suspect and (found := self._divergence.find()):
-                self._report(found)
+            if not np.isfinite(logs.get("loss", 0)).all():
+                self._divergence.warn_if_found()  # The next save may be far off.
         if accumulation_of(self.optimizer).noise:
             logs |= self.optimizer.statistics()
         if isinstance(self._runner, ParameterServerRunner):
             logs["dropped"] = self._runner.dropped
         if evaluates:
-            logs |= {f"val_{name}": value for name, value in self.evaluate().items()}
+            results = self._callbacks.evaluating(self.evaluate)
+            logs |= {f"val_{name}": value for name, value in results.items()}
+        self._callbacks.note_entry(logs)
         return logs
 
     def _take_metrics(self) -> dict[str, float]:
+        results = self._read_metrics()
+        with self.model.distribute_strategy.scope():
+            self.model.reset_metrics()
+        return results
+
+    def _read_metrics(self) -> dict[str, float]:
         with self.model.distribute_strategy.scope():
             results = self.model.get_metrics_result()
             if own := self._runner.logs:
@@ -369,7 +376,6 @@ class Trainer:
                     if isinstance(metric, keras.metrics.Mean) and metric.count.numpy() == 0:
                         results.pop(metric.name, None)
                 results = own | results
-            self.model.reset_metrics()
         return {name: np.asarray(value).tolist() for name, value in results.items()}
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from tf_accum.frameworks.keras3 import workers
+from tf_accum.training.step import TrainStep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,14 @@ class FitCall:
         if (place := _place_of_callbacks(self.fit)) >= len(self.args):
             return self.fit(*self.args, **{**self.kwargs, "callbacks": own})
         return self.fit(*self.args[:place], own, *self.args[place + 1 :], **self.kwargs)
+
+
+class FitWrapper(keras.callbacks.Callback):
+    """A callback that must also see and change the call of `fit` that it is given to."""
+
+    def run_fit(self, step: TrainStep, call: FitCall, callbacks: list[Any]) -> Any:
+        """`callbacks` are the ones to run `call` with, this one among them."""
+        raise NotImplementedError
 
 
 def _place_of_callbacks(fit: Any) -> int:

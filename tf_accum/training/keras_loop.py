@@ -11,7 +11,8 @@ from tf_accum.frameworks.models import has_own
 from tf_accum.overrides import override, overriding
 from tf_accum.training import keras_functions, swapping, workers
 from tf_accum.training.accumulation import Settings
-from tf_accum.training.fit_callbacks import FitCall
+from tf_accum.training.fit_callbacks import FitCall, FitWrapper
+from tf_accum.training.repeatable import Batches, RepeatableSteps
 from tf_accum.training.step import TrainStep
 
 _STATISTICS = ("gradient_norm", "noise_scale", "suggested_steps")
@@ -67,13 +68,17 @@ class KerasLoop:
         at_risk = self.step.accumulation and self.step.spans_calls
         if at_risk and any(map(_backs_up_within_epochs, [*args, *kwargs.values()])):
             self.step.exactness.warn(
-                "BackupAndRestore begins an interrupted epoch again, so a window saved within "
-                'it has micro-batches twice. Use save_freq="epoch", or tf_accum.Trainer.'
+                "Keras's BackupAndRestore begins an interrupted epoch again, so a window saved "
+                "within it has micro-batches twice. Use tf_accum.BackupAndRestore."
             )
         call = FitCall(original, args, kwargs)
         carries = at_risk and not self._flushes
+        own = swapping.around(call.callbacks, self._model) if carries else None
+        wrapper = next((each for each in call.callbacks if isinstance(each, FitWrapper)), None)
         with overriding(self, _running="fit"), self.step.pending.fitting():
-            return call.run(swapping.around(call.callbacks, self._model) if carries else None)
+            if wrapper:
+                return wrapper.run_fit(self.step, call, own or call.callbacks)
+            return call.run(own)
 
     def _evaluate(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         with overriding(self, _running="evaluate"):
@@ -102,6 +107,8 @@ class KerasLoop:
         self._make_function("train", original, force=True)
         traced, hooks = model.train_function, accumulation.hooks
         version = hooks.version
+        # The workers' function has one graph for all batches anyway.
+        repeatable = traced if self._workers else RepeatableSteps(step)
 
         def train_function(iterator: Any) -> Any:
             if hooks.version != version:
@@ -109,7 +116,7 @@ class KerasLoop:
             step.pending.check_after_failure()
             step.settle()
             with hooks.retraceable():
-                logs = traced(iterator)
+                logs = (repeatable if isinstance(iterator, Batches) else traced)(iterator)
             statistics = self._statistics()
             self._latest_logs = {**logs, **statistics} if statistics else logs
             return self._latest_logs

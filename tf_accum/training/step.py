@@ -55,6 +55,7 @@ class TrainStep:
         automatic: Chooses the sizes, unless one was given with no `memory_limit`.
         forecasters: Predict each step's memory, by its name.
         padding: Trims the batches, if that is wanted.
+        latest_graphs: What `StepGraphs.get` has last traced, by "train", "test" and "predict".
         pending: Watches over the batches that wait in the window.
     """
 
@@ -65,6 +66,7 @@ class TrainStep:
         self.automatic: Automatic | None = None
         self.forecasters = {name: Forecaster(model, name) for name in STEPS}
         self.padding = Padding(model, settings)
+        self.latest_graphs: dict[str, Any] = {}
         self.pending = Pending(model)
         self._losses = LossWatcher(model)
         self._plan = Stage(DeclaredState())

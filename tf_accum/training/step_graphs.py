@@ -25,7 +25,7 @@ class StepGraphs:
         self.sizer = owner.automatic.sizers[f"{kind}_step"] if owner.automatic else None
         if self.sizer:
             self.sizer.forget_graphs()
-        self._model, self._step = owner.model, step
+        self._owner, self._model, self._kind, self._step = owner, owner.model, kind, step
         self._graphs: dict[Any, Step] = {}
         self._relaxing = collections.defaultdict[Any, Any](
             lambda: self._function(reduce_retracing=True)
@@ -71,6 +71,7 @@ class StepGraphs:
         key = way.variant, self.sizer and self.sizer.attempts.generation, repr(spec)
         if key not in self._graphs:
             self._graphs[key] = self._function().get_concrete_function(spec)
+            self._owner.latest_graphs[self._kind] = self._graphs[key]
         return self._graphs[key]
 
     def _function(self, **options: Any) -> Any:

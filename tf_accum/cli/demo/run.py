@@ -3,9 +3,11 @@
 import argparse
 import hashlib
 import importlib.util
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -15,6 +17,8 @@ from tf_accum import native
 from tf_accum.cli.demo import cluster, comparison
 from tf_accum.cli.demo.recipes import Split, Windows
 from tf_accum.cli.demo.task import LOSS, Task
+from tf_accum.resuming import choice
+from tf_accum.resuming.files import Files
 
 Logs = list[dict[str, float]]
 
@@ -31,13 +35,13 @@ def main(options: argparse.Namespace, argv: Sequence[str]) -> None:
     task = Task(options)
     speaks = options.strategy != "multiworker" or strategy.cluster_resolver.task_id == 0
     split = Split(task, options.epochs)
-    uses_fit = options.checkpoint_dir is None and options.strategy in (None, "mirrored")
+    uses_fit = options.strategy in (None, "mirrored") and not _is_of_trainer(options.checkpoint_dir)
     recipe = split if uses_fit else Windows(task, options.epochs)
     if speaks:
         print(f"{task.name}: {recipe}")
     if isinstance(recipe, Split):
         batch = recipe.batch
-        model, logs, accuracy = _fit(task, recipe, strategy)
+        model, logs, accuracy = _fit(task, recipe, strategy, options.checkpoint_dir)
     else:
         batch = recipe.micro_batch * recipe.steps
         model, logs, accuracy = _train(task, recipe, strategy, options.checkpoint_dir)
@@ -96,23 +100,47 @@ def _strategy(kind: str | None) -> tf.distribute.Strategy:
     return tf.distribute.get_strategy()
 
 
+def _is_of_trainer(checkpoint_dir: str | None) -> bool:
+    """Earlier releases' demos wrote such folders, and so does the one on a cluster."""
+    stored = None if checkpoint_dir is None else choice.choose(Files(checkpoint_dir), 1)[0]
+    return stored is not None and stored.owner == choice.TRAINER
+
+
+class _Record(keras.callbacks.Callback, tf.train.experimental.PythonState):
+    """Each batch's logs. It is trackable, and so a resumed run has those from before too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.logs: Logs = []
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.logs.append({**logs, "update": len(self.logs) + 1})
+
+    def serialize(self) -> str:
+        return json.dumps(self.logs)
+
+    def deserialize(self, string_value: str) -> None:
+        self.logs = json.loads(string_value)
+        print(f"resuming after update {len(self.logs)}")
+
+
 def _fit(
-    task: Task, recipe: Split, strategy: tf.distribute.Strategy
+    task: Task, recipe: Split, strategy: tf.distribute.Strategy, checkpoint_dir: str | None
 ) -> tuple[keras.Model, Logs, float]:
     with strategy.scope():
         model = task.model()
         model.compile(recipe.optimizer(), LOSS, metrics=["accuracy"])
-    history: Logs = []
-    record = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, logs: history.append({**logs, "update": len(history) + 1})
-    )
+    callbacks: list[Any] = [record := _Record()]
+    if checkpoint_dir is not None:
+        callbacks.append(tf_accum.BackupAndRestore(checkpoint_dir, 10, delete_checkpoint=False))
     model = tf_accum.accumulate(model, memory_limit=recipe.memory_limit, noise_scale=True)
     x, y = recipe.images, recipe.labels
     first = x[: recipe.batch], y[: recipe.batch]
     print(tf_accum.explain(model, *first))
     print(tf_accum.verify(model, *first))
-    model.fit(x, y, batch_size=recipe.batch, epochs=recipe.epochs, callbacks=[record], verbose=2)
-    return model, history, model.evaluate(task.test_data(), verbose=0, return_dict=True)["accuracy"]
+    model.fit(x, y, batch_size=recipe.batch, epochs=recipe.epochs, callbacks=callbacks, verbose=2)
+    results = model.evaluate(task.test_data(), verbose=0, return_dict=True)
+    return model, record.logs, results["accuracy"]
 
 
 def _train(

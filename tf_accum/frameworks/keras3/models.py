@@ -9,8 +9,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state, masking, stateless_scope, symbolic_scope
+from keras.src.backend.tensorflow import trainer
 from keras.src.losses import loss as reductions
 from keras.src.random import seed_generator
+from keras.src.trainers.data_adapters import tf_dataset_adapter
 
 from tf_accum import replicas
 from tf_accum.frameworks.keras3.optimizers import backend_variable
@@ -47,9 +49,13 @@ def weights_of(model: keras.Model, *, trainable: bool = False) -> list[Any]:
 
 def state_of(model: keras.Model) -> list[Any]:
     """Its variables, and the seeds that it may draw from."""
-    # Making the global generator would draw its seed from Python's.
-    shared = global_state.get_global_attribute("global_seed_generator")
+    shared = seed_generator_so_far()
     return [*model.variables, *([shared.state] if shared else [])]
+
+
+def seed_generator_so_far() -> Any:
+    """The global one, or None. Making it would draw its seed from Python's generator."""
+    return global_state.get_global_attribute("global_seed_generator")
 
 
 def new_tally(model: Any, value: Any) -> tf.Variable:
@@ -127,6 +133,20 @@ def train_on(model: keras.Model, batch: Any) -> None:
     """One step, which gets the batch as `fit` would give it. `train_on_batch` makes three parts."""
     model.make_train_function()
     model.train_function(iter([batch]))
+
+
+def train_on_replicas(model: keras.Model, shares: list[Any]) -> Any:
+    """As Keras's own function runs `train_step`, and joins the replicas' logs."""
+    strategy = model.distribute_strategy
+    batch = shares[0] if len(shares) == 1 else replicas.per_replica(strategy, shares)
+    logs = strategy.run(model.train_step, args=(batch,))
+    return trainer.reduce_per_replica(logs, strategy, reduction="auto")
+
+
+def weighing_classes(class_weight: Any) -> Callable[[Any], Any]:
+    """What `fit` does to each batch of a dataset for that argument."""
+    weigh = tf_dataset_adapter.make_class_weight_map_fn(class_weight)
+    return lambda batch: weigh(*batch) if isinstance(batch, tuple | list) else weigh(batch)
 
 
 def is_compiled(model: keras.Model) -> bool:

@@ -97,6 +97,7 @@ class Sizer:
         """Takes over another run's sizes, as far as they fit here."""
         limit = -int(self._peers.most(-self._limit().utmost)[0])
         self.decisions.load(stored, limit, self._owner.given_size)
+        self._monitor.reopen()
 
     def run(self, batches: Sequence[Any], step: Callable[[Way], Any], specs: Any = None) -> Any:
         """Returns `step(way)`.

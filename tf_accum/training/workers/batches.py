@@ -12,6 +12,7 @@ from tf_accum.distribute.peers import Peers
 from tf_accum.distribute.shares import any_rows, share_of
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import graphs
+from tf_accum.training.repeatable import Batches
 
 SAME_DATA = (
     "Give all workers the same data, in the same order: seed it, as keras.utils.set_random_seed "
@@ -38,7 +39,8 @@ def as_tensors(batch: Any) -> Any:
 
 def take(iterator: Any, model: keras.Model, peers: Peers, activity: str) -> list[Any] | None:
     """One share for each replica, which may be empty; or None on all workers, at the end."""
-    if isinstance(iterator, tf.distribute.DistributedIterator):
+    is_shared_out = isinstance(iterator, Batches) and iterator.is_shared_out
+    if is_shared_out or isinstance(iterator, tf.distribute.DistributedIterator):
         peers.meet(activity)
         batch = next(iterator, None)
         return None if batch is None else models.local_batches(model, batch)

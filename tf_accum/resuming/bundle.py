@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_accum.internals import checkpoints
+from tf_accum.resuming import notes
 
 _VALUES_AT_ONCE = 2**26
 # Any other error, such as a refused permission or a server that is down, says nothing of the files.
@@ -46,7 +47,13 @@ class Bundle:
 
     def value(self, name: str) -> Any:
         """That of the variable in `Checkpoint(name=variable)`, or None."""
-        key = f"{name}/.ATTRIBUTES/VARIABLE_VALUE"
+        return self._value_at(f"{name}/.ATTRIBUTES/VARIABLE_VALUE")
+
+    def notes(self) -> dict[str, Any]:
+        """The values in `Checkpoint(notes=Notes(values))`, if it has any."""
+        return notes.decode(lambda name: self._value_at(f"notes/.ATTRIBUTES/{name}"))
+
+    def _value_at(self, key: str) -> Any:
         return self._read([key])[0].numpy() if key in self._dtypes else None
 
     def iterator_state(self) -> tf.Tensor:

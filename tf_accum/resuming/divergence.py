@@ -1,11 +1,14 @@
 """Finds NaN and infinity that training has put into a model or its optimizer."""
 
+import warnings
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tf_accum.distribute.peers import Peers
 from tf_accum.frameworks.keras3 import optimizers
+from tf_accum.resuming.run_folder import RunFolder
 from tf_accum.training.optimizer import accumulation_of
 
 _FINITE, _INFINITE, _NAN = range(3)
@@ -15,16 +18,19 @@ _FLOATS = "float16", "bfloat16", "float32", "float64"
 class Divergence:
     """What a variable holds before training is meant, as in a mask or a running minimum.
 
-    It reads only this process's copies, so one process may call it alone.
+    Attributes:
+        has_reported: Whether it has warned since `before_training`.
     """
 
-    def __init__(self, model: keras.Model) -> None:
-        self._model = model
+    def __init__(self, model: keras.Model, folder: RunFolder | None) -> None:
+        self.has_reported = False
+        self._model, self._folder = model, folder
         self._meant: dict[int, int] = {}
         self._is_trusted = True
 
     def before_training(self) -> None:
         """Takes the present values as meant, unless training may have spoiled them."""
+        self.has_reported = False
         if not self._is_trusted:
             return
         shapes = []
@@ -39,7 +45,30 @@ class Divergence:
     def note_step(self) -> None:
         self._is_trusted = False
 
-    def find(self) -> str | None:
+    def allows_saving(self) -> bool:
+        """Warns if it does not. All processes must call this at the same point."""
+        found = self._find()
+        if not Peers(self._model.distribute_strategy).most(found is not None)[0]:
+            return True
+        self._report(found or "another worker holds NaN or infinity")
+        return False
+
+    def warn_if_found(self) -> None:
+        """It reads only this process's copies, so one process may call it alone."""
+        if not self.has_reported and (found := self._find()):
+            self._report(found)
+
+    def _report(self, found: str) -> None:
+        if self.has_reported:
+            return
+        self.has_reported, updates = True, int(self._model.optimizer.iterations.numpy())
+        message = f"Training is no longer finite: after update {updates}, {found}."
+        if self._folder:
+            message += " No checkpoint is saved while that lasts"
+            message += f", and {self._folder.latest} stays." if self._folder.latest else "."
+        warnings.warn(message, RuntimeWarning, stacklevel=5)
+
+    def _find(self) -> str | None:
         """Says what is not finite, as in "dense/kernel holds NaN"."""
         found = self._in_variables() or self._in_window()
         self._is_trusted = found is None

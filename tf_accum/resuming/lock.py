@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
+_NAME = ".lock"
 _CANNOT_LOCK = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP
 _open: set[BinaryIO] = set()
 
@@ -18,8 +19,7 @@ def locked(folder: str) -> Iterator[bool]:
         yield False
         return
     os.makedirs(folder, exist_ok=True)
-    # The file stays: were it deleted, two runs could each lock a file of this name.
-    with open(os.path.join(folder, ".lock"), "ab") as file:
+    with open(os.path.join(folder, _NAME), "ab") as file:
         _open.add(file)
         try:
             yield _take(file, folder)
@@ -27,13 +27,22 @@ def locked(folder: str) -> Iterator[bool]:
             _open.discard(file)
 
 
+def remove(folder: str) -> None:
+    """For the lock's holder, once it has nothing more to write."""
+    if "://" not in folder:
+        os.remove(os.path.join(folder, _NAME))
+
+
 def _take(file: BinaryIO, folder: str) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # Its holder may have just removed it. A third run could then lock another of this name.
+        if not os.fstat(file.fileno()).st_nlink:
+            raise BlockingIOError
     except BlockingIOError:
         raise RuntimeError(
             f"{folder} is in use: another run is training in it, and holds its lock. Stop that "
-            "run, or use another checkpoint_dir. Nothing was trained or written."
+            "run, or use another folder. Nothing was trained or written."
         ) from None
     except OSError as error:
         if error.errno not in _CANNOT_LOCK:

@@ -1,4 +1,4 @@
-"""Names, lists and removes the files of a Trainer's folder. docs/checkpoints.md describes them."""
+"""Names, lists and removes the files of a run's folder. docs/checkpoints.md describes them."""
 
 import contextlib
 import functools
@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import tempfile
+import uuid
 import weakref
 import zlib
 
@@ -14,11 +15,15 @@ import tensorflow as tf
 from tf_accum.internals import checkpoints
 
 SET_ASIDE = "set-aside"
+# What the pointer file names while the folder is being emptied.
+FINISHED = "finished"
 _POINTER = "checkpoint"
+_RUN_ID = "run-id"
 _BUNDLE = r"\.(index|data-\d+-of-\d+)(\.tempstate\d+)?"
 _PART = rf"part-\d+-of-\d+{_BUNDLE}"
 _NAME = re.compile(
-    rf"ckpt-(?P<number>[1-9]\d*)(?P<input>\.input-\d+)?({_BUNDLE}|\.{_PART}|(?P<folder>_temp))"
+    rf"ckpt-(?P<number>[1-9]\d*)(?P<own>\.(input|replicas)-\d+)?"
+    rf"({_BUNDLE}|\.{_PART}|(?P<folder>_temp))"
 )
 _UNFINISHED = re.compile(rf".*(_temp|\.tempstate\d+|\.{_PART})")
 _UNFINISHED_POINTER = re.compile(rf"{_POINTER}\.tmp[0-9a-f]{{32}}")
@@ -29,18 +34,19 @@ gfile = tf.io.gfile
 class Files:
     """The listing says which checkpoints there are. The pointer file is only a witness."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], argument: str = "checkpoint_dir") -> None:
+        """`argument` is the user's name for `path`."""
         path = os.fspath(path).removeprefix("file://")
         # An earlier release took "~" as it stands, and its runs are still there.
         self.path = path if os.path.isdir(path) else os.path.expanduser(path)
         self.is_pattern = bool(_PATTERN_CHARACTERS.search(self.path))
         if not path or (self.is_pattern and "://" in path):
             raise ValueError(
-                f"checkpoint_dir is {path!r}, but TensorFlow cannot find checkpoints in a folder "
+                f"{argument} is {path!r}, but TensorFlow cannot find checkpoints in a folder "
                 "whose name is empty, or is a URL with any of * ? [ \\. Choose another."
             )
         if gfile.exists(self.path) and not gfile.isdir(self.path):
-            raise ValueError(f"checkpoint_dir is {self.path!r}, which is a file.")
+            raise ValueError(f"{argument} is {self.path!r}, which is a file.")
 
     def prefix(self, number: int) -> str:
         return os.path.join(self.path, f"ckpt-{number}")
@@ -66,12 +72,12 @@ class Files:
         """Tells one checkpoint from another of the same number: its index has checksums of all."""
         return checksum(f"{self.prefix(number)}.index")
 
-    def input_checksums(self, number: int) -> dict[str, int | None]:
-        """By what follows the prefix in each file's name."""
+    def checksums_of_parts(self, number: int) -> dict[str, int | None]:
+        """Those of each process's own files, by what follows the prefix in their names."""
         return {
             found[0].removeprefix(f"ckpt-{number}"): checksum(self._at(found[0]))
             for found in self._ours(number)
-            if found["input"] and not _UNFINISHED.fullmatch(found[0])
+            if found["own"] and not _UNFINISHED.fullmatch(found[0])
         }
 
     def pointer(self) -> str | None:
@@ -87,7 +93,7 @@ class Files:
         """Whether a checkpoint that is not whole never was, because its save did not end."""
         if number <= number_in(pointer) or (not pointer and number > 1):
             return False
-        main = [found for found in self._ours(number) if not found["input"]]
+        main = [found for found in self._ours(number) if not found["own"]]
         return not main or any(_UNFINISHED.fullmatch(found[0]) for found in main)
 
     def clear_unfinished(self) -> None:
@@ -99,6 +105,28 @@ class Files:
     def delete(self, number: int) -> None:
         for found in self._ours(number):
             self._remove(found[0])
+
+    def clear(self) -> None:
+        """Deletes the run. From the first write on, a new run takes the folder for empty."""
+        checkpoints.write_pointer(self.path, [self._at(FINISHED)])
+        self.clear_unfinished()
+        for number in self.numbers():
+            self.delete(number)
+        for name in filter(self._list().__contains__, (_RUN_ID, _POINTER)):
+            self._remove(name)
+
+    def remove_if_empty(self) -> None:
+        # An object store has no folder of its own, and a mount point cannot go.
+        with contextlib.suppress(OSError):
+            os.rmdir(self.path)
+
+    def run_id(self) -> str:
+        """Makes one up, unless the folder has one."""
+        if not gfile.exists(path := self._at(_RUN_ID)) or not gfile.stat(path).length:
+            gfile.makedirs(self.path)
+            with gfile.GFile(path, "w") as file:
+                file.write(uuid.uuid4().hex)
+        return f"{checksum(path):08x}"
 
     def set_aside(self, number: int) -> None:
         gfile.makedirs(self._at(SET_ASIDE))
@@ -144,7 +172,7 @@ class Files:
 
 
 def number_in(pointer: str | None) -> int:
-    """0 unless it names a Trainer's checkpoint."""
+    """0 unless it names one of a run's checkpoints."""
     found = re.fullmatch(r"ckpt-(\d+)", pointer or "")
     return int(found[1]) if found else 0
 

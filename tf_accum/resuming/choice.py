@@ -5,10 +5,12 @@ import json
 from typing import Any
 
 from tf_accum.formats import check_version
-from tf_accum.trainer.bundle import Bundle, Damaged
-from tf_accum.trainer.files import SET_ASIDE, Files, checksum, number_in
+from tf_accum.resuming.bundle import Bundle, Damaged
+from tf_accum.resuming.files import FINISHED, SET_ASIDE, Files, checksum, number_in
 
 FORMAT_VERSION = 1
+# What may have written a checkpoint.
+TRAINER, FIT = "Trainer", "fit"
 
 
 @dataclasses.dataclass
@@ -30,6 +32,10 @@ class Stored:
     optimizer_variables: list[str]
     has_nan: bool
 
+    @property
+    def owner(self) -> str:
+        return self.about.get("owner", TRAINER)
+
 
 def examine(files: Files, number: int, pipelines: int) -> Stored:
     """Raises `Damaged`. The data's places count only if they are those of `pipelines`."""
@@ -43,15 +49,17 @@ def examine(files: Files, number: int, pipelines: int) -> Stored:
     check_version(f"{prefix} has", version, FORMAT_VERSION)
     about = json.loads(bundle.value("about") or "{}")
     with_nan = [key for key in bundle.verify() if not key.startswith("extra/")]
-    if stored_pipelines == pipelines:
-        _check_places(files, number, pipelines, about.get("inputs", {}))
+    read_places = pipelines if stored_pipelines == pipelines else 0
+    _check_parts(files, number, read_places, about.get("inputs", {}))
     names = bundle.variable_names("optimizer")
     return Stored(number, shapes, stored_pipelines, about, names, bool(with_nan and not about))
 
 
-def _check_places(files: Files, number: int, pipelines: int, sums: dict[str, int]) -> None:
+def _check_parts(files: Files, number: int, pipelines: int, sums: dict[str, int]) -> None:
     # Ours come first, as TensorFlow trusts the lengths in an iterator's state before it checks it.
     for suffix, expected in sums.items():
+        if suffix.startswith(".input") and not pipelines:
+            continue
         if (found := checksum(files.prefix(number) + suffix)) != expected:
             state = "missing" if found is None else "not as it was written"
             raise Damaged(f"ckpt-{number}{suffix} is {state}")
@@ -64,6 +72,8 @@ def choose(files: Files, pipelines: int) -> tuple[Stored | None, str | None]:
     """Returns the newest whole checkpoint, or None for a new run; and any warning."""
     # A run that is training meanwhile writes the pointer last, so it is read first.
     pointer = files.pointer()
+    if pointer == FINISHED:
+        return None, None
     chosen, faults = None, {}
     for number in sorted({*files.numbers(), number_in(pointer)} - {0}, reverse=True):
         try:
@@ -98,7 +108,7 @@ def choose(files: Files, pipelines: int) -> tuple[Stored | None, str | None]:
         newer = newer or "the file 'checkpoint' is damaged, and there is no other"
         raise ValueError(
             f"No checkpoint in {files.path} is whole: {newer}. Bring back the files, or use "
-            "another checkpoint_dir to start again. Nothing was restored or overwritten."
+            "another folder to start again. Nothing was restored or overwritten."
         )
     if pointer:
         raise _foreign(f"{pointer} in {files.path}")
@@ -106,4 +116,6 @@ def choose(files: Files, pipelines: int) -> tuple[Stored | None, str | None]:
 
 
 def _foreign(what: str) -> ValueError:
-    return ValueError(f"{what} was not written by a Trainer. Use another checkpoint_dir.")
+    return ValueError(
+        f"{what} was not written by a Trainer or by tf_accum.BackupAndRestore. Use another folder."
+    )

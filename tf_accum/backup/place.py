@@ -1,0 +1,224 @@
+"""Stores and restores the place of a `fit` in its training and validation data."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_accum.backup import python_state
+from tf_accum.backup.reading import Reading
+from tf_accum.backup.source import Source
+from tf_accum.distribute.peers import Peers
+from tf_accum.frameworks.keras3 import epochs, models
+from tf_accum.resuming import fingerprint, randomness
+from tf_accum.resuming.notes import Notes
+from tf_accum.resuming.saved import Saved
+from tf_accum.resuming.shuffles import CANNOT_BE_SAVED, Shuffles
+from tf_accum.training.repeatable import Batches, TracedShapes
+
+_REPEATING = (
+    f"{fingerprint.SEEDING}, and make a generator or a PyDataset anew for each fit. One whose "
+    "workers draw random numbers must seed each batch by its index."
+)
+
+
+class FitPlace:
+    """It restores an iterator where that could be saved, and otherwise reads what was used again.
+
+    Attributes:
+        latest: The latest batch that was read.
+    """
+
+    def __init__(self, model: keras.Model, epoch: Any, stack: contextlib.ExitStack) -> None:
+        self._model, self._stack = model, stack
+        self._peers = Peers(model.distribute_strategy)
+        self.source = source = Source(epoch, model, stack, is_validation=False)
+        own = self._peers.index, self._peers.count
+        self.pipeline, self.pipelines = own if source.is_shared_out else (0, 1)
+        self.training = Reading(source, self._make_pass)
+        self.latest: Any = None
+        self._shapes = TracedShapes({})
+        # Keras's own shuffling of arrays need not repeat: its iterator holds the epoch's order.
+        self._is_of_arrays = epochs.is_of_arrays(epoch)
+        self.seeds = fingerprint.Seeds(None if self._is_of_arrays else source.given)
+        self._first: list[int] | None = None
+        if self._is_of_arrays:
+            self._first = fingerprint.of_batch([epochs.first_rows_of_arrays(epoch)])
+        self._lengths = {
+            "number of batches": epoch.data_adapter.num_batches,
+            "batch_size": epoch.data_adapter.batch_size if self._is_of_arrays else None,
+            "steps_per_epoch": epoch.steps_per_epoch,
+            "steps_per_execution": epoch.steps_per_execution,
+        }
+        self._validation: Reading | None = None
+        self._notes: dict[str, Any] = {}
+        self._before_validation: python_state.States = {}
+
+    def _make_pass(self, iterator: Any) -> Batches:
+        source = self.source
+        watched = map(self._watch, source.batches_of(iterator))
+        return Batches(watched, source.data.element_spec, source.is_shared_out, self._shapes)
+
+    def _watch(self, batch: Any) -> Any:
+        self.latest = batch
+        self._first = self._first or self._fingerprint_of(batch)
+        return batch
+
+    def _fingerprint_of(self, batch: Any) -> list[int]:
+        return fingerprint.of_batch(models.local_batches(self._model, batch))
+
+    def latest_again(self) -> Batches:
+        return dataclasses.replace(self.training.current, source=iter([self.latest]))
+
+    # Saving.
+
+    def write(self, prefix: str) -> None:
+        def write(shuffles: dict[str, Any] | None) -> None:
+            objects = randomness.global_generators(makes_keras=False)
+            objects |= {"iterator": self.training.iterator} if shuffles else {}
+            notes = Notes(self._export() | {"shuffles": shuffles})
+            tf.train.Checkpoint(notes=notes, **objects).write(prefix)
+
+        if self.training.shuffles:
+            with contextlib.suppress(*CANNOT_BE_SAVED):
+                return self.training.shuffles.beside(write)
+        write(None)
+
+    def _export(self) -> dict[str, Any]:
+        validation = self._notes.get("validation")
+        if own := self._validation:
+            validation = {
+                "events": own.export(),
+                "counters": epochs.counters_of(own.source.epoch),
+                "shuffles": own.shuffles and own.shuffles.export(),
+            }
+        return {
+            "lengths": self._lengths,
+            "seeds": self.seeds.stored,
+            "first": self._first,
+            "latest": self._fingerprint_of(self.latest),
+            "shares": self.source.shares,
+            "events": self.training.export(),
+            "steps": self.training.steps,
+            "counters": epochs.counters_of(self.source.epoch),
+            "shapes": self._shapes.stored,
+            "generators": python_state.capture(),
+            "validation": validation,
+        }
+
+    # Resuming.
+
+    def restore(self, saved: Saved) -> None:
+        """Goes to the stored place, or refuses. Keras's loop joins it with `rejoin`."""
+        misfit: str | None = (
+            f"each worker reads its own data, and there were {saved.stored.pipelines} of them"
+        )
+        if saved.stored.pipelines == self.pipelines:
+            self._part = f".input-{self.pipeline}"
+            self._notes = saved.bundle(self._part).notes()
+            misfit = self._compare_lengths() or self._compare_seeds()
+        self._refuse_if_any(saved, misfit)
+        self._refuse_if_any(saved, self._go_to_place(saved))
+        self.training.mute()
+
+    def _refuse_if_any(self, saved: Saved, misfit: str | None) -> None:
+        if self._peers.most(misfit is not None)[0]:
+            raise ValueError(
+                f"The run cannot be resumed from {saved.name}: "
+                f"{misfit or 'the data of another worker differs, and its log says how.'} Nothing "
+                "was restored or overwritten. To keep the training so far, restore "
+                "tf.train.Checkpoint(model=model) from that path, and use another backup_dir."
+            )
+
+    def _compare_lengths(self) -> str | None:
+        for name, stored in self._notes["lengths"].items():
+            if stored != self._lengths[name]:
+                return f"its {name} was {stored}, and is now {self._lengths[name]}."
+        return None
+
+    def _compare_seeds(self) -> str | None:
+        return _other_order(self.seeds.misfit(self._notes["seeds"]))
+
+    def _go_to_place(self, saved: Saved) -> str | None:
+        notes, training, source = self._notes, self.training, self.source
+        has_same_shares = notes["shares"] == source.shares
+        self._shapes.stored |= notes["shapes"] if has_same_shares else {}
+        # Workers that read their own data ask each other after each batch, so all go one way.
+        reads = bool(self._peers.most(not (notes["shuffles"] and has_same_shares))[0])
+        self._drawing = training.replay(notes["events"], reads=reads)
+        if reads:
+            if self.latest is None or self._fingerprint_of(self.latest) != notes["latest"]:
+                return _other_order("the last batch that was used has other rows now")
+            if source.py_dataset is not None:
+                self._first = notes["first"]  # Its first pass may not have been read.
+        else:
+            try:
+                self._restore_iterator(saved)
+            except tf.errors.OpError as error:
+                return f"the dataset is built differently now. TensorFlow says: {error.message}."
+        return _other_order(None if self._first == notes["first"] else "it begins with other rows")
+
+    def _restore_iterator(self, saved: Saved) -> None:
+        training, source, stored = self.training, self.source, self._notes["shuffles"]
+        training.shuffles = Shuffles(source.given, stored["start"])
+        next(self._make_pass(training.shuffles.rewound(source.iterated)), None)
+        # With another batch size, restoring some steps would crash the process.
+        if self._first == self._notes["first"]:
+            training.open_pass()
+            saved.restore({"iterator": training.iterator}, self._part)
+            training.shuffles.load(stored)
+
+    def rejoin(self, *, is_within_epoch: bool) -> None:
+        self.training.rejoin(self._notes["counters"], self._notes["steps"] * is_within_epoch)
+
+    def restore_generators(self, saved: Saved) -> None:
+        """Those that the data is drawing from are right already, and may be in use."""
+        has_keras = saved.bundle(self._part).value(randomness.KERAS) is not None
+        saved.restore(randomness.global_generators(makes_keras=has_keras), self._part)
+        stored = self._notes["generators"]
+        python_state.restore({name: stored[name] for name in stored.keys() - self._drawing})
+
+    # Validation, whose data Keras prepares only when it is first needed.
+
+    def note_end_of_epoch(self) -> None:
+        if self._notes.get("validation") and not self._validation:
+            self._before_validation = python_state.capture()
+
+    def validation_for(self, epoch: Any) -> Reading:
+        if self._validation is None:
+            source = Source(epoch, self._model, self._stack, is_validation=True)
+            # A distributed iterator always reads ahead.
+            is_own = source.is_shared_out and not source.reads_ahead
+            make_pass = functools.partial(_pass_for_keras, source) if is_own else None
+            self._validation = Reading(source, make_pass)
+            if stored := self._notes.get("validation"):
+                self._catch_up(self._validation, stored)
+        return self._validation
+
+    def _catch_up(self, validation: Reading, stored: dict[str, Any]) -> None:
+        """Each validation opens a pass of its own, so there is no iterator to restore."""
+        busy, drawn = self.training.generators_in_use(), set[str]()
+        for event in stored["events"]:
+            event["drawn"] = {k: v for k, v in event["drawn"].items() if k not in busy}
+            drawn.update(event["drawn"])
+        validation.replay(stored["events"], reads=not stored["shuffles"])
+        python_state.restore({k: v for k, v in self._before_validation.items() if k in drawn})
+        epochs.set_counters(validation.source.epoch, stored["counters"], iter(()), 0)
+        if shuffles := stored["shuffles"]:
+            validation.shuffles = Shuffles(validation.source.given, shuffles["start"])
+            with contextlib.suppress(tf.errors.OpError):  # It may be other data now.
+                validation.shuffles.load(shuffles)
+
+
+def _pass_for_keras(source: Source, iterator: Any) -> Iterator[Any]:
+    yield from source.batches_of(iterator)
+    # Keras's own function does not expect a Python iterator to end.
+    raise tf.errors.OutOfRangeError(None, None, "The validation data has ended.")
+
+
+def _other_order(sign: str | None) -> str | None:
+    return sign and f"the data differs, or its order does not repeat: {sign}. {_REPEATING}"

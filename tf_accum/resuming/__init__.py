@@ -1,0 +1,1 @@
+"""What a Trainer and `BackupAndRestore` share: a run's folder, and all that is stored in it."""
