@@ -18,7 +18,6 @@ import numpy as np
 import tensorflow as tf
 
 import tf_accum
-from benchmarks import measure
 from tf_accum.cli.demo.recipes import Split
 from tf_accum.cli.demo.task import LOSS, Task
 
@@ -46,16 +45,26 @@ def compiled(task: Task, recipe: Split) -> keras.Model:
 
 
 def saving(task: Task, recipe: Split, folder: Path, batch: int, steps: int, rounds: int) -> None:
-    """Each `fit` has the first batch's save too, and the deleting at its end."""
+    """From the call of `fit` to its epoch's end, and so with the first batch's save too.
+
+    After that, both wait for tf.data's autotuning thread, which may take as long again.
+    """
     rows = np.arange(batch * steps) % len(recipe.images)
     x, y = recipe.images[rows], recipe.labels[rows]
     backup = tf_accum.BackupAndRestore(folder / "saving", EVERY)
-    contenders = {
-        name: functools.partial(compiled(task, recipe).fit, x, y, batch, 1, 0, callbacks)
-        for name, callbacks in {"without": None, "with": [backup]}.items()
-    }
-    seconds = measure.median_seconds(contenders, rounds)
-    ratio, step = seconds["with"] / seconds["without"], seconds["without"] / steps
+
+    def fit(model: keras.Model, *callbacks: Any) -> float:
+        times = [time.perf_counter()]
+        clock = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: times.append(time.perf_counter())
+        )
+        model.fit(x, y, batch_size=batch, callbacks=[*callbacks, clock], verbose=0)
+        return times[1] - times[0]
+
+    plain, backed_up = compiled(task, recipe), compiled(task, recipe)
+    samples = [[fit(plain), fit(backed_up, backup)] for _ in range(1 + rounds)]
+    without, with_backup = np.median(samples[1:], axis=0)  # The first round traces.
+    ratio, step = with_backup / without, without / steps
     print(
         f"  batches of {batch:>5,}, {1000 * step:6.1f} ms each: {ratio:.3f} of the time without "
         f"it ({'met' if ratio <= MOST_COST else 'missed'}: at most {MOST_COST})",

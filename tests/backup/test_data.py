@@ -1,7 +1,9 @@
 """Each kind of data resumes at its place, and data that does not repeat is refused."""
 
 import functools
+import gc
 import shutil
+import weakref
 
 import keras
 import numpy as np
@@ -67,6 +69,18 @@ def test_a_py_dataset_loads_only_its_latest_pass_again(tmp_path):
         with pytest.raises(Crash):
             fit(tmp_path, kind, At(*moment))
     assert len(data[0].loaded) >= 18 and data[1].loaded == [0, 1, *range(6)]
+
+
+def test_the_data_is_freed_when_fit_returns(tmp_path):
+    model, data = network(), fits.Shuffling()
+    alive = weakref.ref(data)
+    gc.disable()
+    try:
+        model.fit(data, callbacks=[tf_accum.BackupAndRestore(tmp_path)], verbose=0)
+        del data
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_the_same_objects_resume_within_one_process(tmp_path):

@@ -35,11 +35,13 @@ class FitPlace:
 
     def __init__(self, model: keras.Model, epoch: Any, stack: contextlib.ExitStack) -> None:
         self._model, self._stack = model, stack
+        # It is in a cycle, and so would keep the data and its threads until Python next collects.
+        stack.callback(vars(self).clear)
         self._peers = Peers(model.distribute_strategy)
         self.source = source = Source(epoch, model, stack, is_validation=False)
         own = self._peers.index, self._peers.count
         self.pipeline, self.pipelines = own if source.is_shared_out else (0, 1)
-        self.training = Reading(source, self._make_pass)
+        self.training = Reading(source, self._make_pass, stack)
         self.latest: Any = None
         self._shapes = TracedShapes({})
         # Keras's own shuffling of arrays need not repeat: its iterator holds the epoch's order.
@@ -55,7 +57,11 @@ class FitPlace:
             "steps_per_execution": epoch.steps_per_execution,
         }
         self._validation: Reading | None = None
+        # On resuming: this process's part of the checkpoint, its notes, and the names of the
+        # generators that the open pass draws from.
+        self._part = f".input-{self.pipeline}"
         self._notes: dict[str, Any] = {}
+        self._drawing = set[str]()
         self._before_validation: python_state.States = {}
 
     def _make_pass(self, iterator: Any) -> Batches:
@@ -118,7 +124,6 @@ class FitPlace:
             f"each worker reads its own data, and there were {saved.stored.pipelines} of them"
         )
         if saved.stored.pipelines == self.pipelines:
-            self._part = f".input-{self.pipeline}"
             self._notes = saved.bundle(self._part).notes()
             misfit = self._compare_lengths() or self._compare_seeds()
         self._refuse_if_any(saved, misfit)
@@ -194,7 +199,7 @@ class FitPlace:
             # A distributed iterator always reads ahead.
             is_own = source.is_shared_out and not source.reads_ahead
             make_pass = functools.partial(_pass_for_keras, source) if is_own else None
-            self._validation = Reading(source, make_pass)
+            self._validation = Reading(source, make_pass, self._stack)
             if stored := self._notes.get("validation"):
                 self._catch_up(self._validation, stored)
         return self._validation

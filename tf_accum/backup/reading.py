@@ -20,7 +20,7 @@ BEGIN, END, OPEN, READ = "begin", "end", "open", "read"
 
 
 class Reading:
-    """Stands between Keras's loop and one `Source`.
+    """Stands between Keras's loop and one `Source`, until `stack` ends.
 
     Attributes:
         events: Each has its kind; the number of batches, if it reads; and under "drawn", the
@@ -31,7 +31,9 @@ class Reading:
         known_draws: Names in the `python_state` that reading changes, though it may not have yet.
     """
 
-    def __init__(self, source: Source, make_pass: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self, source: Source, make_pass: Callable[[Any], Any] | None, stack: contextlib.ExitStack
+    ) -> None:
         """`make_pass` wraps each iterator of `source.iterated`. Without it, Keras gets its own."""
         self.source, self._make_pass = source, make_pass
         self.events: list[dict[str, Any]] = []
@@ -44,13 +46,14 @@ class Reading:
         self._before_reading: python_state.States = {}
         adapter = source.epoch.data_adapter
         self._hooks = {BEGIN: adapter.on_epoch_begin, END: adapter.on_epoch_end}
-        epochs.intercept(
+        interception = epochs.intercepting(
             source.epoch,
             open_pass=self._open,
             run_epoch=self._run_epoch,
-            begin=lambda _: self._call_hook(BEGIN),
-            end=lambda _: self._call_hook(END),
+            begin=lambda: self._call_hook(BEGIN),
+            end=lambda: self._call_hook(END),
         )
+        stack.enter_context(interception)
 
     def peek(self, *, reads: bool) -> Any:
         """Does to the data what Keras does when it takes a batch to build the model with."""

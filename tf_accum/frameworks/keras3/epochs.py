@@ -1,14 +1,15 @@
 """The object through which `fit` and `evaluate` read their data: Keras's `EpochIterator`."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing
 from keras.src.trainers.data_adapters.generator_data_adapter import GeneratorDataAdapter
 
-from tf_accum.overrides import override, overriding
+from tf_accum.overrides import overriding
 
 _FIRST_ROWS = 256
 
@@ -52,19 +53,22 @@ def without_workers(epoch: Any) -> contextlib.AbstractContextManager[None]:
     return overriding(epoch.data_adapter, enqueuer=None)
 
 
-def intercept(
+@contextlib.contextmanager
+def intercepting(
     epoch: Any,
     *,
     open_pass: Callable[[], Any],
     run_epoch: Callable[[Any], Any],
-    begin: Callable[[Any], None],
-    end: Callable[[Any], None],
-) -> None:
-    """`open_pass` gives each new iterator. The others get the method that they stand in for."""
-    override(epoch, "_get_iterator", lambda _: open_pass())
-    override(epoch, "_enumerate_iterator", run_epoch)
-    override(epoch.data_adapter, "on_epoch_begin", begin)
-    override(epoch.data_adapter, "on_epoch_end", end)
+    begin: Callable[[], None],
+    end: Callable[[], None],
+) -> Iterator[None]:
+    """`open_pass` gives each new iterator. `run_epoch` gets the method that yields the steps."""
+    steps = functools.partial(run_epoch, epoch._enumerate_iterator)
+    with (
+        overriding(epoch, _get_iterator=open_pass, _enumerate_iterator=steps),
+        overriding(epoch.data_adapter, on_epoch_begin=begin, on_epoch_end=end),
+    ):
+        yield
 
 
 def opens_a_pass(epoch: Any) -> bool:
