@@ -125,6 +125,25 @@ def test_lengths_that_vary_use_the_graphs_of_the_unbroken_run(tmp_path):
     assert crashing(tmp_path / "crashed", kind, moments, make=make) == whole
 
 
+def test_seeds_of_the_model_that_the_dataset_draws_from(tmp_path):
+    models = []
+
+    def make():
+        models.append(model := Summing())
+        model.augment = keras.layers.GaussianNoise(1.0)
+        model.compile("adam", "mse")
+        return tf_accum.accumulate(model)
+
+    def kind():
+        def augment(x, y):
+            return models[-1].augment(x, training=True), y + keras.random.normal([])
+
+        return dict(x=examples().batch(BATCH).map(augment).prefetch(3))
+
+    whole = fit(tmp_path / "whole", kind, make=make)
+    assert crashing(tmp_path / "crashed", kind, MOMENTS, make=make) == whole
+
+
 class Summing(keras.Model):
     def __init__(self):
         super().__init__()

@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import tf_accum
+from tests.backup.fits import At, Crash, bits
 from tests.ecosystem import tasks
 from tests.ecosystem.tasks import (
     language_model,
@@ -170,6 +171,18 @@ def test_a_trainer_resumes_exactly(make, data, size, tmp_path):
     resumed.train()
     assert resumed.updates == whole.updates
     assert_same_weights(resumed.model, whole.model, tolerance=0)
+
+
+def test_a_fit_on_text_resumes_exactly(tmp_path):
+    def run(folder, *extra):
+        model = tf_accum.accumulate(compiled(adapted(0.1)), weight_per_update=30, leftover="carry")
+        callbacks = [tf_accum.BackupAndRestore(tmp_path / folder, 1), *extra]
+        options = dict(epochs=2, validation_split=0.25, callbacks=callbacks)
+        return fit(model, tasks.data_for(language_model, 12), 3, **options).history, bits(model)
+
+    with pytest.raises(Crash):
+        run("crashed", At("on_train_batch_end", 5))
+    assert run("crashed") == run("whole")
 
 
 def test_a_trainer_warns_of_a_preprocessor_that_cannot_resume(tmp_path):

@@ -14,11 +14,13 @@ from tf_accum.backup.reading import Reading
 from tf_accum.backup.source import Source
 from tf_accum.distribute.peers import Peers
 from tf_accum.frameworks.keras3 import epochs, models
+from tf_accum.internals import datasets
 from tf_accum.resuming import fingerprint, randomness
 from tf_accum.resuming.notes import Notes
 from tf_accum.resuming.saved import Saved
 from tf_accum.resuming.shuffles import CANNOT_BE_SAVED, Shuffles
 from tf_accum.training.repeatable import Batches, TracedShapes
+from tf_accum.training.sizing import eager
 
 _REPEATING = (
     f"{fingerprint.SEEDING}, and make a generator or a PyDataset anew for each fit. One whose "
@@ -62,6 +64,7 @@ class FitPlace:
         self._part = f".input-{self.pipeline}"
         self._notes: dict[str, Any] = {}
         self._drawing = set[str]()
+        self._written = datasets.written_handles(source.given)
         self._before_validation: python_state.States = {}
 
     def _make_pass(self, iterator: Any) -> Batches:
@@ -180,10 +183,23 @@ class FitPlace:
     def rejoin(self, *, is_within_epoch: bool) -> None:
         self.training.rejoin(self._notes["counters"], self._notes["steps"] * is_within_epoch)
 
+    def moves(self, variable: Any) -> bool:
+        """Whether it is a seed that the dataset draws from, as an augmentation layer's is.
+
+        Reading again has made it right. Its stored value is ahead by what had been read ahead.
+        """
+        handles = eager.handles_of(self._model, [variable]) if self._written else []
+        return tf.as_dtype(variable.dtype).is_integer and any(
+            id(each) in self._written for each in handles
+        )
+
     def restore_generators(self, saved: Saved) -> None:
         """Those that the data is drawing from are right already, and may be in use."""
         has_keras = saved.bundle(self._part).value(randomness.KERAS) is not None
-        saved.restore(randomness.global_generators(makes_keras=has_keras), self._part)
+        generators = randomness.global_generators(makes_keras=has_keras)
+        if randomness.KERAS in generators and self.moves(generators[randomness.KERAS]):
+            del generators[randomness.KERAS]
+        saved.restore(generators, self._part)
         stored = self._notes["generators"]
         python_state.restore({name: stored[name] for name in stored.keys() - self._drawing})
 

@@ -176,13 +176,13 @@ class BackedUpFit:
         self._model.train_function(self._place.latest_again())
         self._after_first_step()
         self._contents.check_shapes(saved)
-        self._contents.restore(saved)
+        self._contents.restore(saved, self._place.moves)
         self._divergence.before_training()
         self._place.rejoin(is_within_epoch=position.is_within_epoch)
         epoch = sys.maxsize if position.has_stopped else position.epoch
         self._stack.enter_context(epochs.starting_at(self._model, epoch))
         self._saved_at = position.batches, self._contents.chosen_sizes
-        self._undoing.enter_context(replica_state.undoing_writes(self._model))
+        self._undoing.enter_context(replica_state.undoing_writes(self._model, self._place.moves))
 
     def _after_first_step(self) -> None:
         self._divergence.before_training()

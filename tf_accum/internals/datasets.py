@@ -50,6 +50,16 @@ def is_random(step: Any) -> bool:
     return hasattr(step, "_seed2")
 
 
+def written_handles(dataset: Any) -> set[int]:
+    """The ids of the resources that it gives to functions which assign to a variable."""
+    found: set[int] = set()
+    for function in (each.function for step in steps_of(dataset) for each in step._functions()):
+        ops = copies.ops_within(function.graph.get_operations())
+        if any(op.type.startswith("Assign") for op in ops):
+            found.update(map(id, function.captured_inputs))
+    return found
+
+
 def has_cache(dataset: Any) -> bool:
     return any(isinstance(step, cache_op.CacheDataset) for step in steps_of(dataset))
 

@@ -4,7 +4,7 @@ import json
 import reprlib
 import warnings
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -100,9 +100,10 @@ class Contents:
         if misfit := next(saved.bundle().misfits(tf.train.Checkpoint(extra=self._extra)), None):
             raise _refusal(saved, f"holds {misfit}")
 
-    def restore(self, saved: Saved) -> None:
-        """All but the running metrics."""
+    def restore(self, saved: Saved, is_left: Callable[[Any], bool] = lambda _: False) -> None:
+        """All but the running metrics, and the seeds of which `is_left` is true."""
         objects = self._objects()
+        objects["variables"] = [tf.Module() if is_left(x) else x for x in self.model.variables]
         if "optimizer_variables" in objects and not saved.stored.about:
             warnings.warn(
                 f"{saved.name} is of a release that did not store the state of the optimizers "

@@ -5,7 +5,7 @@ that, the replicas would round otherwise, and validate with other moving average
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -56,10 +56,12 @@ def pooled_metrics(states: Sequence[dict[str, Any]], replicas: int, is_chief: bo
 
 
 @contextlib.contextmanager
-def undoing_writes(model: keras.Model) -> Iterator[None]:
+def undoing_writes(
+    model: keras.Model, is_left: Callable[[Any], bool] = lambda _: False
+) -> Iterator[None]:
     """Afterwards the variables of the model and its optimizers are as before. It copies nothing."""
     variables = [*eager.variables_around(model), *model.optimizer.variables]
-    held = copies.snapshot(eager.handles_of(model, variables))
+    held = copies.snapshot(eager.handles_of(model, [x for x in variables if not is_left(x)]))
     yield
     copies.restore(held)
 

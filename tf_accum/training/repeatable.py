@@ -32,13 +32,10 @@ class TracedShapes:
 
     def __init__(self, stored: dict[str, list[Any]]) -> None:
         self.stored = stored
-        self._remembered: dict[Any, Any] = {}
 
     def specs_for(self, purpose: str, shares: list[Any], element_spec: Any) -> list[Any]:
         parts = tf.nest.flatten(shares)
         shapes = [part.shape for part in parts if isinstance(part, tf.Tensor)]
-        if (key := (purpose, *map(tuple, shapes))) in self._remembered:
-            return self._remembered[key]
         loose = iter(self._covering(self.stored.setdefault(purpose, []), shapes))
         given = tf.nest.flatten(graphs.replica_spec(element_spec)) * len(shares)
 
@@ -47,10 +44,7 @@ class TracedShapes:
                 return tf.TensorSpec(next(loose), part.dtype)
             return None if part is None else any_rows(spec) if shares[1:] else spec
 
-        specs = tf.nest.pack_sequence_as(shares, list(map(spec_of, parts, given)))
-        if len(self._remembered) < _MOST_REMEMBERED:
-            self._remembered[key] = specs
-        return specs
+        return tf.nest.pack_sequence_as(shares, list(map(spec_of, parts, given)))
 
     @staticmethod
     def _covering(known: list[Any], shapes: list[tf.TensorShape]) -> list[Any]:
@@ -84,29 +78,47 @@ class Batches:
 
 
 class RepeatableSteps:
-    """A `train_function` for `Batches`, in one process."""
+    """A `train_function` for `Batches`, in one process.
+
+    It remembers what it has found for each shape, since that takes as long as a short step.
+    """
 
     def __init__(self, owner: TrainStep) -> None:
         self._model = owner.model
         self._step = functools.partial(models.train_on_replicas, owner.model)
         self._graphs = StepGraphs(owner, "train", self._step)
+        self._shapes: TracedShapes | None = None
+        self._found: dict[Any, Any] = {}
 
     def __call__(self, batches: Batches) -> Any:
+        if batches.shapes is not self._shapes or len(self._found) > _MOST_REMEMBERED:
+            self._shapes, self._found = batches.shapes, {}
         taken = itertools.islice(batches, self._model.steps_per_execution)
         if not (logs := [self._run(batch, batches) for batch in taken]):
             raise StopIteration
         return logs[-1]
 
     def _run(self, batch: Any, batches: Batches) -> Any:
-        shares = models.local_batches(self._model, batch)
+        shares, sizer = models.local_batches(self._model, batch), self._graphs.sizer
+        parts = tf.nest.flatten(shares)
+        dense = [part for part in parts if isinstance(part, tf.Tensor)]
+        shapes = tuple(part.shape for part in dense)
 
         def specs_for(purpose: str) -> list[Any]:
             return batches.shapes.specs_for(purpose, shares, batches.element_spec)
 
         def run(way: Way) -> Any:
-            if tf.config.functions_run_eagerly():
+            if self._model.run_eagerly or tf.config.functions_run_eagerly():
                 return self._step(shares)
-            return self._graphs.get(way, specs_for(repr(way.variant)))(shares)
+            if (
+                key := (shapes, way.variant, sizer and sizer.attempts.generation)
+            ) not in self._found:
+                self._found[key] = self._graphs.get(way, specs_for(repr(way.variant)))
+            graph = self._found[key]
+            return graphs.call_flat(graph, dense) if len(dense) == len(parts) else graph(shares)
 
-        sizer = self._graphs.sizer
-        return sizer.run(shares, run, specs_for("forecast")[0]) if sizer else run(Way())
+        if not sizer:
+            return run(Way())
+        if shapes not in self._found:
+            self._found[shapes] = specs_for("forecast")[0]
+        return sizer.run(shares, run, self._found[shapes])
