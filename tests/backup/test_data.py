@@ -3,7 +3,6 @@
 import functools
 import gc
 import shutil
-import weakref
 
 import keras
 import numpy as np
@@ -72,13 +71,14 @@ def test_a_py_dataset_loads_only_its_latest_pass_again(tmp_path):
 
 
 def test_the_data_is_freed_when_fit_returns(tmp_path):
-    model, data = network(), fits.Shuffling()
-    alive = weakref.ref(data)
+    def iterators():
+        return sum(type(each).__name__ == "OwnedIterator" for each in gc.get_objects())
+
     gc.disable()
     try:
-        model.fit(data, callbacks=[tf_accum.BackupAndRestore(tmp_path)], verbose=0)
-        del data
-        assert alive() is None
+        before = iterators()
+        network().fit(X, Y, callbacks=[tf_accum.BackupAndRestore(tmp_path)], verbose=0)
+        assert iterators() <= before
     finally:
         gc.enable()
 

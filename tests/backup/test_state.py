@@ -218,7 +218,7 @@ def test_other_runs_logs_are_left_alone(tmp_path):
     assert found["tables"]["appended.csv"].splitlines() == [header, row, row]
 
 
-def test_a_log_of_another_name_loses_no_row(tmp_path):
+def test_rows_that_are_not_this_runs_stay(tmp_path):
     def run(name, *extra):
         logger = keras.callbacks.CSVLogger(tmp_path / name, append=True)
         callbacks = [tf_accum.BackupAndRestore(tmp_path / "backup"), logger, *extra]
@@ -226,9 +226,15 @@ def test_a_log_of_another_name_loses_no_row(tmp_path):
 
     with pytest.raises(Crash):
         run("first.csv", At(EPOCH_END, 2))
-    (tmp_path / "other.csv").write_text("precious\n")
+    with open(tmp_path / "first.csv", "a") as file:
+        file.write("0,of another run\n")
+    with pytest.raises(Crash):
+        run("first.csv", At(EPOCH_END, 1))
+    rows = (tmp_path / "first.csv").read_text().splitlines()
+    assert [row[:1] for row in rows] == list("e001") and rows[2] == "0,of another run"
+    (tmp_path / "other.csv").write_text("1,precious\n")
     run("other.csv")
-    assert (tmp_path / "other.csv").read_text().startswith("precious\n1,")
+    assert (tmp_path / "other.csv").read_text().startswith("1,precious\n1,")
 
 
 def test_a_draw_that_no_checkpoint_holds_is_named(tmp_path):

@@ -177,8 +177,9 @@ def test_a_fit_on_text_resumes_exactly(tmp_path):
     def run(folder, *extra):
         model = tf_accum.accumulate(compiled(adapted(0.1)), weight_per_update=30, leftover="carry")
         callbacks = [tf_accum.BackupAndRestore(tmp_path / folder, 1), *extra]
-        options = dict(epochs=2, validation_split=0.25, callbacks=callbacks)
-        return fit(model, tasks.data_for(language_model, 12), 3, **options).history, bits(model)
+        data = tasks.data_for(language_model, 9)
+        options = dict(epochs=2, validation_data=dataset(data, 9), callbacks=callbacks)
+        return fit(model, data, 3, **options).history, bits(model)
 
     with pytest.raises(Crash):
         run("crashed", At("on_train_batch_end", 5))

@@ -5,6 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -72,7 +73,8 @@ def servers(folder):
     def make():
         with strategy.scope():
             model = mlp()
-        return start(folder, model=model)
+        logger = keras.callbacks.CSVLogger(folder.parent / "log.csv")
+        return start(folder, model=model, callbacks=[logger], log_every=1)
 
     interrupted(trainer := make())
     trainer.train(updates=4)
@@ -80,6 +82,8 @@ def servers(folder):
     trainer = start(model=mlp())
     trainer.train()
     assert_same_weights(resumed.model, trainer.model)
+    rows = (folder.parent / "log.csv").read_text().splitlines()[1:]
+    assert [row.split(",")[0] for row in rows] == list("01234")
 
 
 if __name__ == "__main__":

@@ -191,7 +191,7 @@ class BackedUpFit:
     def _after_begin_of_training(self, logs: Any) -> None:
         self._stack.enter_context(signals.handling(signal.SIGTERM, self._terminate))
         if not self._saved:
-            self._state.load({})
+            self._state.load({}, 0)
         elif not self._position.is_within_epoch:
             self._finish_restoring()
 
@@ -204,7 +204,7 @@ class BackedUpFit:
         if saved := self._saved:
             self._undoing.close()
             self._contents.restore_metrics(saved)
-            self._state.load(self._notes)
+            self._state.load(self._notes, self._position.epoch)
             saved.restore({"callbacks": self._state.trackables()})
             self._place.restore_generators(saved)
             self._saved, self._notes = None, {}

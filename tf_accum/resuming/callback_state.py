@@ -50,10 +50,10 @@ class CallbackState:
         found = {name: _trackable_part(each) for name, each in self._callbacks.items()}
         return {name: part for name, part in found.items() if part != {}}
 
-    def load(self, notes: dict[str, Any]) -> None:
+    def load(self, notes: dict[str, Any], epoch: int) -> None:
         """After `on_train_begin`, which starts them afresh. A new run passes no notes."""
         for name, each in self._files.items():
-            each.load(notes.get("files", {}).get(name))
+            each.load(notes.get("files", {}).get(name), epoch)
         for name, callback in self._callbacks.items():
             stock.set_state(callback, notes.get("attributes", {}).get(name, {}))
 

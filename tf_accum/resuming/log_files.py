@@ -23,18 +23,29 @@ class CsvFile:
         logger = self._logger
         return {"path": logger.filename, "text": _read(logger.filename), "keys": logger.keys}
 
-    def load(self, stored: dict[str, Any] | None) -> None:
+    def load(self, stored: dict[str, Any] | None, epoch: int) -> None:
+        """`epoch` is the first that has no row in `stored`."""
         logger, path = self._logger, self._logger.filename
         if stored is None or path == os.devnull:
             return
         logger.csv_file.close()
         text, found = stored["text"], _read(path)
-        # A file of another name and with other rows is not this run's.
-        if path == stored["path"] or text.startswith(found) or (text and found.startswith(text)):
+        if text.startswith(found):
             _write(path, text)
+        elif found.startswith(text) and (text or path == stored["path"]):
+            later = found.removeprefix(text).splitlines(keepends=True)
+            header, later = ([], later) if text else (later[:1], later[1:])
+            _write(path, b"".join([text, *header, *self._of_others(later, epoch)]))
         self._stack.enter_context(overriding(logger, append=True, append_header=True))
         keras.callbacks.CSVLogger.on_train_begin(logger)
         logger.keys = stored["keys"]
+
+    def _of_others(self, rows: list[bytes], epoch: int) -> list[bytes]:
+        """Leaves out those that this run wrote after the checkpoint. Another may have added more."""
+        for index, row in enumerate(rows):
+            if row.partition(self._logger.sep.encode())[0] != b"%d" % (epoch + index):
+                return rows[index:]
+        return []
 
 
 class EventFiles:
@@ -51,7 +62,7 @@ class EventFiles:
         callbacks.flush_events(self._board)
         return self._sizes()
 
-    def load(self, stored: dict[str, int] | None) -> None:
+    def load(self, stored: dict[str, int] | None, epoch: int) -> None:
         for name, size in self._earlier.items():
             path, kept = self._path_of(name), (stored or {}).get(name, 0)
             if not kept:

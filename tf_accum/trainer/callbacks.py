@@ -95,7 +95,7 @@ class Callbacks:
             self._list.on_train_begin()
             if position.has_begun:
                 self._list.on_epoch_begin(position.epoch)
-        state.load(self._notes)
+        state.load(self._notes, position.epoch)
         if self._saved:
             self._saved.restore({"callbacks": state.trackables()})
         self._saved = None
