@@ -41,7 +41,7 @@ class CsvFile:
         logger.keys = stored["keys"]
 
     def _of_others(self, rows: list[bytes], epoch: int) -> list[bytes]:
-        """Leaves out those that this run wrote after the checkpoint. Another may have added more."""
+        """Leaves out those that this run wrote after the save. Another may have added more."""
         for index, row in enumerate(rows):
             if row.partition(self._logger.sep.encode())[0] != b"%d" % (epoch + index):
                 return rows[index:]

@@ -114,6 +114,8 @@ class Callbacks:
             self._list.on_train_batch_begin(self.position.batches)
 
     def end_batch(self, logs: Callable[[], dict[str, Any]]) -> None:
+        if not self.position.batches:
+            self.position.logs = {}  # Until now they were kept for `on_train_end`.
         self.position.batches += 1
         self.position.is_unlogged = True
         if self._given:
