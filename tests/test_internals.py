@@ -274,7 +274,7 @@ ATTRIBUTES = [
         epoch,
         "_get_iterator _enumerate_iterator _current_iterator _steps_seen _num_batches",
     ),
-    ("epochs.py", array_adapter, "_inputs"),
+    ("epochs.py", array_adapter, "_inputs _shuffle"),
     ("epochs.py", py_dataset_adapter, "enqueuer py_dataset"),
     (
         "callbacks.py",

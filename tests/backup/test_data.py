@@ -3,6 +3,8 @@
 import functools
 import gc
 import shutil
+import threading
+import types
 
 import keras
 import numpy as np
@@ -42,6 +44,93 @@ def test_on_two_replicas_with_a_window_that_spans_epochs(tmp_path, kind):
     is_python = kind.startswith(("PyDataset", "generator"))
     whole = fit(tmp_path / "whole", kind, make=make, save_freq="epoch" if is_python else None)
     assert crashing(tmp_path / "crashed", kind, MOMENTS, make=make) == whole
+
+
+def two_shuffles():
+    def rows():
+        return examples().shuffle(9, seed=1).shuffle(5, seed=2).batch(BATCH)
+
+    return dict(x=rows(), validation_data=rows(), validation_steps=2)
+
+
+def shared_shuffle(then=lambda rows: rows):
+    rows = then(examples().shuffle(len(X), seed=1))
+    return dict(x=rows.take(18).batch(BATCH), validation_data=rows.skip(18).batch(BATCH))
+
+
+def through_python(rows):
+    return rows.map(lambda x, y: (tf.ensure_shape(tf.numpy_function(abs, [x], x.dtype), [3]), y))
+
+
+def nested_generator():
+    noise = types.SimpleNamespace(steps=[np.random.default_rng(1)])
+    noise.normal = noise.steps[0].normal
+    return dict(x=fits.Shuffling(noise=noise))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        two_shuffles,
+        shared_shuffle,
+        pytest.param(lambda: shared_shuffle(through_python), marks=pytest.mark.slow),
+        pytest.param(nested_generator, marks=pytest.mark.slow),
+        pytest.param(lambda: dict(x=X, y=Y, batch_size=8, shuffle="batch"), marks=pytest.mark.slow),
+    ],
+)
+def test_less_usual_orders(tmp_path, kind):
+    whole = fit(tmp_path / "whole", kind, save_freq=None)
+    assert crashing(tmp_path / "crashed", kind, MOMENTS) == whole
+
+
+def test_callbacks_that_touch_the_data(tmp_path):
+    class ByEpoch(fits.Shuffling):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x + self.epoch, y
+
+    def run(folder, *extra):
+        keras.utils.set_random_seed(0)
+        rows, by_epoch = examples().shuffle(9, seed=1).batch(BATCH), ByEpoch()
+        by_epoch.epoch = 0
+        own = keras.callbacks.LambdaCallback(
+            on_train_begin=lambda _: list(rows),
+            on_epoch_begin=lambda epoch, _: setattr(by_epoch, "epoch", epoch),
+        )
+        data = rows if "rows" in folder else by_epoch
+        return fit(tmp_path / folder, lambda: dict(x=data), own, *extra)
+
+    for kind in "rows", "by epoch":
+        with pytest.raises(Crash):
+            run(f"{kind} crashed", At("on_train_batch_end", 15))
+        assert run(f"{kind} crashed") == run(f"{kind} whole")
+
+
+def test_data_that_draws_while_the_step_is_traced_gets_no_number_twice():
+    drawn, may_draw, has_drawn = [], threading.Event(), threading.Event()
+
+    def batches():
+        for number in range(8):
+            if number == 1:
+                may_draw.wait(60)
+            drawn.append(np.random.rand())
+            if number == 1:
+                has_drawn.set()
+            yield X, Y
+
+    def waiting(x):
+        may_draw.set()
+        assert has_drawn.wait(60)
+        return x
+
+    model = keras.Sequential(
+        [keras.Input([3]), keras.layers.Dense(3), keras.layers.Lambda(waiting, (3,))]
+    )
+    model.compile("sgd", "mse")
+    spec = (tf.TensorSpec([None, 3]),) * 2
+    data = tf.data.Dataset.from_generator(batches, output_signature=spec).prefetch(1)
+    tf_accum.accumulate(model).fit(data, shuffle=False, verbose=0)
+    assert len(set(drawn)) == 8
 
 
 @pytest.mark.parametrize("kind", ["arrays", "read_dataset", "dataset"])

@@ -107,7 +107,23 @@ class Drawing(Counting):
         return 1 + random.random() + np.random.rand() + float(keras.random.uniform([]))
 
 
-@pytest.mark.parametrize("kind", [WithVariable, Trackable, WithHook, Drawing])
+class SettingUp(Counting):
+    """It prepares the model for its step, and keeps what the model began with."""
+
+    def on_train_begin(self, logs=None):
+        self.model.layers[0].trainable, self.model.layers[2].rate = False, 0.1
+        self.base = float(self.model.optimizer.learning_rate)
+
+    def counted(self):
+        return 1e3 * self.base
+
+
+class Logging(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        logs["classes"] = {np.int64(1): (0.5, np.float32(2)), 2: np.ones(2)}
+
+
+@pytest.mark.parametrize("kind", [WithVariable, Trackable, WithHook, Drawing, SettingUp, Logging])
 def test_a_callback_of_the_users(tmp_path, kind):
     whole = fit(tmp_path / "whole", "arrays", kind(), save_freq=None, epochs=2)
     with pytest.raises(Crash):

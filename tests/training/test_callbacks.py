@@ -143,6 +143,17 @@ def test_a_shuffle_with_no_seed_is_named_and_the_way_out_works(tmp_path):
     assert refused.updates == 7
 
 
+def test_a_folder_does_not_change_the_order_of_two_shuffles(tmp_path):
+    def trainer(folder):
+        keras.utils.set_random_seed(0)
+        return start(folder, dataset=batches().shuffle(5, seed=1).shuffle(3, seed=2).repeat(2))
+
+    (plain := trainer(None)).train()
+    trainer(tmp_path).train(updates=3)
+    (resumed := trainer(tmp_path)).train()
+    assert bits(resumed) == bits(plain)
+
+
 def test_other_rows_are_refused(tmp_path):
     start(tmp_path, dataset=batches()).train(updates=2)
     with pytest.raises(ValueError, match="its first batch has other rows"):

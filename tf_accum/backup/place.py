@@ -18,7 +18,7 @@ from tf_accum.internals import datasets
 from tf_accum.resuming import fingerprint, randomness
 from tf_accum.resuming.notes import Notes
 from tf_accum.resuming.saved import Saved
-from tf_accum.resuming.shuffles import CANNOT_BE_SAVED, Shuffles
+from tf_accum.resuming.shuffles import CANNOT_BE_SAVED, Counts, Shuffles
 from tf_accum.training.repeatable import Batches, TracedShapes
 from tf_accum.training.sizing import eager
 
@@ -43,7 +43,7 @@ class FitPlace:
         self.source = source = Source(epoch, model, stack, is_validation=False)
         own = self._peers.index, self._peers.count
         self.pipeline, self.pipelines = own if source.is_shared_out else (0, 1)
-        self.training = Reading(source, self._make_pass, stack)
+        self.training = Reading(source, Shuffles(source.given), self._make_pass, stack)
         self.latest: Any = None
         self._shapes = TracedShapes({})
         # Keras's own shuffling of arrays need not repeat: its iterator holds the epoch's order.
@@ -59,11 +59,12 @@ class FitPlace:
             "steps_per_execution": epoch.steps_per_execution,
         }
         self._validation: Reading | None = None
-        # On resuming: this process's part of the checkpoint, its notes, and the names of the
-        # generators that the open pass draws from.
+        # On resuming: this process's part of the checkpoint, its notes, the names of the
+        # generators that the open pass draws from, and the counts that the shuffles are to have.
         self._part = f".input-{self.pipeline}"
         self._notes: dict[str, Any] = {}
         self._drawing = set[str]()
+        self._counts: Counts = []
         self._written = datasets.written_handles(source.given)
         self._before_validation: python_state.States = {}
 
@@ -86,16 +87,16 @@ class FitPlace:
     # Saving.
 
     def write(self, prefix: str) -> None:
-        def write(shuffles: dict[str, Any] | None) -> None:
+        def write(counts: Counts, *, with_iterator: bool = True) -> None:
             objects = randomness.global_generators(makes_keras=False)
-            objects |= {"iterator": self.training.iterator} if shuffles else {}
-            notes = Notes(self._export() | {"shuffles": shuffles})
+            objects |= {"iterator": self.training.iterator} if with_iterator else {}
+            notes = Notes(self._export() | {"counts": counts, "has_iterator": with_iterator})
             tf.train.Checkpoint(notes=notes, **objects).write(prefix)
 
-        if self.training.shuffles:
+        if self.training.can_be_saved:
             with contextlib.suppress(*CANNOT_BE_SAVED):
                 return self.training.shuffles.beside(write)
-        write(None)
+        write(self.training.shuffles.counts(), with_iterator=False)
 
     def _export(self) -> dict[str, Any]:
         validation = self._notes.get("validation")
@@ -103,7 +104,8 @@ class FitPlace:
             validation = {
                 "events": own.export(),
                 "counters": epochs.counters_of(own.source.epoch),
-                "shuffles": own.shuffles and own.shuffles.export(),
+                "counts": own.shuffles.counts(),
+                "can_be_saved": own.can_be_saved,
             }
         return {
             "lengths": self._lengths,
@@ -132,6 +134,9 @@ class FitPlace:
         self._refuse_if_any(saved, misfit)
         self._refuse_if_any(saved, self._go_to_place(saved))
         self.training.mute()
+        # A pass that is being read again may be behind the saved one, in what it has read ahead.
+        is_behind = not self._notes["has_iterator"] and self.training.is_within_pass
+        self._counts = self.training.shuffles.counts() if is_behind else self._notes["counts"]
 
     def _refuse_if_any(self, saved: Saved, misfit: str | None) -> None:
         if self._peers.most(misfit is not None)[0]:
@@ -156,7 +161,7 @@ class FitPlace:
         has_same_shares = notes["shares"] == source.shares
         self._shapes.stored |= notes["shapes"] if has_same_shares else {}
         # Workers that read their own data ask each other after each batch, so all go one way.
-        reads = bool(self._peers.most(not (notes["shuffles"] and has_same_shares))[0])
+        reads = bool(self._peers.most(not (notes["has_iterator"] and has_same_shares))[0])
         self._drawing = training.replay(notes["events"], reads=reads)
         if reads:
             if self.latest is None or self._fingerprint_of(self.latest) != notes["latest"]:
@@ -171,14 +176,10 @@ class FitPlace:
         return _other_order(None if self._first == notes["first"] else "it begins with other rows")
 
     def _restore_iterator(self, saved: Saved) -> None:
-        training, source, stored = self.training, self.source, self._notes["shuffles"]
-        training.shuffles = Shuffles(source.given, stored["start"])
-        next(self._make_pass(training.shuffles.rewound(source.iterated)), None)
+        self.training.read_first_batch_again()
         # With another batch size, restoring some steps would crash the process.
         if self._first == self._notes["first"]:
-            training.open_pass()
-            saved.restore({"iterator": training.iterator}, self._part)
-            training.shuffles.load(stored)
+            saved.restore({"iterator": self.training.iterator}, self._part)
 
     def rejoin(self, *, is_within_epoch: bool) -> None:
         self.training.rejoin(self._notes["counters"], self._notes["steps"] * is_within_epoch)
@@ -200,6 +201,7 @@ class FitPlace:
         if randomness.KERAS in generators and self.moves(generators[randomness.KERAS]):
             del generators[randomness.KERAS]
         saved.restore(generators, self._part)
+        self.training.shuffles.set_counts(self._counts)
         stored = self._notes["generators"]
         python_state.restore({name: stored[name] for name in stored.keys() - self._drawing})
 
@@ -215,7 +217,8 @@ class FitPlace:
             # A distributed iterator always reads ahead.
             is_own = source.is_shared_out and not source.reads_ahead
             make_pass = functools.partial(_pass_for_keras, source) if is_own else None
-            self._validation = Reading(source, make_pass, self._stack)
+            shuffles = Shuffles(source.given, self.training.shuffles)
+            self._validation = Reading(source, shuffles, make_pass, self._stack)
             if stored := self._notes.get("validation"):
                 self._catch_up(self._validation, stored)
         return self._validation
@@ -226,13 +229,13 @@ class FitPlace:
         for event in stored["events"]:
             event["drawn"] = {k: v for k, v in event["drawn"].items() if k not in busy}
             drawn.update(event["drawn"])
-        validation.replay(stored["events"], reads=not stored["shuffles"])
+        counts = self.training.shuffles.counts()
+        validation.replay(stored["events"], reads=not stored["can_be_saved"])
         python_state.restore({k: v for k, v in self._before_validation.items() if k in drawn})
         epochs.set_counters(validation.source.epoch, stored["counters"], iter(()), 0)
-        if shuffles := stored["shuffles"]:
-            validation.shuffles = Shuffles(validation.source.given, shuffles["start"])
-            with contextlib.suppress(tf.errors.OpError):  # It may be other data now.
-                validation.shuffles.load(shuffles)
+        validation.shuffles.set_counts(stored["counts"])
+        if not stored["can_be_saved"]:
+            self.training.shuffles.set_counts(counts)  # The two may share some.
 
 
 def _pass_for_keras(source: Source, iterator: Any) -> Iterator[Any]:

@@ -2,6 +2,8 @@
 
 import json
 import random
+import types
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,18 +12,21 @@ import numpy as np
 States = dict[str, Any]
 _GLOBALS = {"module random": random, "module numpy.random": np.random}
 _GENERATORS = random.Random, np.random.RandomState, np.random.Generator
+# How far to look for those, as in `self.augment.steps[2].rng`. A longer list is taken for data.
+_DEPTH, _LONGEST_LIST = 3, 32
 
 
 def capture(py_dataset: Any = None) -> States:
-    """The global generators of Python and NumPy; and those and the counters in the attributes."""
-    own = vars(py_dataset) if py_dataset is not None else {}
-    generators = _GLOBALS | {name: x for name, x in own.items() if isinstance(x, _GENERATORS)}
-    states: States = {name: x for name, x in own.items() if type(x) is int}
-    for name, generator in generators.items():
-        if generator is not random and isinstance(generator, random.SystemRandom):
-            continue  # It has no state.
-        states[name] = json.dumps(_state_of(generator), default=np.ndarray.tolist)
-    return states
+    """The global generators of Python and NumPy, and those that the PyDataset holds."""
+    return {
+        name: json.dumps(_state_of(generator), default=np.ndarray.tolist)
+        for name, generator in _generators(py_dataset).items()
+    }
+
+
+def numbers(py_dataset: Any) -> States:
+    """Its attributes that are numbers, such as a count of epochs."""
+    return {name: x for name, x in _attributes(py_dataset).items() if type(x) in (int, float, bool)}
 
 
 def changed(before: States, py_dataset: Any = None) -> States:
@@ -31,11 +36,30 @@ def changed(before: States, py_dataset: Any = None) -> States:
 
 
 def restore(states: States, py_dataset: Any = None) -> None:
+    generators = _generators(py_dataset) if states else {}
     for name, state in states.items():
-        if isinstance(state, int):
+        if not isinstance(state, str):
             setattr(py_dataset, name, state)
-        elif generator := _GLOBALS.get(name) or getattr(py_dataset, name, None):
-            _set_state(generator, json.loads(state))
+        elif name in generators:
+            _set_state(generators[name], json.loads(state))
+
+
+def _generators(py_dataset: Any) -> dict[str, Any]:
+    return _GLOBALS | dict(_generators_in(_attributes(py_dataset), _DEPTH))
+
+
+def _generators_in(attributes: dict[str, Any], depth: int) -> Iterator[tuple[str, Any]]:
+    for name, value in attributes.items():
+        if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+            yield name, value
+        elif depth and not isinstance(value, type | types.ModuleType):
+            is_short = isinstance(value, list | tuple) and len(value) <= _LONGEST_LIST
+            inner = dict(enumerate(value)) if is_short else _attributes(value)
+            yield from _generators_in({f"{name}.{k}": v for k, v in inner.items()}, depth - 1)
+
+
+def _attributes(owner: Any) -> dict[Any, Any]:
+    return dict(getattr(owner, "__dict__", {}))
 
 
 def _state_of(generator: Any) -> Any:

@@ -11,7 +11,6 @@ import tensorflow as tf
 from tf_accum.backup import python_state
 from tf_accum.backup.source import Source
 from tf_accum.frameworks.keras3 import epochs
-from tf_accum.internals import datasets
 from tf_accum.overrides import overriding
 from tf_accum.resuming.shuffles import Shuffles
 
@@ -23,27 +22,34 @@ class Reading:
     """Stands between Keras's loop and one `Source`, until `stack` ends.
 
     Attributes:
-        events: Each has its kind; the number of batches, if it reads; and under "drawn", the
-            `python_state` before it, as far as it changed that.
-        shuffles: None unless an iterator of the data can be saved.
+        events: Each has its "kind", and the number of "batches" that it reads. It has the state
+            before it of the generators that it has "drawn" from, and of those "numbers" in a
+            PyDataset that have changed. One that begins a pass has the shuffles' "counts" too.
+        can_be_saved: Whether an iterator of the data can.
         current: What Keras reads the latest pass from.
+        is_within_pass: Whether the latest pass has been read from.
         steps: Those of the running epoch so far.
         known_draws: Names in the `python_state` that reading changes, though it may not have yet.
     """
 
     def __init__(
-        self, source: Source, make_pass: Callable[[Any], Any] | None, stack: contextlib.ExitStack
+        self,
+        source: Source,
+        shuffles: Shuffles,
+        make_pass: Callable[[Any], Any] | None,
+        stack: contextlib.ExitStack,
     ) -> None:
         """`make_pass` wraps each iterator of `source.iterated`. Without it, Keras gets its own."""
         self.source, self._make_pass = source, make_pass
         self.events: list[dict[str, Any]] = []
-        self.shuffles: Shuffles | None = None
+        self.shuffles, self.can_be_saved = shuffles, False
         self.iterator: Any = None
         self.current: Any = None
         self.known_draws = set[str]()
         self.steps = self._steps_to_skip = 0
-        self._is_muted = self._has_opened = self._has_read = False
+        self._is_muted = self._has_opened = self.is_within_pass = self._has_ever_read = False
         self._before_reading: python_state.States = {}
+        self._first_numbers = python_state.numbers(source.py_dataset)
         adapter = source.epoch.data_adapter
         self._hooks = {BEGIN: adapter.on_epoch_begin, END: adapter.on_epoch_end}
         interception = epochs.intercepting(
@@ -79,7 +85,7 @@ class Reading:
 
     def _open(self, *, is_dropped: bool = False) -> Any:
         if not self._is_muted:
-            self._add(OPEN)
+            self._note_counts(self._add(OPEN))
             self.open_pass(is_plain=is_dropped)
         return self.current
 
@@ -93,13 +99,12 @@ class Reading:
             yield step
 
     def open_pass(self, *, is_plain: bool = False) -> None:
-        source, self._has_read = self.source, False
+        source, self.is_within_pass = self.source, False
         is_plain = is_plain or self._make_pass is not None or not source.is_shared_out
         self.iterator = iter(source.iterated if is_plain else source.data)
         self.current = self._make_pass(self.iterator) if self._make_pass else self.iterator
-        # An iterator's state would hold a whole cache, from which reading again is quick.
-        if is_plain and not (self._has_opened or datasets.has_cache(source.given)):
-            self.shuffles = Shuffles.of_new_run(source.given, source.iterated, self.iterator)
+        if is_plain and not self._has_opened:
+            self.can_be_saved = source.can_be_saved(self.iterator)
         self._has_opened = True
 
     # The log.
@@ -107,17 +112,27 @@ class Reading:
     def _add(self, kind: str) -> dict[str, Any]:
         self._note_draws()
         self._before_reading = {}
-        self.events.append({"kind": kind, "batches": 0, "drawn": {}})
+        # A callback may have changed these, as `set_epoch` does.
+        numbers = python_state.numbers(self.source.py_dataset).items()
+        moved = {name: x for name, x in numbers if x != self._first_numbers.get(name)}
+        self.events.append({"kind": kind, "batches": 0, "drawn": {}, "numbers": moved})
         return self.events[-1]
 
     def _note_reads(self, batches: int) -> None:
         if self.events[-1]["kind"] != READ:
-            self._add(READ)
+            event = self._add(READ)
+            if not self.is_within_pass:
+                self._note_counts(event)  # A shuffle behind another takes its seeds only now.
             # While batches are being read ahead, the generators' state fits no one place.
-            if not self.shuffles and not (self._has_read and self.source.reads_ahead):
+            if not self.can_be_saved and not (self.is_within_pass and self.source.reads_ahead):
                 self._before_reading = python_state.capture(self.source.py_dataset)
         self.events[-1]["batches"] += batches
-        self._has_read = True
+        self.is_within_pass = self._has_ever_read = True
+
+    def _note_counts(self, event: dict[str, Any]) -> None:
+        """Validation or a callback may make iterators of the same shuffles in between."""
+        if not (self.can_be_saved and self._has_ever_read):
+            event["counts"] = self.shuffles.counts()
 
     def _note_draws(self) -> None:
         if self._before_reading:
@@ -126,7 +141,7 @@ class Reading:
 
     def generators_in_use(self) -> set[str]:
         """The names in the `python_state` that another thread may draw from at any moment."""
-        is_open = self._has_read and epochs.counters_of(self.source.epoch)["is_open"]
+        is_open = self.is_within_pass and epochs.counters_of(self.source.epoch)["is_open"]
         if not (is_open and self.source.reads_ahead):
             return set()
         in_pass = itertools.takewhile(lambda event: event["kind"] != OPEN, reversed(self.export()))
@@ -144,10 +159,13 @@ class Reading:
         Returns:
             The names in the `python_state` that reading the open pass has changed.
         """
+        self._has_ever_read, self.can_be_saved = True, not reads
         source, first = self.source, self._first_to_read(events) if reads else len(events)
         self.events, self._has_opened, drawing = events, not reads, set[str]()
         for index, event in enumerate(events):
-            python_state.restore(event["drawn"], source.py_dataset)
+            python_state.restore(event["drawn"] | event["numbers"], source.py_dataset)
+            if index >= first:
+                self.shuffles.set_counts(event.get("counts", []))
             if (kind := event["kind"]) in self._hooks:
                 is_idle = kind == BEGIN and index < first
                 with epochs.without_workers(source.epoch) if is_idle else contextlib.nullcontext():
@@ -160,12 +178,13 @@ class Reading:
         return drawing
 
     def _read_again(self, batches: int) -> set[str]:
-        before, self._has_read = python_state.capture(), True
+        before, self.is_within_pass = python_state.capture(), True
         try:
             for _ in range(batches):
                 next(self.current)
         except (StopIteration, tf.errors.OutOfRangeError):
-            return set()  # The pass is over, and so draws no more.
+            self.is_within_pass = False
+            return set()
         return self.known_draws.union(python_state.changed(before))
 
     def _first_to_read(self, events: list[dict[str, Any]]) -> int:
@@ -175,6 +194,15 @@ class Reading:
             opened = index if event["kind"] == OPEN else opened
             first = opened if event["kind"] == READ else first
         return first
+
+    def read_first_batch_again(self) -> None:
+        for event in self.events:
+            self.shuffles.set_counts(event.get("counts", []))
+            if event["kind"] == OPEN:
+                self.open_pass()
+            elif event["kind"] == READ:
+                next(self.current, None)
+                return
 
     def mute(self) -> None:
         """Until `rejoin`: what Keras does before the first epoch is in the log already."""

@@ -57,7 +57,7 @@ class Position:
 
 
 class BackedUpFit:
-    """It has one callback before all others, which restores, and one after them, which saves.
+    """It has one callback before all others, and one after them, which restores and saves.
 
     The first checkpoint is that of the first batch, because only a step builds all that a model
     has. For the same reason a resumed run takes one step before it restores, which undoes that.
@@ -75,7 +75,7 @@ class BackedUpFit:
         # The checkpoint, until all has been restored from it.
         self._saved: Saved | None = None
         self._notes: dict[str, Any] = {}
-        # Until the callbacks have begun again, what they write to the model is to be undone.
+        # Around an `on_epoch_begin` that the callbacks have had before.
         self._undoing = contextlib.ExitStack()
         self._saved_at: tuple[int, Any] | None = None
 
@@ -166,12 +166,11 @@ class BackedUpFit:
                 f"BackupAndRestore needs the fit of {self._model.name!r} to call Keras's once."
             )
         self._has_begun = True
-        if self._saved:
-            self._restore(self._saved)
         self._state = CallbackState(self._callbacks, self._folder, self._stack)
 
     def _restore(self, saved: Saved) -> None:
         position = self._position
+        self._contents.check_kind(saved)
         self._contents.restore_sizes(saved)
         self._model.train_function(self._place.latest_again())
         self._after_first_step()
@@ -182,18 +181,24 @@ class BackedUpFit:
         epoch = sys.maxsize if position.has_stopped else position.epoch
         self._stack.enter_context(epochs.starting_at(self._model, epoch))
         self._saved_at = position.batches, self._contents.chosen_sizes
-        self._undoing.enter_context(replica_state.undoing_writes(self._model, self._place.moves))
 
     def _after_first_step(self) -> None:
         self._divergence.before_training()
         randomness.warn_of_unsaved_draws([self._step.latest_graphs.get("train")])
 
     def _after_begin_of_training(self, logs: Any) -> None:
-        self._stack.enter_context(signals.handling(signal.SIGTERM, self._terminate))
-        if not self._saved:
+        """The callbacks have seen the model as in a new run, and may have set up its step."""
+        if self._saved:
+            self._restore(self._saved)
+        else:
             self._state.load({}, 0)
-        elif not self._position.is_within_epoch:
+        if self._position.is_within_epoch:
+            self._undoing.enter_context(
+                replica_state.undoing_writes(self._model, self._place.moves)
+            )
+        else:
             self._finish_restoring()
+        self._stack.enter_context(signals.handling(signal.SIGTERM, self._terminate))
 
     def _after_begin_of_epoch(self, epoch: int, logs: Any) -> None:
         self._finish_restoring()

@@ -13,6 +13,7 @@ from tf_accum.distribute.peers import Peers
 from tf_accum.distribute.shares import no_rows, share_of
 from tf_accum.frameworks.keras3 import epochs
 from tf_accum.internals import datasets, graphs
+from tf_accum.resuming.shuffles import CANNOT_BE_SAVED
 
 
 class Source:
@@ -63,6 +64,20 @@ class Source:
     def shares(self) -> int:
         """The number of batches of `iterated` that make one of `data`."""
         return len(self._strategy.extended.worker_devices) if self.is_shared_out else 1
+
+    def can_be_saved(self, iterator: Any) -> bool:
+        """Given a new iterator of `iterated`."""
+        # Its state would hold a whole cache, from which reading again is quick.
+        if datasets.has_cache(self.given):
+            return False
+        # Keras has its iterators saved without the state of an op that shuffles each batch.
+        if epochs.shuffles_within_batches(self.epoch) and any(datasets.seeds(self.given)):
+            return False
+        try:
+            datasets.state_of(iterator)
+        except CANNOT_BE_SAVED:
+            return False
+        return True
 
     def batches_of(self, iterator: Any) -> Iterator[Any]:
         """Those that an iterator of `data` would give. That one could not be saved."""

@@ -1,8 +1,9 @@
 """The private names behind a dataset's steps, and an iterator's stored state."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import dataset_pb2, tensor_pb2
 from tensorflow.python.data.ops import batch_op, cache_op, map_op, prefetch_op
@@ -33,13 +34,21 @@ def seeds(dataset: Any) -> Iterator[tuple[str, list[int | None]]]:
     for step in steps_of(dataset):
         if is_random(step):
             yield _step_name(type(step).__name__), [known(step._seed), known(step._seed2)]
-        functions = [wrapper.function.graph for wrapper in step._functions()]
-        for op in copies.ops_within(op for each in functions for op in each.get_operations()):
+        for op in _ops_of(step):
             inputs = dict(zip((each.name for each in op.op_def.input_arg), op.inputs, strict=False))
             if "seed2" in inputs:
                 yield _step_name(op.type), [known(inputs["seed"]), known(inputs["seed2"])]
             elif op.type.startswith(("Random", "Truncated")) and "seed2" in op.node_def.attr:
                 yield op.type, [op.get_attr("seed"), op.get_attr("seed2")]
+
+
+def _ops_of(step: Any) -> Iterator[tf.Operation]:
+    graphs = [wrapper.function.graph for wrapper in step._functions()]
+    return copies.ops_within(op for graph in graphs for op in graph.get_operations())
+
+
+def runs_python(dataset: Any) -> bool:
+    return any("PyFunc" in op.type for step in steps_of(dataset) for op in _ops_of(step))
 
 
 def _step_name(kind: str) -> str:
@@ -79,19 +88,48 @@ def parts_of_distributed(data: Any) -> tuple[Any, Any]:
     return data._datasets[0], data._datasets[0]
 
 
-def export_state(iterator: Any) -> list[bytes]:
-    """That of each of its steps. Equal states give equal lists."""
+def state_of(iterator: Any) -> tf.Tensor:
+    """A vector of variants, one or more for each step."""
     with tf.device(HOST):
-        steps = tf.unstack(iterator._serialize_to_tensors()["_STATE"])
-        return sorted(tf.io.serialize_tensor(step).numpy() for step in steps)
+        return iterator._serialize_to_tensors()["_STATE"]
 
 
-def iterator_from(dataset: Any, state: list[bytes]) -> Any:
-    iterator = iter(dataset)
+def seed_count(iterator: Any) -> int | None:
+    """The number of seeds that the last step of its dataset has given out, if it stores that."""
     with tf.device(HOST):
-        steps = [tf.io.parse_tensor(step, tf.variant) for step in state]
-        iterator._restore_from_tensors({"_STATE": tf.stack(steps)})
-    return iterator
+        found = _find_count(state_of(iterator))
+        return None if found is None else int(_uncompressed(found.entry.tensors[0])[found.field])
+
+
+def set_seed_count(iterator: Any, count: int) -> None:
+    """No op sets it, but restoring does. So this restores the iterator's own state, edited."""
+    with tf.device(HOST):
+        found = _find_count(state := state_of(iterator))
+        assert found is not None
+        values = _uncompressed(found.entry.tensors[0])
+        values[found.field] = np.int64(count)
+        del found.entry.tensors[:]
+        found.entry.tensors.extend(map(tf.make_tensor_proto, values))
+        edited = tensor_pb2.TensorProto(
+            dtype=tf.variant.as_datatype_enum, variant_val=[found.entry]
+        )
+        own = tf.io.parse_tensor(edited.SerializeToString(), tf.variant)
+        state = tf.dynamic_stitch([tf.range(state.shape[0]), found.place], [state, own])
+        iterator._restore_from_tensors({"_STATE": state})
+
+
+class _Field(NamedTuple):
+    place: int
+    entry: Any
+    field: int
+
+
+def _find_count(state: tf.Tensor) -> _Field | None:
+    for index, (entry, _, names) in enumerate(_entries(state)):
+        for field, name in enumerate(names):
+            if name.endswith("epoch_num_random_samples"):
+                return _Field(index, entry, field)
+    return None
 
 
 def batch_sizes(dataset: Any) -> Iterator[tuple[int, bool]]:
@@ -119,14 +157,20 @@ def stored_steps(state: tf.Tensor, kind: str) -> Iterator[dict[str, Any]]:
     Args:
         state: An iterator's, as a checkpoint holds it: a vector of variants.
     """
+    for entry, step, names in _entries(state):
+        if step.endswith(f"::{kind}"):
+            yield dict(zip(names, _uncompressed(entry.tensors[0]), strict=True))
+
+
+def _entries(state: tf.Tensor) -> Iterator[tuple[Any, str, list[str]]]:
+    """Each one's message, the name of its step, and the names of its values."""
     for i in range(state.shape[0]):
         content = tensor_pb2.TensorProto.FromString(tf.io.serialize_tensor(state[i]).numpy())
         # It begins with its length, whose last byte is the first below 128.
         start = 1 + next(j for j, byte in enumerate(content.tensor_content) if byte < 128)
         entry = tensor_pb2.VariantTensorDataProto.FromString(content.tensor_content[start:])
         step, *names = entry.metadata.decode(errors="replace").split("@@")
-        if step.endswith(f"::{kind}"):
-            yield dict(zip(names, _uncompressed(entry.tensors[0]), strict=True))
+        yield entry, step, names
 
 
 def _uncompressed(tensor: Any) -> list[Any]:

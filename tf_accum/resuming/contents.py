@@ -80,14 +80,16 @@ class Contents:
     def _shapes(self) -> int:
         return _checksum_of_shapes([*self.model.variables, *self.model.optimizer.variables])
 
+    def check_owner(self, saved: Saved) -> None:
+        if (owner := saved.stored.owner) != self.owner:
+            raise _refusal(saved, f"was written by a {owner}, and a {self.owner} cannot resume it")
+
     def check_kind(self, saved: Saved) -> None:
         """Refuses what it can without an optimizer that is built."""
         about, optimizer = saved.stored.about, self._optimizer
         kind = about.get("optimizer") or guess_kind(saved.stored.optimizer_variables, optimizer)
         is_built = all(layer.built for layer in models.layers_of(self.model))
         shapes = _checksum_of_shapes(self.model.variables)
-        if (owner := saved.stored.owner) != self.owner:
-            raise _refusal(saved, f"was written by a {owner}, and a {self.owner} cannot resume it")
         if kind != kind_of(optimizer):
             own = f"this {self.owner} has {kind_of(optimizer)}"
             raise _refusal(saved, f"is of another optimizer, {kind}, and {own}")

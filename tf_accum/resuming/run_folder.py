@@ -90,7 +90,7 @@ class RunFolder:
         stored, warning = self._peers.on_chief(lambda: choice.choose(self._files, pipelines))
         if stored is None:
             return None
-        self._contents.check_kind(saved := Saved(self._files, stored))
+        self._contents.check_owner(saved := Saved(self._files, stored))
         if warning:
             warnings.warn(warning, stacklevel=4)
         read(saved)

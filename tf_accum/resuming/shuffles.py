@@ -1,60 +1,58 @@
 """The part of a dataset's state that its iterator may not hold.
 
-A `shuffle` counts the iterators that are made of it, and that count picks each epoch's order. An
-iterator stores the count only while it still reads from the shuffle, which after an epoch's last,
-short batch it does not. So each such step gets an idle iterator of its own, whose state has it.
+A `shuffle` counts the seeds that it has given out, and that count picks each epoch's order. An
+iterator stores the count only while it reads from the shuffle, which after an epoch's last, short
+batch it does not. So each such step gets an idle iterator, through which its count is read and set.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from tf_accum.internals import datasets
 
-State = list[bytes]
+# One for each step. It is None if TensorFlow does not tell it.
+Counts = list[int | None]
 # What TensorFlow raises for an iterator whose state is partly in Python, variables or kernels.
 CANNOT_BE_SAVED = tf.errors.UnimplementedError, tf.errors.FailedPreconditionError
+_SEEDS_PER_ITERATOR = 2
 
 
 class Shuffles:
-    """For a dataset whose iterators can be saved.
+    """Make it before any iterator of the dataset. Steps that `other` has are left to that.
 
     Attributes:
-        start: The state of the run's first iterator, before it read anything.
+        first_counts: What they were then.
     """
 
-    def __init__(self, given: tf.data.Dataset, start: State) -> None:
-        self.start = start
-        self._steps = list(filter(datasets.is_random, datasets.steps_of(given)))
-        self._idle = [iter(step) for step in self._steps]
+    def __init__(self, dataset: tf.data.Dataset, other: "Shuffles | None" = None) -> None:
+        steps = filter(datasets.is_random, datasets.steps_of(dataset))
+        taken = other._idle if other else {}
+        self._idle: dict[int, tf.data.Iterator] = {
+            id(x): iter(x) for x in steps if id(x) not in taken
+        }
+        self.first_counts = [x and max(x - _SEEDS_PER_ITERATOR, 0) for x in self.counts()]
+        self.set_counts(self.first_counts)  # The idle iterators must not count.
 
-    @classmethod
-    def of_new_run(cls, given: tf.data.Dataset, iterated: Any, iterator: Any) -> "Shuffles | None":
-        """None if it cannot be saved. `iterator` is a new one of `iterated`, made from `given`."""
-        try:
-            shuffles = cls(given, datasets.export_state(iterator))
-        except CANNOT_BE_SAVED:
-            return None
-        if shuffles._steps:
-            shuffles.rewound(iterated)  # The idle iterators must not count.
-        return shuffles
+    def counts(self) -> Counts:
+        return list(map(_count_of, self._idle.values()))
 
-    def rewound(self, iterated: tf.data.Dataset) -> Any:
-        """An iterator like the run's first. It sets the counts back too."""
-        return datasets.iterator_from(iterated, self.start)
+    def set_counts(self, counts: Counts) -> None:
+        """Making or restoring an iterator moves them on."""
+        for idle, count in zip(self._idle.values(), counts, strict=False):
+            if count is not None:
+                datasets.set_seed_count(idle, count)
 
-    def export(self) -> dict[str, Any]:
-        return {"start": self.start, "counts": list(map(datasets.export_state, self._idle))}
-
-    def beside(self, write: Callable[[dict[str, Any]], None]) -> None:
-        """Has `write` store `export()` with an iterator, which may be reading ahead meanwhile."""
-        before, now = None, self.export()
+    def beside(self, write: Callable[[Counts], None]) -> None:
+        """Has `write` store the counts with an iterator, which may be reading ahead meanwhile."""
+        before, now = None, self.counts()
         while now != before:
             write(now)
-            before, now = now, self.export()
+            before, now = now, self.counts()
 
-    def load(self, stored: dict[str, Any]) -> None:
-        """After the iterator has been restored, because that counts as making one."""
-        for step, state in zip(self._steps, stored["counts"], strict=False):
-            datasets.iterator_from(step, state)
+
+def _count_of(idle: tf.data.Iterator) -> int | None:
+    try:
+        return datasets.seed_count(idle)
+    except CANNOT_BE_SAVED:
+        return None

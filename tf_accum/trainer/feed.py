@@ -12,6 +12,7 @@ from tf_accum.distribute.shares import any_rows, no_rows, share_of
 from tf_accum.frameworks.keras3 import models, tasks
 from tf_accum.replicas import process_of
 from tf_accum.resuming import fingerprint
+from tf_accum.resuming.shuffles import Shuffles
 
 Source: TypeAlias = tf.data.Dataset | Callable[[tf.distribute.InputContext], tf.data.Dataset]
 
@@ -21,10 +22,10 @@ class Feed:
 
     Attributes:
         dataset: This process's.
-        iterated: The same, with the options that `iterator` was made with.
         pipeline: Which of the `pipelines` different datasets this process reads.
         spec: That of one replica's micro-batch.
         preprocess: The graph of the model's preprocessor and the class weights, if there are any.
+        shuffles: The dataset's, if the feed `is_saved`.
         first: The fingerprint of the first batch, once a feed that `is_saved` has read that.
     """
 
@@ -63,6 +64,7 @@ class Feed:
         if self._replicas > 1:
             self.spec = tf.nest.map_structure(any_rows, self.spec)
         self.first: list[int] | None = None if is_saved else []
+        self.shuffles = Shuffles(source) if is_saved else None
         self._last: Any = None
         self.restart(unfused=is_saved)
 
@@ -71,12 +73,12 @@ class Feed:
 
         Restored with another batch size, that step crashes or gives rows of uninitialized memory.
         """
-        self.iterated = self.dataset
+        dataset = self.dataset
         if unfused:
             options = tf.data.Options()
             options.experimental_optimization.map_and_batch_fusion = False
-            self.iterated = self.dataset.with_options(options)
-        self.iterator = iter(self.iterated)
+            dataset = dataset.with_options(options)
+        self.iterator = iter(dataset)
 
     def length(self) -> int | None:
         """The number of times that `next` gives data, if that is known."""

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_accum.resuming import fingerprint, randomness
 from tf_accum.resuming.notes import Notes
 from tf_accum.resuming.saved import Saved
-from tf_accum.resuming.shuffles import CANNOT_BE_SAVED, Shuffles
+from tf_accum.resuming.shuffles import CANNOT_BE_SAVED, Counts
 from tf_accum.trainer import fused_batches
 from tf_accum.trainer.feed import Feed
 
@@ -32,13 +32,13 @@ class FeedPlace:
         self.misfit: str | None = None
         self._feed, self._path = feed, path
         self._seeds = fingerprint.Seeds(feed.dataset)
-        self._shuffles = Shuffles.of_new_run(feed.dataset, feed.iterated, feed.iterator)
+        assert feed.shuffles is not None
+        self._shuffles = feed.shuffles
         self._generators = randomness.global_generators(makes_keras=True)
         self._is_resumed = False
 
     def warn_if_unseeded(self) -> None:
-        if self._shuffles or self._is_resumed:  # Otherwise the first save says more.
-            self._seeds.warn_if_missing()
+        self._seeds.warn_if_missing()
 
     def refusal(self) -> ValueError:
         return ValueError(
@@ -49,13 +49,14 @@ class FeedPlace:
         )
 
     def write(self, prefix: str) -> None:
-        def write(shuffles: dict[str, Any] | None) -> None:
-            notes = {"seeds": self._seeds.stored, "first": self._feed.first, "shuffles": shuffles}
+        def write(counts: Counts) -> None:
+            notes = {"seeds": self._seeds.stored, "first": self._feed.first, "counts": counts}
+            notes["first_counts"] = self._shuffles.first_counts
             objects = {"iterator": self._feed.iterator, "notes": Notes(notes), **self._generators}
             tf.train.Checkpoint(**objects).write(prefix)
 
         try:
-            self._shuffles.beside(write) if self._shuffles else write(None)
+            self._shuffles.beside(write)
         except CANNOT_BE_SAVED as error:
             if self._path in error.message:
                 raise
@@ -76,29 +77,26 @@ class FeedPlace:
             return
         part = f".input-{self.pipeline}"
         notes = saved.bundle(part).notes()  # Earlier releases stored none.
-        self._feed.first, shuffles = notes.get("first", []), notes.get("shuffles")
-        if self._shuffles and shuffles:
-            self._shuffles.start = shuffles["start"]
+        self._feed.first = notes.get("first", [])
+        self._shuffles.first_counts = notes.get("first_counts", [])
         self.misfit = self._compare(notes) if notes else None
         self._restore_iterator(saved, part)
-        if self._shuffles and shuffles and not self.misfit:
-            self._shuffles.load(shuffles)
+        self._shuffles.set_counts(notes.get("counts", []))
         saved.restore(self._generators, part)
         self._is_resumed = True
 
     def _compare(self, notes: dict[str, Any]) -> str | None:
         if misfit := self._seeds.misfit(notes["seeds"]):
             return misfit
-        if not (self._shuffles and notes["shuffles"] and notes["first"]):
+        if not notes["first"]:
             return None
-        # A dataset that is built differently is refused by name, when its iterator is restored.
+        self._shuffles.set_counts(notes["first_counts"])
+        # A cache whose files are half written cannot be read from its start.
         with contextlib.suppress(tf.errors.OpError, StopIteration):
-            rows, checksum = fingerprint.of_batch(
-                [next(self._shuffles.rewound(self._feed.iterated))]
-            )
+            rows, checksum = fingerprint.of_batch([next(iter(self._feed.dataset))])
             if rows == notes["first"][0] and checksum != notes["first"][1]:
-                return "its first batch has other rows now"
-        return None
+                misfit = "its first batch has other rows now"
+        return misfit
 
     def _restore_iterator(self, saved: Saved, part: str) -> None:
         name, failure = saved.name + part, self._try_reading(saved, part)

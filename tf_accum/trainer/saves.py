@@ -44,6 +44,7 @@ class Saves:
     def restore(self) -> Saved | None:
         def read(saved: Saved) -> None:
             # All that may be refused comes before the first change to the user's objects.
+            self.contents.check_kind(saved)
             self.contents.check_shapes(saved)
             self.place.restore(saved)
             self.contents.restore(saved)

@@ -27,7 +27,7 @@ from tf_accum.trainer.feed import Feed, Source
 from tf_accum.trainer.runner import Runner
 from tf_accum.trainer.saves import Saves
 from tf_accum.trainer.stops import Stops
-from tf_accum.training import fit
+from tf_accum.training import fit, python_data
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, check_backend
 from tf_accum.training.weights import survey
 from tf_accum.training.window_size import Steps
@@ -221,6 +221,8 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._stops.holding_back())
             stack.enter_context(self._runner.explaining_errors())
+            feeds = filter(None, [self._feed, self._eval_feed])
+            stack.enter_context(python_data.while_reading(feed.dataset for feed in feeds))
             if self._saves:
                 stack.enter_context(self._saves.writing())
             bar = stack.enter_context(self._progress_bar(updates))

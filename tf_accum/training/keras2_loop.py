@@ -12,6 +12,7 @@ from tf_accum.frameworks.keras2.optimizers import is_optimizer
 from tf_accum.frameworks.keras3.models import batches_from
 from tf_accum.internals import graphs
 from tf_accum.overrides import override
+from tf_accum.training import python_data
 from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.handover import Handover
 from tf_accum.training.sizing.decisions import Way
@@ -65,6 +66,7 @@ class Keras2Loop:
                 override(model, name, functools.partial(keras2.run_step, model))
         self._model, self.step = model, _Step(model, settings)
         override(model, "compile", self._compile)
+        python_data.watch(model)
         for kind in _KINDS:
             override(model, f"make_{kind}_function", functools.partial(self._make_function, kind))
 

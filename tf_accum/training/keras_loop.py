@@ -9,7 +9,7 @@ import keras
 from tf_accum.frameworks.keras3 import models
 from tf_accum.frameworks.models import has_own
 from tf_accum.overrides import override, overriding
-from tf_accum.training import keras_functions, swapping, workers
+from tf_accum.training import keras_functions, python_data, swapping, workers
 from tf_accum.training.accumulation import Settings
 from tf_accum.training.fit_callbacks import FitCall, FitWrapper
 from tf_accum.training.repeatable import Batches, RepeatableSteps
@@ -43,6 +43,7 @@ class KerasLoop:
             (models.BUILD_METHOD, functools.partial(models.build_from_first_replica, model)),
         ):
             override(model, name, method)
+        python_data.watch(model)
         self._workers = workers.serve(step)
 
     def restart(self, settings: Settings, *, flushes: bool) -> None:

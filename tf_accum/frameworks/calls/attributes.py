@@ -1,5 +1,6 @@
 """What traced code leaves on its layer, loss or metric, such as `add_loss` terms or a count."""
 
+import contextlib
 import numbers
 import random
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +16,8 @@ _TENSORS = tf.Tensor, tf.RaggedTensor, tf.SparseTensor
 _SCALARS = numbers.Number, np.generic, str, bytes, tf.DType, type(None)
 _DATA = *_TENSORS, *_SCALARS, np.ndarray, tf.TensorShape
 _OVERRIDDEN = "call", "update_state", stock.METRIC_FUNCTION
+# One entry for each `sharing_generators` that is open. The generators are the whole process's.
+_sharers: list[None] = []
 _VARIABLES = keras.Variable, tf.Variable, keras.random.SeedGenerator
 
 
@@ -164,5 +167,16 @@ def python_generators() -> tuple[Any, Any]:
 
 
 def set_python_generators(states: tuple[Any, Any]) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
+    if not _sharers:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+@contextlib.contextmanager
+def sharing_generators() -> Iterator[None]:
+    """Meanwhile they are not set back, since another thread would then draw its numbers twice."""
+    _sharers.append(None)
+    try:
+        yield
+    finally:
+        _sharers.pop()

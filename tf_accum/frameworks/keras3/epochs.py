@@ -32,6 +32,10 @@ def is_of_arrays(epoch: Any) -> bool:
     return isinstance(epoch.data_adapter, array_data_adapter.ArrayDataAdapter)
 
 
+def shuffles_within_batches(epoch: Any) -> bool:
+    return is_of_arrays(epoch) and epoch.data_adapter._shuffle == "batch"
+
+
 def first_rows_of_arrays(epoch: Any) -> Any:
     """As tensors, in the order in which they were given."""
     parts = array_slicing.convert_to_sliceable(epoch.data_adapter._inputs)
