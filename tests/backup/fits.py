@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from keras.src.backend.common import global_state
 
 import tf_accum
 
@@ -151,13 +152,19 @@ class At(keras.callbacks.Callback):
         setattr(self, method, count)
 
 
+def start_afresh(seed=0):
+    keras.utils.set_random_seed(seed)
+    # Keras 3.12 would keep the last run's.
+    global_state.set_global_attribute("global_seed_generator", None)
+
+
 def fit(folder, kind="arrays", *extra, save_freq=1, make=network, board=False, seed=0, **options):
     """As a whole program would. Returns all that it leaves behind. It stops early, in epoch 3.
 
     With None for `save_freq`, it has no backup.
     """
     (folder := Path(folder)).mkdir(exist_ok=True)
-    keras.utils.set_random_seed(seed)
+    start_afresh(seed)
     model, arguments = make(), {"validation_data": VALIDATION, "shuffle": False}
     given = KINDS.get(kind, kind)()
     if "validation_split" in given:

@@ -95,10 +95,10 @@ def test_callbacks_that_touch_the_data(tmp_path):
         by_epoch.epoch = 0
         own = keras.callbacks.LambdaCallback(
             on_train_begin=lambda _: list(rows),
-            on_epoch_begin=lambda epoch, _: setattr(by_epoch, "epoch", epoch),
+            on_epoch_end=lambda epoch, _: setattr(by_epoch, "epoch", epoch + 1),
         )
         data = rows if "rows" in folder else by_epoch
-        return fit(tmp_path / folder, lambda: dict(x=data), own, *extra)
+        return fit(tmp_path / folder, lambda: dict(x=data), own, *extra, save_freq="epoch")
 
     for kind in "rows", "by epoch":
         with pytest.raises(Crash):

@@ -183,7 +183,7 @@ class Adversarial(keras.Model):
 @pytest.mark.parametrize("run_eagerly", [False, True])
 def test_a_step_of_the_users(tmp_path, run_eagerly):
     def run(folder, *extra):
-        keras.utils.set_random_seed(0)
+        fits.start_afresh()
         (model := Adversarial()).compile(run_eagerly=run_eagerly)
         tf_accum.accumulate(model)
         callbacks = [tf_accum.BackupAndRestore(tmp_path / folder, 1), *extra]

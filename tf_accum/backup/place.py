@@ -118,6 +118,7 @@ class FitPlace:
             "counters": epochs.counters_of(self.source.epoch),
             "shapes": self._shapes.stored,
             "generators": python_state.capture(),
+            "numbers": self.training.changed_numbers(),
             "validation": validation,
         }
 
@@ -194,14 +195,16 @@ class FitPlace:
             id(each) in self._written for each in handles
         )
 
-    def restore_generators(self, saved: Saved) -> None:
-        """Those that the data is drawing from are right already, and may be in use."""
+    def restore_python_state(self, saved: Saved) -> None:
+        """Once the callbacks have begun. What an open pass changes is right, and in use."""
         has_keras = saved.bundle(self._part).value(randomness.KERAS) is not None
         generators = randomness.global_generators(makes_keras=has_keras)
         if randomness.KERAS in generators and self.moves(generators[randomness.KERAS]):
             del generators[randomness.KERAS]
         saved.restore(generators, self._part)
         self.training.shuffles.set_counts(self._counts)
+        if not (self.training.is_within_pass and self.source.reads_ahead):
+            python_state.restore(self._notes["numbers"], self.source.py_dataset)
         stored = self._notes["generators"]
         python_state.restore({name: stored[name] for name in stored.keys() - self._drawing})
 
@@ -229,6 +232,7 @@ class FitPlace:
         for event in stored["events"]:
             event["drawn"] = {k: v for k, v in event["drawn"].items() if k not in busy}
             drawn.update(event["drawn"])
+            event["numbers"] = {}  # A callback may have set newer ones since the run resumed.
         counts = self.training.shuffles.counts()
         validation.replay(stored["events"], reads=not stored["can_be_saved"])
         python_state.restore({k: v for k, v in self._before_validation.items() if k in drawn})

@@ -112,11 +112,15 @@ class Reading:
     def _add(self, kind: str) -> dict[str, Any]:
         self._note_draws()
         self._before_reading = {}
-        # A callback may have changed these, as `set_epoch` does.
-        numbers = python_state.numbers(self.source.py_dataset).items()
-        moved = {name: x for name, x in numbers if x != self._first_numbers.get(name)}
-        self.events.append({"kind": kind, "batches": 0, "drawn": {}, "numbers": moved})
+        self.events.append(
+            {"kind": kind, "batches": 0, "drawn": {}, "numbers": self.changed_numbers()}
+        )
         return self.events[-1]
+
+    def changed_numbers(self) -> python_state.States:
+        """Those of a PyDataset. A callback may have set them, and no replay would."""
+        numbers = python_state.numbers(self.source.py_dataset).items()
+        return {name: x for name, x in numbers if x != self._first_numbers.get(name)}
 
     def _note_reads(self, batches: int) -> None:
         if self.events[-1]["kind"] != READ:

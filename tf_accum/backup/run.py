@@ -211,7 +211,7 @@ class BackedUpFit:
             self._contents.restore_metrics(saved)
             self._state.load(self._notes, self._position.epoch)
             saved.restore({"callbacks": self._state.trackables()})
-            self._place.restore_generators(saved)
+            self._place.restore_python_state(saved)
             self._saved, self._notes = None, {}
 
     # Saving.
