@@ -1,9 +1,7 @@
-"""Stores and restores the place of a `fit` in its training and validation data."""
+"""Stores and restores the place of a `fit` in its data."""
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -12,6 +10,7 @@ import tensorflow as tf
 from tf_accum.backup import python_state
 from tf_accum.backup.reading import Reading
 from tf_accum.backup.source import Source
+from tf_accum.backup.validation import ValidationPlace
 from tf_accum.distribute.peers import Peers
 from tf_accum.frameworks.keras3 import epochs, models
 from tf_accum.internals import datasets
@@ -32,11 +31,12 @@ class FitPlace:
     """It restores an iterator where that could be saved, and otherwise reads what was used again.
 
     Attributes:
-        latest: The latest batch that was read.
+        training: The log of the training data.
+        latest: The latest batch that was read of it.
     """
 
     def __init__(self, model: keras.Model, epoch: Any, stack: contextlib.ExitStack) -> None:
-        self._model, self._stack = model, stack
+        self._model = model
         # It is in a cycle, and so would keep the data and its threads until Python next collects.
         stack.callback(vars(self).clear)
         self._peers = Peers(model.distribute_strategy)
@@ -47,18 +47,18 @@ class FitPlace:
         self.latest: Any = None
         self._shapes = TracedShapes({})
         # Keras's own shuffling of arrays need not repeat: its iterator holds the epoch's order.
-        self._is_of_arrays = epochs.is_of_arrays(epoch)
-        self.seeds = fingerprint.Seeds(None if self._is_of_arrays else source.given)
+        is_of_arrays = epochs.is_of_arrays(epoch)
+        self.seeds = fingerprint.Seeds(None if is_of_arrays else source.given)
         self._first: list[int] | None = None
-        if self._is_of_arrays:
+        if is_of_arrays:
             self._first = fingerprint.of_batch([epochs.first_rows_of_arrays(epoch)])
         self._lengths = {
             "number of batches": epoch.data_adapter.num_batches,
-            "batch_size": epoch.data_adapter.batch_size if self._is_of_arrays else None,
+            "batch_size": epoch.data_adapter.batch_size if is_of_arrays else None,
             "steps_per_epoch": epoch.steps_per_epoch,
             "steps_per_execution": epoch.steps_per_execution,
         }
-        self._validation: Reading | None = None
+        self.validation = ValidationPlace(model, self.training, stack)
         # On resuming: this process's part of the checkpoint, its notes, the names of the
         # generators that the open pass draws from, and the counts that the shuffles are to have.
         self._part = f".input-{self.pipeline}"
@@ -66,7 +66,6 @@ class FitPlace:
         self._drawing = set[str]()
         self._counts: Counts = []
         self._written = datasets.written_handles(source.given)
-        self._before_validation: python_state.States = {}
 
     def _make_pass(self, iterator: Any) -> Batches:
         source = self.source
@@ -99,14 +98,6 @@ class FitPlace:
         write(self.training.shuffles.counts(), with_iterator=False)
 
     def _export(self) -> dict[str, Any]:
-        validation = self._notes.get("validation")
-        if own := self._validation:
-            validation = {
-                "events": own.export(),
-                "counters": epochs.counters_of(own.source.epoch),
-                "counts": own.shuffles.counts(),
-                "can_be_saved": own.can_be_saved,
-            }
         return {
             "lengths": self._lengths,
             "seeds": self.seeds.stored,
@@ -119,7 +110,7 @@ class FitPlace:
             "shapes": self._shapes.stored,
             "generators": python_state.capture(),
             "numbers": self.training.changed_numbers(),
-            "validation": validation,
+            "validation": self.validation.export(),
         }
 
     # Resuming.
@@ -135,6 +126,7 @@ class FitPlace:
         self._refuse_if_any(saved, misfit)
         self._refuse_if_any(saved, self._go_to_place(saved))
         self.training.mute()
+        self.validation.stored = self._notes["validation"]
         # A pass that is being read again may be behind the saved one, in what it has read ahead.
         is_behind = not self._notes["has_iterator"] and self.training.is_within_pass
         self._counts = self.training.shuffles.counts() if is_behind else self._notes["counts"]
@@ -191,9 +183,8 @@ class FitPlace:
         Reading again has made it right. Its stored value is ahead by what had been read ahead.
         """
         handles = eager.handles_of(self._model, [variable]) if self._written else []
-        return tf.as_dtype(variable.dtype).is_integer and any(
-            id(each) in self._written for each in handles
-        )
+        is_written = not self._written.isdisjoint(map(id, handles))
+        return is_written and tf.as_dtype(variable.dtype).is_integer
 
     def restore_python_state(self, saved: Saved) -> None:
         """Once the callbacks have begun. What an open pass changes is right, and in use."""
@@ -207,45 +198,6 @@ class FitPlace:
             python_state.restore(self._notes["numbers"], self.source.py_dataset)
         stored = self._notes["generators"]
         python_state.restore({name: stored[name] for name in stored.keys() - self._drawing})
-
-    # Validation, whose data Keras prepares only when it is first needed.
-
-    def note_end_of_epoch(self) -> None:
-        if self._notes.get("validation") and not self._validation:
-            self._before_validation = python_state.capture()
-
-    def validation_for(self, epoch: Any) -> Reading:
-        if self._validation is None:
-            source = Source(epoch, self._model, self._stack, is_validation=True)
-            # A distributed iterator always reads ahead.
-            is_own = source.is_shared_out and not source.reads_ahead
-            make_pass = functools.partial(_pass_for_keras, source) if is_own else None
-            shuffles = Shuffles(source.given, self.training.shuffles)
-            self._validation = Reading(source, shuffles, make_pass, self._stack)
-            if stored := self._notes.get("validation"):
-                self._catch_up(self._validation, stored)
-        return self._validation
-
-    def _catch_up(self, validation: Reading, stored: dict[str, Any]) -> None:
-        """Each validation opens a pass of its own, so there is no iterator to restore."""
-        busy, drawn = self.training.generators_in_use(), set[str]()
-        for event in stored["events"]:
-            event["drawn"] = {k: v for k, v in event["drawn"].items() if k not in busy}
-            drawn.update(event["drawn"])
-            event["numbers"] = {}  # A callback may have set newer ones since the run resumed.
-        counts = self.training.shuffles.counts()
-        validation.replay(stored["events"], reads=not stored["can_be_saved"])
-        python_state.restore({k: v for k, v in self._before_validation.items() if k in drawn})
-        epochs.set_counters(validation.source.epoch, stored["counters"], iter(()), 0)
-        validation.shuffles.set_counts(stored["counts"])
-        if not stored["can_be_saved"]:
-            self.training.shuffles.set_counts(counts)  # The two may share some.
-
-
-def _pass_for_keras(source: Source, iterator: Any) -> Iterator[Any]:
-    yield from source.batches_of(iterator)
-    # Keras's own function does not expect a Python iterator to end.
-    raise tf.errors.OutOfRangeError(None, None, "The validation data has ended.")
 
 
 def _other_order(sign: str | None) -> str | None:

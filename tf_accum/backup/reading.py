@@ -61,16 +61,15 @@ class Reading:
         )
         stack.enter_context(interception)
 
-    def peek(self, *, reads: bool) -> Any:
+    def peek(self, *, reads: bool) -> None:
         """Does to the data what Keras does when it takes a batch to build the model with."""
         with epochs.without_workers(self.source.epoch):
             self._call_hook(BEGIN)
         if epochs.opens_a_pass(self.source.epoch):
             self._open(is_dropped=True)
-        if not reads:
-            return None
-        self._note_reads(1)
-        return next(self.current, None)
+        if reads:
+            self._note_reads(1)
+            next(self.current, None)
 
     # In the place of Keras's methods.
 

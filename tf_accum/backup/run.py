@@ -120,7 +120,7 @@ class BackedUpFit:
         if is_training:
             self._open(iterator, drawn)
         elif is_ours:
-            validation = self._place.validation_for(iterator)
+            validation = self._place.validation.reading_of(iterator)
             if peeks:
                 validation.peek(reads=False)
         if is_training and peeks:
@@ -137,7 +137,7 @@ class BackedUpFit:
 
     def _last_logs(self, original: Any, logs: Any) -> Any:
         """Keras has no logs if the run has resumed after an epoch's last batch."""
-        self._place.note_end_of_epoch()
+        self._place.validation.note_end_of_epoch()
         is_training = self._position.is_within_epoch
         return original(self._position.batch_logs if is_training and logs == {} else logs)
 
