@@ -212,6 +212,20 @@ def test_a_size_is_kept_where_more_would_now_fit(tmp_path):
     assert run("crashed", "1GiB") == run("whole", "2MiB") != run("roomy", "1GiB")
 
 
+def test_a_fit_of_the_users_that_evaluates_first(tmp_path):
+    class Baseline(keras.Sequential):
+        def fit(self, *args, **kwargs):
+            self.evaluate(X, Y, verbose=0)
+            return super().fit(*args, **kwargs)
+
+    def make():
+        (model := Baseline([keras.layers.Dense(3)])).compile("adam", "mse")
+        return tf_accum.accumulate(model)
+
+    whole = fit(tmp_path / "whole", make=make, save_freq=None)
+    assert crashing(tmp_path / "crashed", "arrays", [(BATCH_END, 7)], make=make) == whole
+
+
 def test_a_callback_list_and_a_progress_bar(tmp_path, capsys):
     def run(folder, *extra):
         keras.utils.set_random_seed(0)

@@ -71,7 +71,7 @@ class BackedUpFit:
         self._stack = contextlib.ExitStack()
         self._position, self._before_fit = Position(), python_state.capture()
         self._place: FitPlace
-        self._has_data = self._has_begun = self._is_terminated = False
+        self._has_data = self._has_begun = self._is_evaluating = self._is_terminated = False
         # The checkpoint, until all has been restored from it.
         self._saved: Saved | None = None
         self._notes: dict[str, Any] = {}
@@ -101,15 +101,20 @@ class BackedUpFit:
         own = {
             build: functools.partial(self._build, getattr(model, build)),
             last_logs: functools.partial(self._last_logs, getattr(model, last_logs)),
+            "evaluate": functools.partial(self._evaluate, model.evaluate),
         }
         with self._stack, overriding(model, **own):
             return call.run([first, *callbacks, last])
 
-    # In the place of the helpers of `fit` and `evaluate`.
+    # In the place of the model's methods.
+
+    def _evaluate(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        with overriding(self, _is_evaluating=True):
+            return original(*args, **kwargs)
 
     def _build(self, original: Any, iterator: Any = None, data_batch: Any = None) -> None:
-        """It is given the data of `fit` first, and later that of each evaluation."""
-        is_training = iterator is not None and not self._has_data
+        """It is given the data of `fit`, and that of each evaluation."""
+        is_training = iterator is not None and not (self._has_data or self._is_evaluating)
         # Keras has loaded two batches of a generator by now, and nothing has been built.
         drawn = set(python_state.changed(self._before_fit)) if is_training else set()
         is_ours = is_training or (iterator and epochs.is_validation(self._model, iterator))
@@ -137,9 +142,10 @@ class BackedUpFit:
 
     def _last_logs(self, original: Any, logs: Any) -> Any:
         """Keras has no logs if the run has resumed after an epoch's last batch."""
+        if self._is_evaluating or not self._position.is_within_epoch:
+            return original(logs)
         self._place.validation.note_end_of_epoch()
-        is_training = self._position.is_within_epoch
-        return original(self._position.batch_logs if is_training and logs == {} else logs)
+        return original(self._position.batch_logs if logs == {} else logs)
 
     # Starting.
 
