@@ -82,7 +82,7 @@ def test_ctrl_c_at_random_moments(tmp_path, replicas, options):
             timers.append(threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]))
             timers[-1].start()
 
-    after(trainer, "_begin", press_soon)
+    after(trainer, "_prepare", press_soon)
     assert stops_until_the_end(trainer) > 5
     assert bits(trainer) == bits(whole)
 
