@@ -51,6 +51,11 @@ def per_replica(strategy: tf.distribute.Strategy, values: Sequence[Any]) -> Any:
     return strategy.experimental_distribute_values_from_function(lambda _: next(remaining))
 
 
+def batch_of(strategy: tf.distribute.Strategy, shares: Sequence[Any]) -> Any:
+    """What `strategy.run` takes, given one share for each replica of this process."""
+    return shares[0] if len(shares) == 1 else per_replica(strategy, shares)
+
+
 def part_for(strategy: tf.distribute.Strategy | None, value: Any, replica: int) -> Any:
     """One replica's part of a distributed value or variable. Any other value is every replica's."""
     parts = strategy.experimental_local_results(value) if strategy else [value]

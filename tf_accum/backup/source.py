@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_accum import replicas
 from tf_accum.distribute.peers import Peers
 from tf_accum.distribute.shares import no_rows, share_of
-from tf_accum.frameworks.keras3 import epochs
+from tf_accum.frameworks.keras3 import epochs, models
 from tf_accum.internals import datasets, graphs
 from tf_accum.resuming.shuffles import CANNOT_BE_SAVED
 
@@ -97,17 +97,9 @@ class _SharedOut:
         return self
 
     def __next__(self) -> Any:
-        shares = [
-            tf.nest.map_structure(_none_if_optional, share)
-            for share in itertools.islice(self._iterator, self._count)
-        ]
+        shares = list(map(models.with_nones, itertools.islice(self._iterator, self._count)))
         if not self._peers.most(len(shares))[0]:
             raise StopIteration
         while len(shares) < self._count:
             shares.append(share_of(shares[0], 0, 0, 1) if shares else no_rows(self._spec))
         return replicas.per_replica(self._strategy, shares)
-
-
-def _none_if_optional(part: Any) -> Any:
-    """Keras passes None through a dataset as an empty Optional."""
-    return None if isinstance(part, tf.experimental.Optional) else part

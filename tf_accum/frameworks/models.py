@@ -36,6 +36,11 @@ apply_mask, to_same_rank = models.apply_mask, models.to_same_rank
 in_shape_inference, in_stateless_scope = models.in_shape_inference, models.in_stateless_scope
 
 
+def is_all_built(model: Any) -> bool:
+    """A model may call itself built while some of its layers are not."""
+    return all(layer.built for layer in layers_of(model))
+
+
 def has_own(model: Any, method: str) -> bool:
     """Whether the model has a method of that name in place of Keras's."""
     found, stock = inspect.unwrap(getattr(model, method)), getattr(stock_model(model), method)

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum.devices import HOST
-from tf_accum.frameworks.keras3 import models
+from tf_accum.frameworks import models
 from tf_accum.internals import checkpoints, graphs
 from tf_accum.replicas import process_of
 from tf_accum.resuming import choice, replica_state
@@ -88,12 +88,11 @@ class Contents:
         """Refuses what it can without an optimizer that is built."""
         about, optimizer = saved.stored.about, self._optimizer
         kind = about.get("optimizer") or guess_kind(saved.stored.optimizer_variables, optimizer)
-        is_built = all(layer.built for layer in models.layers_of(self.model))
         shapes = _checksum_of_shapes(self.model.variables)
         if kind != kind_of(optimizer):
             own = f"this {self.owner} has {kind_of(optimizer)}"
             raise _refusal(saved, f"is of another optimizer, {kind}, and {own}")
-        if is_built and about.get("model", shapes) != shapes:
+        if models.is_all_built(self.model) and about.get("model", shapes) != shapes:
             raise _refusal(saved, "is of a model with other shapes or dtypes")
 
     def check_shapes(self, saved: Saved) -> None:

@@ -16,21 +16,17 @@ _FLOATS = "float16", "bfloat16", "float32", "float64"
 
 
 class Divergence:
-    """What a variable holds before training is meant, as in a mask or a running minimum.
-
-    Attributes:
-        has_reported: Whether it has warned since `before_training`.
-    """
+    """What a variable holds before training is meant, as in a mask or a running minimum."""
 
     def __init__(self, model: keras.Model, folder: RunFolder | None) -> None:
-        self.has_reported = False
+        self._has_reported = False
         self._model, self._folder = model, folder
         self._meant: dict[int, int] = {}
         self._is_trusted = True
 
     def before_training(self) -> None:
         """Takes the present values as meant, unless training may have spoiled them."""
-        self.has_reported = False
+        self._has_reported = False
         if not self._is_trusted:
             return
         shapes = []
@@ -55,13 +51,13 @@ class Divergence:
 
     def warn_if_found(self) -> None:
         """It reads only this process's copies, so one process may call it alone."""
-        if not self.has_reported and (found := self._find()):
+        if not self._has_reported and (found := self._find()):
             self._report(found)
 
     def _report(self, found: str) -> None:
-        if self.has_reported:
+        if self._has_reported:
             return
-        self.has_reported, updates = True, int(self._model.optimizer.iterations.numpy())
+        self._has_reported, updates = True, int(self._model.optimizer.iterations.numpy())
         message = f"Training is no longer finite: after update {updates}, {found}."
         if self._folder:
             message += " No checkpoint is saved while that lasts"

@@ -14,7 +14,7 @@ from tf_accum.resuming import replica_state
 from tf_accum.resuming.callback_state import CallbackState
 from tf_accum.resuming.run_folder import LoopState, RunFolder
 from tf_accum.resuming.saved import Saved
-from tf_accum.training.fit_callbacks import FitWrapper
+from tf_accum.training.fit_callbacks import FitWrapper, listed
 from tf_accum.training.workers.callbacks import for_cluster
 
 
@@ -146,8 +146,7 @@ class Callbacks:
 
 
 def _checked(given: Any) -> list[Any]:
-    is_list = isinstance(given, keras.callbacks.CallbackList)
-    callbacks = list(given.callbacks) if is_list else keras.tree.flatten(given or [])
+    callbacks = listed(given)
     for each in callbacks:
         if not isinstance(each, keras.callbacks.Callback):
             raise TypeError(f"callbacks must hold Keras callbacks, but holds {each!r}.")

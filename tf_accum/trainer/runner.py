@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_accum.distribute.peers import Peers
 from tf_accum.frameworks.keras3.optimizers import calls_so_far, unwrapped
 from tf_accum.frameworks.models import has_own
-from tf_accum.replicas import per_replica, spans_processes, sum_over_replicas
+from tf_accum.replicas import batch_of, spans_processes, sum_over_replicas
 from tf_accum.trainer.feed import Feed
 from tf_accum.training.automatic import TEST, TRAIN, Automatic
 from tf_accum.training.optimizer import accumulation_of
@@ -163,8 +163,7 @@ class Runner:
         strategy = self._strategy
 
         def run(batches: list[Any]) -> Any:
-            batch = batches[0] if len(batches) == 1 else per_replica(strategy, batches)
-            return self._run(step, batch)
+            return self._run(step, batch_of(strategy, batches))
 
         # Where tf_accum owns the step, that compiles what it should.
         is_owned = step == "train_step" or self._accumulation.settings.micro_batch_size is not None

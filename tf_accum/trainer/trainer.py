@@ -16,7 +16,7 @@ import tqdm
 from tf_accum import flags, tracing
 from tf_accum.accumulators import arguments
 from tf_accum.frameworks.keras3 import models
-from tf_accum.frameworks.models import own_method
+from tf_accum.frameworks.models import is_all_built, own_method
 from tf_accum.internals import graphs
 from tf_accum.registry import Registry
 from tf_accum.replicas import process_of
@@ -383,8 +383,7 @@ class Trainer:
 
 def _build(model: keras.Model, spec: Any) -> None:
     """A checkpoint needs all weights before the first step."""
-    is_whole = all(layer.built for layer in models.layers_of(model))
-    if not is_whole and own_method(model, "train_step") == "compute_loss":
+    if not is_all_built(model) and own_method(model, "train_step") == "compute_loss":
         # That may call layers which the model does not, such as a tower for the targets.
         survey.of_training(model, tracing.stand_ins(spec))
     elif model.built and graphs.is_default(model.distribute_strategy):

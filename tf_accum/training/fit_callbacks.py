@@ -27,10 +27,7 @@ class FitCall:
 
     @property
     def callbacks(self) -> list[Any]:
-        given = self.given
-        if isinstance(given, keras.callbacks.CallbackList):
-            return list(given.callbacks)
-        return keras.tree.flatten(given or [])
+        return listed(self.given)
 
     def run(self, callbacks: list[Any] | None = None) -> Any:
         """With those in place of the ones that were given."""
@@ -52,6 +49,13 @@ class FitWrapper(keras.callbacks.Callback):
     def run_fit(self, step: TrainStep, call: FitCall, callbacks: list[Any]) -> Any:
         """`callbacks` are the ones to run `call` with, this one among them."""
         raise NotImplementedError
+
+
+def listed(given: Any) -> list[Any]:
+    """The callbacks in any form that `fit` takes them in."""
+    if isinstance(given, keras.callbacks.CallbackList):
+        return list(given.callbacks)
+    return keras.tree.flatten(given or [])
 
 
 def _place_of_callbacks(fit: Any) -> int:

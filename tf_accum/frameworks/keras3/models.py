@@ -138,8 +138,7 @@ def train_on(model: keras.Model, batch: Any) -> None:
 def train_on_replicas(model: keras.Model, shares: list[Any]) -> Any:
     """As Keras's own function runs `train_step`, and joins the replicas' logs."""
     strategy = model.distribute_strategy
-    batch = shares[0] if len(shares) == 1 else replicas.per_replica(strategy, shares)
-    logs = strategy.run(model.train_step, args=(batch,))
+    logs = strategy.run(model.train_step, args=(replicas.batch_of(strategy, shares),))
     return trainer.reduce_per_replica(logs, strategy, reduction="auto")
 
 
@@ -281,9 +280,13 @@ def batches_from(iterator: Any, most: int) -> Iterator[Any]:
         yield optional.get_value()
 
 
-def local_batches(model: keras.Model, batch: Any) -> list[Any]:
-    """As this process's replicas get it from a step function, which has no None in its data."""
-    batch = tf.nest.map_structure(
+def with_nones(batch: Any) -> Any:
+    """Keras passes None through a dataset as an empty Optional. This puts it back."""
+    return tf.nest.map_structure(
         lambda part: None if isinstance(part, tf.experimental.Optional) else part, batch
     )
-    return list(model.distribute_strategy.experimental_local_results(batch))
+
+
+def local_batches(model: keras.Model, batch: Any) -> list[Any]:
+    """As this process's replicas get it from a step function."""
+    return list(model.distribute_strategy.experimental_local_results(with_nones(batch)))

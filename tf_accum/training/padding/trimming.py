@@ -13,7 +13,7 @@ from tf_accum.compiler.causes import Cause
 from tf_accum.compiler.trace.recording import Recording
 from tf_accum.frameworks.calls.naming import record_aside
 from tf_accum.frameworks.keras3 import models
-from tf_accum.frameworks.models import own_method
+from tf_accum.frameworks.models import is_all_built, own_method
 from tf_accum.internals import graphs
 from tf_accum.training.padding import fillers, layout
 from tf_accum.training.padding.layout import Layout
@@ -116,7 +116,7 @@ class Trimming:
     def _build(self, data: Any) -> None:
         """With the batch's own shapes, since a trial needs the weights."""
         model, (x, _, _) = self._model, keras.utils.unpack_x_y_sample_weight(data)
-        if not all(layer.built for layer in models.layers_of(model)):
+        if not is_all_built(model):
             call = functools.partial(models.forward, model, training=self._name == "train_step")
             record_aside(model, Recording(), call, x)
 

@@ -194,7 +194,7 @@ class Forecaster:
 
     def _may_trace_eager_step(self) -> bool:
         """A `build` may assign to variables, which in a trace would never happen."""
-        is_built = all(layer.built for layer in models.layers_of(self._model))
+        is_built = models.is_all_built(self._model)
         return is_built and not models.own_method(self._model, self._name)
 
     def _traced(self, specs: Any) -> Trace | None:

@@ -30,11 +30,7 @@ def spec_of(data: Any) -> Any:
 
 
 def as_tensors(batch: Any) -> Any:
-    """Keras passes None through a dataset as an empty Optional."""
-    return tf.nest.map_structure(
-        lambda part: None if isinstance(part, tf.experimental.Optional) else part,
-        rows.as_tensors(batch),
-    )
+    return models.with_nones(rows.as_tensors(batch))
 
 
 def take(iterator: Any, model: keras.Model, peers: Peers, activity: str) -> list[Any] | None:

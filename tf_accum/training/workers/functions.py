@@ -65,7 +65,7 @@ class StepFunction:
 
     def _on_replicas(self, shares: list[Any]) -> Any:
         strategy, step = self._strategy, getattr(self._model, f"{self._kind}_step")
-        batch = shares[0] if len(shares) == 1 else replicas.per_replica(strategy, shares)
+        batch = replicas.batch_of(strategy, shares)
         if self._kind == "predict":
             return list(strategy.experimental_local_results(strategy.run(step, args=(batch,))))
         return logs.of_all_replicas(self._model, step, batch)
