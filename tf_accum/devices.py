@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_accum import replicas
 from tf_accum.internals import graphs
 
 HOST = "/device:CPU:0"
@@ -27,8 +28,8 @@ def is_apart() -> bool:
 
 
 def may_have_batch_on_host() -> bool:
-    """A distribution strategy has already put each replica's share on its device."""
-    return is_apart() and not tf.distribute.has_strategy()
+    """Replicas that have shares of their own get them on their devices."""
+    return is_apart() and (replicas.act_as_one() or not tf.distribute.has_strategy())
 
 
 def on_host() -> contextlib.AbstractContextManager[Any]:

@@ -1,14 +1,37 @@
 """Counts, numbers and sums the replicas of a distribution strategy."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+
+from tf_accum.overrides import overriding
 
 
 def count() -> int:
     """The replicas in sync under the current strategy."""
     return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+_AS_ONE = "_tf_accum_as_one"
+
+
+@contextlib.contextmanager
+def acting_as_one() -> Iterator[None]:
+    """In a replica that has been given the whole batch, of which it is to compute only a share."""
+    with overriding(tf.distribute.get_replica_context(), **{_AS_ONE: True}):
+        yield
+
+
+def act_as_one() -> bool:
+    """Not within a recording, which has a replica's context of its own."""
+    return getattr(tf.distribute.get_replica_context(), _AS_ONE, False)
+
+
+def apart() -> int:
+    """The replicas that each have a loss and a gradient of their own."""
+    return 1 if act_as_one() else count()
 
 
 def index() -> int:

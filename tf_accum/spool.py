@@ -70,6 +70,11 @@ class Spool:
                 raise OSError("the file has been cut short")
         return values
 
+    def mapped(self) -> np.ndarray:
+        """All the bytes so far, in memory that the system reads in and drops as it needs to."""
+        file: Any = self._file
+        return np.memmap(file, np.uint8, "c")
+
     def close(self) -> None:
         if self._file:
             _close(self._file)

@@ -5,6 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_accum.compiler.trace.markers import tensors_in, with_tensors
+
 
 class Traced:
     """A graph of `fn`, for use within the graph that is being traced.
@@ -45,6 +47,47 @@ class Traced:
 
 def call(fn: Callable[[Any], Any], data: Any, *, jit_compile: bool) -> Any:
     return Traced(fn, data, jit_compile=True)(data) if jit_compile else fn(data)
+
+
+def call_eagerly(fn: Callable[[Any], Any], data: Any, template: Any) -> Any:
+    """In a graph: runs `fn(data)` as Python. Its result has the form of `template`.
+
+    If it has another, that stands for zeros.
+    """
+    parts, like = tensors_in(data), tensors_in(template)
+
+    def flat(*given: tf.Tensor) -> list[tf.Tensor]:
+        remaining = iter(given)
+        found = tensors_in(fn(with_tensors(data, lambda _: next(remaining))))
+        return found if len(found) == len(like) else [tf.zeros([], each.dtype) for each in like]
+
+    results = iter(tf.py_function(flat, parts, [each.dtype for each in like]))
+    return with_tensors(template, lambda own: tf.ensure_shape(next(results), own.shape))
+
+
+def on_one_replica(
+    strategy: tf.distribute.Strategy, fn: Callable[[Any], Any], specs: Any
+) -> Exception | None:
+    """Traces `fn` for one replica's batch, and runs nothing. Returns what it has raised."""
+    errors: list[Exception | None] = []
+
+    @tf.autograph.experimental.do_not_convert
+    def in_replica(batch: Any) -> None:
+        if not errors:  # Replicas are alike, and so is a second trace for new variables.
+            errors.append(None)
+            try:
+                fn(batch)
+            except Exception as error:
+                # The outer trace must end well, to initialize what has been built.
+                errors[0] = error
+
+    def run(batch: Any) -> None:
+        strategy.run(in_replica, (batch,))
+
+    tf.function(run, autograph=False).get_concrete_function(specs)
+    if isinstance(errors[0], tf.errors.ResourceExhaustedError):
+        raise errors[0]  # Nothing has run, so it is about variables, and no size would help.
+    return errors[0]
 
 
 def stand_ins(specs: Any) -> Any:

@@ -252,9 +252,10 @@ def test_a_worker_with_two_gpus_is_told_to_become_two_workers(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ((5, None, "auto"), "by steps, not weight"),
-        ((None, "FusedAdam", "auto"), "Leave out component"),
-        ((None, None, True), "Leave out jit_compile"),
+        ((5, None, "auto", False), "by steps, not weight"),
+        ((None, "FusedAdam", "auto", False), "Leave out component"),
+        ((None, None, True, False), "Leave out jit_compile"),
+        ((None, None, "auto", True), "exchange tensors within a step"),
     ],
 )
 def test_options_that_parameter_servers_cannot_honour(options, message):

@@ -1,7 +1,5 @@
 """Replicas on logical devices, against one device with one large batch."""
 
-import warnings
-
 import keras
 import numpy as np
 import pytest
@@ -22,8 +20,10 @@ from tests.support import (
 
 optimizers = keras.optimizers
 LOSS = "sparse_categorical_crossentropy"
-# The references add up repeated ids too.
-pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning", "ignore:.*repeated ids")
+# A custom loop adds up repeated ids, and so do its references.
+pytestmark = pytest.mark.filterwarnings(
+    "error::tf_accum.InexactWarning", "ignore:.*adds up the repeated ids"
+)
 
 
 def clipping():
@@ -43,7 +43,7 @@ def test_fit_with_masks_clipping_and_leftovers(replicas):
     with mirrored(replicas).scope():
         model = tagger()
         model.compile(clipping(), LOSS)
-    fit(tf_accum.accumulate(model, 4), data, 4, epochs=2)
+    fit(tf_accum.accumulate(model, 4, merge_rows=True), data, 4, epochs=2)
     assert model.optimizer.components == ("NativeAccumulator", "FusedAdam")
     assert_same_weights(model, large_batches(lambda: tagger(True), clipping, LOSS, data, epochs=2))
 
@@ -71,6 +71,7 @@ def test_a_trainer_with_a_dataset_for_each_replica_evaluates_and_measures():
         with strategy.scope():
             model, optimizer = tagger(), clipping()
         options = {"eval_dataset": dataset, "metrics": ["accuracy"], "noise_scale": True}
+        options["merge_rows"] = True  # As the reference does.
         trainer = tf_accum.Trainer(
             model, optimizer, LOSS, dataset, steps, progress=False, **options
         )
@@ -229,11 +230,7 @@ def test_a_loss_that_takes_its_own_mean(mask_zero):
     with mirrored().scope():
         model = tagger(mask_zero=mask_zero)
         model.compile(optimizers.SGD(1.0), loss)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        fit(tf_accum.accumulate(model, 4), data, 4)
-    # Keras cannot apply a mask to a loss that has already been reduced.
-    assert [each.category for each in caught].count(tf_accum.InexactWarning) == mask_zero
+    fit(tf_accum.accumulate(model, 4), data, 4)
     reference = large_batches(
         lambda: tagger(True, mask_zero), lambda: optimizers.SGD(1.0), loss, data
     )

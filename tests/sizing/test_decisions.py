@@ -31,6 +31,9 @@ class Costs:
     # The least that tiles within a row and recomputation leave of `row`.
     least_share: float = 1
 
+    def need_with_shared_pairs(self):
+        return None
+
     @property
     def trace(self):
         return types.SimpleNamespace(gradient_bytes=self.sums, can_shelve=self.can_shelve)

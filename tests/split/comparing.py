@@ -114,6 +114,32 @@ def pair(
     return twins
 
 
+def in_parts(data, batch_size, parts=3):
+    """The batches that `fit` would make of some arrays, each cut into uneven parts.
+
+    A last batch of few rows has fewer parts, and is applied as a leftover.
+    """
+    rows = len(tf.nest.flatten(data)[0])
+    starts = np.arange(0, rows, batch_size)
+    sizes = np.minimum(batch_size, rows - starts)
+    edges = np.unique([starts + -(-sizes * i // parts) for i in range(parts + 1)])
+    data = tf.nest.map_structure(
+        lambda x: x.astype("float32") if x.dtype == "float64" else x,
+        keras.utils.pack_x_y_sample_weight(*data),
+    )
+    spans = tf.data.Dataset.from_tensor_slices((edges[:-1], edges[1:]))
+    return spans.map(lambda a, b: tf.nest.map_structure(lambda x: tf.constant(x)[a:b], data))
+
+
+def assert_fits_like(plain, model, *data, **options):
+    """`plain` has been fitted already. Returns the other's history."""
+    keras.utils.set_random_seed(0)
+    history = model.fit(*data, **{"epochs": 2, "shuffle": False, "verbose": 0} | options).history
+    assert_same_weights(model, plain)
+    assert model.optimizer.iterations.numpy() == plain.optimizer.iterations.numpy()
+    return history
+
+
 def assert_fits_alike(twins, *data, size=4, logs=True, updates=True, tolerance=1e-5, **options):
     """`data` may be a function that makes it. Returns the model in split mode."""
     diaries = Diary(), Diary()

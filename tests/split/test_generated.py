@@ -4,7 +4,17 @@ import keras
 import numpy as np
 import pytest
 
-from tests.split.comparing import Gauge, assert_fits_alike, assert_same_logs, most_rows, pair, slow
+import tf_accum
+from tests.split.comparing import (
+    Gauge,
+    assert_fits_alike,
+    assert_fits_like,
+    assert_same_logs,
+    in_parts,
+    most_rows,
+    pair,
+    slow,
+)
 from tests.support import mirrored
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
@@ -40,6 +50,22 @@ class Drawn:
             return self.optimizer(**self.extra)
 
         return pair(self.model, optimizer, self.loss, self.size, mode, strategy, **options)
+
+    def assert_other_ways_agree(self, plain, data, mode, strategy, compiling=dict, **options):
+        """With `steps`, against `plain`. Then with `global_batch`, against that on one device."""
+        parts, (x, y, weights) = min(self.batch, 3), data
+        model, _ = self.twins(mode, strategy, compiling=compiling)
+        tf_accum.accumulate(model, parts, micro_batch_size=self.pick(None, None, self.size))
+        assert_fits_like(plain, model, in_parts(data, self.batch, parts), **options)
+
+        options |= {"sample_weight": weights, "batch_size": self.batch}
+        model, alone = self.twins("graph", mirrored(), compiling=compiling)
+        if plain.jit_compile or plain.distribute_strategy is strategy:
+            keras.utils.set_random_seed(0)
+            (plain := alone).fit(x, y, shuffle=False, verbose=0, **options)
+        tf_accum.accumulate(model, micro_batch_size=self.pick("auto", self.size), global_batch=True)
+        history = assert_fits_like(plain, model, x, y, **options)
+        assert_same_logs(history, plain.history.history)
 
 
 class Case(Drawn):
@@ -112,6 +138,9 @@ def check(seed, mode, strategy=None):
     size = min(case.size, -(-case.batch // 2)) if strategy else case.size
     options = {"sample_weight": weights, "batch_size": case.batch}
     assert_fits_alike(twins, x, y, size=size, logs=logs, **options)
+    case.assert_other_ways_agree(
+        twins[1], (x, y, weights), mode, strategy, case.compiling, epochs=2
+    )
     if seed % 3 == 0:
         found, expected = (m.evaluate(x, y, **options, verbose=0, return_dict=True) for m in twins)
         assert_same_logs(found["loss"], expected["loss"])

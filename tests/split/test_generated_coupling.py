@@ -106,6 +106,7 @@ def test_a_generated_case(seed):
     # XLA draws other numbers.
     twins[1].jit_compile = mode == "xla"
     assert_fits_alike(twins, x, y, size=case.size, batch_size=case.batch, epochs=1)
+    case.assert_other_ways_agree(twins[1], (x, y, None), mode, strategy, epochs=1)
     if case.layer is not layers.Identity:
         assert plan_of(twins[0]) == "TwoPasses"
     elif case.loss in (coupled.by_positives, by_repeats, by_outliers):  # They compare only targets.

@@ -11,6 +11,7 @@ import tensorflow as tf
 import tf_accum
 from tests.peaks import peak_bytes
 from tests.split.comparing import assert_same_logs, slow
+from tests.support import mirrored
 
 layers = keras.layers
 ROWS, TOKENS, CLASSES, SIZE = 48, 16, 1500, 3
@@ -157,25 +158,34 @@ def make_model(seed):
     return model
 
 
-def trained(seed, is_ours):
-    model = make_model(seed)
-    model = tf_accum.accumulate(model, micro_batch_size=SIZE) if is_ours else model
+def trained(seed, parts=1, strategy=None, **options):
+    with (strategy or tf.distribute.get_strategy()).scope():
+        model = make_model(seed)
+    model = tf_accum.accumulate(model, **options) if options else model
     keras.utils.set_random_seed(0)
-    logs = [model.train_on_batch(X, Y, return_dict=True) for _ in range(3)]
+    batches = list(zip(np.array_split(X, parts), np.array_split(Y, parts), strict=True))
+    logs = [[model.train_on_batch(*x, return_dict=True) for x in batches][-1] for _ in range(3)]
     own = [layer.uses for layer in model.layers if isinstance(layer, Remembering)]
-    return model, logs, [np.array(each).astype(complex) for each in [*model.variables, *own]]
+    return model, logs, [each.numpy().astype(complex) for each in [*model.variables, *own]]
+
+
+def assert_same_training(found, expected):
+    assert_same_logs(found[1], expected[1], 1e-4)
+    for ours, plain in zip(found[2], expected[2], strict=True):
+        np.testing.assert_allclose(ours, plain, rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize("seed", [0, *map(slow, range(1, 11))])
 def test_a_generated_step(seed, request):
-    (ours, logs, state), (plain, plain_logs, plain_state) = (
-        trained(seed, x) for x in (True, False)
+    found, expected = trained(seed, micro_batch_size=SIZE), trained(seed)
+    assert_same_training(found, expected)
+    assert_same_training(trained(seed, 5, steps=5), expected)
+    size = [SIZE, "auto"][seed % 2]
+    assert_same_training(
+        trained(seed, strategy=mirrored(), micro_batch_size=size, global_batch=True), expected
     )
-    assert_same_logs(logs, plain_logs, 1e-4)
-    for found, expected in zip(state, plain_state, strict=True):
-        np.testing.assert_allclose(found, expected, rtol=0, atol=2e-5)
     if request.node.get_closest_marker("slow"):
-        peaks = [peak_bytes(each.train_on_batch, X, Y) for each in (ours, plain)]
+        peaks = [peak_bytes(each.train_on_batch, X, Y) for each, *_ in (found, expected)]
         assert peaks[0] < 0.3 * peaks[1]
 
 

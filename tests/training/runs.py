@@ -32,8 +32,8 @@ def bits(trainer):
 
 
 @functools.cache
-def undisturbed():
-    trainer = start()
+def undisturbed(**options):
+    trainer = start(**options)
     trainer.train()
     return bits(trainer)
 

@@ -21,7 +21,7 @@ def spoiled(batch, value=np.nan):
 
 def test_the_last_finite_checkpoint_stays_through_saves_sigterm_and_the_end(tmp_path):
     # The seventh batch is in the window at SIGTERM, and in the weights afterwards.
-    trainer = start(tmp_path, dataset=spoiled(6), keep=1)
+    trainer = start(tmp_path, dataset=spoiled(6), keep=1, component="WholeBatch")
     terminate = at_call(7, lambda: os.kill(os.getpid(), signal.SIGTERM))
     trainer.optimizer.register_micro_batch_hook(terminate)
     with (
@@ -105,5 +105,7 @@ def test_one_replicas_window_counts(tmp_path):
     x, y = regression(40)
     y[11] = np.nan
     with pytest.warns(RuntimeWarning, match="pending gradients"):
-        start(tmp_path, model=model, dataset=batches((x, y)), keep=1).train()
+        start(
+            tmp_path, model=model, dataset=batches((x, y)), keep=1, component="WholeBatch"
+        ).train()
     assert checkpoints_in(tmp_path) == [1]

@@ -25,6 +25,10 @@ def ctrl_c_raises():
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
 
 
+# With it, the window adds up gradients, and each batch calls the hooks at once.
+STREAMING = {"component": "WholeBatch"}
+
+
 def ctrl_c():
     signal.raise_signal(signal.SIGINT)
 
@@ -46,7 +50,7 @@ def stops_until_the_end(trainer):
 
 
 def test_ctrl_c_in_the_data_a_step_a_save_and_an_evaluation(tmp_path):
-    trainer = start(tmp_path, eval_dataset=batches().take(2), evaluate_every=4, keep=9)
+    trainer = start(tmp_path, eval_dataset=batches().take(2), evaluate_every=4, keep=9, **STREAMING)
     after(trainer._feed, "next", at_call(1, ctrl_c))
     trainer.optimizer.register_micro_batch_hook(at_call(3, ctrl_c))
     after(trainer._saves.place, "write", at_call(3, ctrl_c))
@@ -57,7 +61,7 @@ def test_ctrl_c_in_the_data_a_step_a_save_and_an_evaluation(tmp_path):
         assert 2 * trainer.updates + int(trainer.optimizer.num_accumulated()) == used
     assert checkpoints_in(tmp_path) == [1, 2, 3]
     assert "val_loss" in trainer.train()[-1]
-    assert bits(trainer) == undisturbed()
+    assert bits(trainer) == undisturbed(**STREAMING)
 
 
 @pytest.mark.slow
@@ -89,7 +93,9 @@ def test_ctrl_c_at_random_moments(tmp_path, replicas, options):
 
 def test_a_second_ctrl_c_stops_at_once_and_a_programs_own_handler_decides():
     trainer, seen = start(), []
-    after(trainer._runner, "_sized", at_call(2, lambda: (ctrl_c(), ctrl_c(), seen.append("late"))))
+    after(
+        trainer._step.joiner, "add", at_call(2, lambda: (ctrl_c(), ctrl_c(), seen.append("late")))
+    )
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
     trainer.optimizer.register_update_hook(at_call(1, ctrl_c))
@@ -102,7 +108,7 @@ def test_a_second_ctrl_c_stops_at_once_and_a_programs_own_handler_decides():
 
 
 def test_errors_before_a_step_after_it_and_in_a_save_lose_nothing(tmp_path):
-    trainer = start(tmp_path, keep=9)
+    trainer = start(tmp_path, keep=9, **STREAMING)
     after(trainer._runner, "_train_function", at_call(4, fail))
     trainer.optimizer.register_micro_batch_hook(at_call(3, fail))
     after(trainer._folder, "_write", at_call(3, fail))
@@ -116,7 +122,7 @@ def test_errors_before_a_step_after_it_and_in_a_save_lose_nothing(tmp_path):
         with pytest.raises(error, match="for once"):
             trainer.train()
     trainer.train()
-    assert bits(trainer) == undisturbed()
+    assert bits(trainer) == undisturbed(**STREAMING)
     saves = (tf.train.load_checkpoint(tmp_path / f"ckpt-{n}") for n in checkpoints_in(tmp_path))
     used = [save.get_tensor("progress/.ATTRIBUTES/VARIABLE_VALUE")[0] for save in saves]
     assert used == [0, 3, 6, 9, 10]

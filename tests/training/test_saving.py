@@ -50,7 +50,8 @@ def test_a_keras_file(tmp_path, scaled):
 )
 def test_the_stored_fixture_opens():
     loaded = tf_accum.accumulate(keras.models.load_model(FIXTURE), 4)
-    reference = make()
+    # Its window has gradients, whose repeated ids are added up, and is filled as it was begun.
+    reference = make(merge_rows=True)
     # The fixture's initial weights need not be what this release of Keras draws from the seed.
     reference.load_weights(FIXTURE.with_name("start.weights.h5"))
     assert_resumes(loaded, train(reference, 0, 6), tolerance=1e-5)
@@ -101,14 +102,15 @@ def test_plain_keras_and_accumulation_read_each_others_files(tmp_path):
 @pytest.mark.parametrize(
     ("field", "message"), [("format_version", "Upgrade"), ("row_counts", "damaged")]
 )
-def test_a_bad_window_in_a_weights_file(tmp_path, field, message):
-    model, path = train(make(), 0, 6), tmp_path / "m.weights.h5"
+@pytest.mark.parametrize("merge_rows", [False, True], ids=["batches", "gradients"])
+def test_a_bad_window_in_a_weights_file(tmp_path, field, message, merge_rows):
+    model, path = train(make(merge_rows=merge_rows), 0, 6), tmp_path / "m.weights.h5"
     model.save_weights(path)
     with h5py.File(path, "r+") as file:
-        file[f"optimizer/window/vars/{field}"][...] += 1
+        file[f"optimizer/window/vars/{field}"][...] += 2
     with pytest.raises(ValueError, match=message):
         model.load_weights(path)
-    assert_resumes(model, train(make(), 0, 6))
+    assert_resumes(model, train(make(merge_rows=merge_rows), 0, 6))
 
 
 def test_exports_need_nothing_of_ours(tmp_path):

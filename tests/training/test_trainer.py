@@ -26,7 +26,7 @@ def make(folder=None, model=None, dataset=None, **options):
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_it_gives_the_large_batchs_weights_and_logs(jit_compile):
     data, loss = sentences(45), "sparse_categorical_crossentropy"
-    model, reference = tagger(), tagger(True)
+    model, reference = tagger(), tagger()
     reference.compile(keras.optimizers.Adam(0.05, use_ema=True), loss, metrics=["accuracy"])
     fit(reference, data, 16)
     logs = tf_accum.Trainer(
@@ -74,7 +74,8 @@ def test_sigterm_saves_in_mid_window_and_the_run_resumes(tmp_path, replicas):
         if len(calls) == 6:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    stopped.optimizer.register_micro_batch_hook(terminate)
+    read = stopped._feed.read
+    stopped._feed.read = lambda: (terminate(), read())[1]
     handler = signal.getsignal(signal.SIGTERM)
     with pytest.raises(SystemExit, match="143"):
         stopped.train()

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import tf_accum
 from tests.support import assert_same_weights, fit, mirrored, mlp, regression, sentences, tagger
-from tests.training.test_accumulate import MODES, two_heads
+from tests.training.test_accumulate import MODES
 
 pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 layers, losses, optimizers = keras.layers, keras.losses, keras.optimizers
@@ -64,14 +64,13 @@ def test_a_graph_with_no_edges_in_split_mode():
     assert_same_weights(on_graphs(cuts, loss, micro_batch_size=8), on_graphs(cuts, loss))
 
 
-def test_a_regulariser_on_rows_that_are_not_the_targets_is_named():
-    with inexact("activity regulariser"):
-        on_graphs(
-            [(0, 5, 0, 2), (5, 7, 2, 8)],
-            {"nodes": "mse"},
-            lambda: Graphs(activity_regularizer="l2"),
-            steps=2,
+def test_a_regulariser_on_rows_that_are_not_the_targets():
+    def trained(cuts, **options):
+        return on_graphs(
+            cuts, {"nodes": "mse"}, lambda: Graphs(activity_regularizer="l2"), **options
         )
+
+    assert_same_weights(trained([(0, 5, 0, 2), (5, 7, 2, 8)], steps=2), trained([(0, 7, 0, 8)]))
 
 
 # In fours and by windows of two: a positive sum, a negative one, and only negative weights.
@@ -91,6 +90,7 @@ def signed(rows, optimizer=None, compiling=None, weights=SIGNED, **options):
     ("mode", "options"),
     [
         *((mode, {}) for mode in MODES),
+        *((mode, {"component": "WholeBatch"}) for mode in MODES),
         ("graph", {"component": "GenericUpdate"}),
         ("graph", {"component": "PortableAccumulator"}),
         ("graph", {"micro_batch_size": 3}),
@@ -114,7 +114,7 @@ def test_negative_sample_weights_on_replicas():
     assert_same_weights(ours, signed(8))
 
 
-def test_an_update_that_cannot_take_negative_weights_is_named():
+def test_negative_sample_weights_with_an_update_of_the_users():
     class Wrapping(tf_accum.Component):
         def supports(self, spec, stage):
             return stage == "Update"
@@ -131,15 +131,15 @@ def test_an_update_that_cannot_take_negative_weights_is_named():
 
     registry = tf_accum.Registry()
     registry.register(Wrapping), registry.register(tf_accum.components.NativeAccumulator)
-    with inexact("less than 0, and in Wrapping"):
-        signed(4, steps=2, registry=registry)
+    assert_same_weights(signed(4, steps=2, registry=registry), signed(8))
 
 
-def test_a_window_with_negative_weights_resumes(tmp_path):
+@pytest.mark.parametrize("component", [None, "WholeBatch"])
+def test_a_window_with_negative_weights_resumes(tmp_path, component):
     def model():
         made = mlp()
         made.compile(optimizers.SGD(0.1), BY_WEIGHT, run_eagerly=True)
-        return tf_accum.accumulate(made, 3)
+        return tf_accum.accumulate(made, 3, component=component)
 
     saved, from_file, from_checkpoint = model(), model(), model()
     for i in 0, 4:
@@ -163,24 +163,10 @@ def test_sample_weights_that_nearly_cancel():
 
 
 @pytest.mark.parametrize("options", [{}, {"micro_batch_size": 2}])
-def test_sample_weights_that_cancel_in_a_batch_are_named(options):
-    with inexact("add up to 0 in a micro-batch"):
-        signed(4, weights=np.float32([1, 1, -1, -1, 1, 1, 1, 1]), steps=2, **options)
-
-
-def test_sample_weights_that_cancel_in_a_window_are_named_and_move_nothing():
-    with inexact("of a window add up to 0"):
-        model = signed(4, weights=np.repeat(np.float32([1, -1, 0]), 4), steps=3)
-    assert_same_weights(model, mlp())
-
-
-def test_negative_divisors_that_are_not_proportional_are_named():
-    model = two_heads()
-    model.compile("sgd", dict.fromkeys("ab", BY_WEIGHT))
-    weights = {"a": -np.ones(8, "float32"), "b": -np.arange(8, dtype="float32")}
-    with inexact("not proportional"):
-        data = X[:8], {"a": Y[:8], "b": Y[:8, :1]}
-        fit(tf_accum.accumulate(model, 2), data, 4, sample_weight=weights)
+@pytest.mark.parametrize("weights", [[1, 1, -1, -1, 1, 1, 1, 1], [1] * 4 + [-1] * 4])
+def test_sample_weights_that_cancel_in_a_batch_or_a_window(options, weights):
+    weights = np.float32(weights)
+    assert_same_weights(signed(4, weights=weights, steps=2, **options), signed(8, weights=weights))
 
 
 class Summed(keras.Sequential):
@@ -225,11 +211,14 @@ def test_a_sum_that_came_from_the_losses_goes_with_them(tmp_path):
 
 
 @pytest.mark.parametrize("steps", [1, 2])
-def test_repeated_ids_are_named(steps):
-    model = tagger()
-    model.compile("adam", "sparse_categorical_crossentropy")
-    with inexact("repeated ids of .*embeddings.*merge_rows=True"):
-        fit(tf_accum.accumulate(model, steps), sentences(8), 4)
+@pytest.mark.parametrize("merge_rows", [False, True])
+def test_repeated_ids_are_added_up_only_if_asked(steps, merge_rows):
+    model, reference = tagger(), tagger(reference=merge_rows)
+    for each in model, reference:
+        each.compile(optimizers.Adam(0.1), "sparse_categorical_crossentropy")
+    fit(tf_accum.accumulate(model, steps, merge_rows=merge_rows), sentences(16), 4)
+    fit(reference, sentences(16), 4 * steps)
+    assert_same_weights(model, reference)
 
 
 def test_repeated_ids_are_named_in_a_loop_of_ones_own():

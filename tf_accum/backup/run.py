@@ -190,7 +190,9 @@ class BackedUpFit:
 
     def _after_first_step(self) -> None:
         self._divergence.before_training()
-        randomness.warn_of_unsaved_draws([self._step.latest_graphs.get("train")])
+        randomness.warn_of_unsaved_draws(
+            [self._step.latest_graphs.get("train"), self._step.streaming.latest_graph]
+        )
 
     def _after_begin_of_training(self, logs: Any) -> None:
         """The callbacks have seen the model as in a new run, and may have set up its step."""

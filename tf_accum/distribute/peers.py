@@ -68,7 +68,14 @@ class Peers:
 
     def from_chief(self, value: Any) -> Any:
         """The chief's `value`, which must be picklable."""
-        data = b"" if self.index else pickle.dumps(value)
+        return self._from(0, value)
+
+    def from_each(self, value: Any) -> list[Any]:
+        """Likewise, every process's."""
+        return [self._from(i, value) for i in range(self.count)] if self.count > 1 else [value]
+
+    def _from(self, sender: int, value: Any) -> Any:
+        data = pickle.dumps(value) if self.index == sender else b""
         words = int(self.most(len(data))[0]) // 8 + 1
         step = min(_MOST_WORDS, 1 << words.bit_length())
         chunks = np.frombuffer(data.ljust(8 * step * -(-words // step), b"\0"), np.int64)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_accum.gradients import sum_dtype
 from tf_accum.replicas import per_replica, spans_processes, sum_over_replicas
 from tf_accum.windows import stored
+from tf_accum.windows.batches import KeptBatches
 from tf_accum.windows.lazy import LazyWindow
 from tf_accum.windows.window import Counters, Kind, Stored
 
@@ -17,30 +18,39 @@ class ReplicaWindows:
     """Holds a restored window until the optimizer is built and there are windows to put it in.
 
     Attributes:
+        batches: Those that are kept in place of their gradients. Each process has them all.
         loads: How many times a window has been restored.
     """
 
     def __init__(self, strategy: tf.distribute.Strategy | None) -> None:
         self.all: Sequence[LazyWindow] = []
-        self.loads = 0
+        self.batches, self.loads = KeptBatches(), 0
         self._strategy = strategy
         self._waiting: Stored | None = None
 
     def attach(self, windows: Sequence[LazyWindow]) -> None:
         """Moves the contents into `windows`. If they do not fit, nothing changes."""
         with tf.init_scope():
-            fields = self.export()
+            fields = self._export_sums()
             if self.all or len(fields["dtypes"]):
                 self._fill(windows, fields)
         self.all, self._waiting = windows, None
 
     def counters(self) -> Counters:
-        if self.all:
+        if self.batches.count and tf.executing_eagerly():
+            fields: Stored = self.batches.counters()
+        elif self.all:
             return self.all[0].counters()
-        fields = self.export()
+        else:
+            fields = self._export_sums()
         return Counters(*(fields[name] for name in Counters._fields))
 
     def export(self) -> Stored:
+        if self.batches.is_in_use and not tf.executing_eagerly():
+            return stored.export_eagerly(self.export)
+        return {**self._export_sums(), **(self.batches.export() if self.batches.count else {})}
+
+    def _export_sums(self) -> Stored:
         if not self.all:
             with tf.init_scope():
                 return self._waiting or stored.encode(stored.Contents([]), [])
@@ -59,7 +69,7 @@ class ReplicaWindows:
             window.reset()
 
     def _load(self, fields: Stored) -> None:
-        arrays = stored.check_fields(fields)
+        batches, arrays = KeptBatches.taken_from(fields)
         self.loads += 1
         if not self.all:
             self._waiting = {name: tf.constant(array) for name, array in arrays.items()}
@@ -68,6 +78,7 @@ class ReplicaWindows:
             self._fill(self.all, stored.encode(stored.Contents([None] * len(specs)), specs))
         else:
             self._fill(self.all, arrays)
+        batches.is_in_use, self.batches = self.batches.is_in_use, batches
 
     def _fill(self, windows: Sequence[LazyWindow], fields: Stored) -> None:
         """The first replica of all gets the sums, and the others only the counters."""

@@ -40,7 +40,8 @@ class Contents:
     def chosen_sizes(self) -> Any:
         """Changes when training has chosen a size that a resumed run might not choose again."""
         automatic = self._step.automatic
-        return automatic and automatic.sizers[TRAIN].decisions.summary
+        own = automatic and automatic.sizers[TRAIN].decisions.summary
+        return self._step.joiner.chosen_sizes or own
 
     def to_write(self, pipelines: int, progress: list[int], sums: dict[str, Any]) -> dict[str, Any]:
         """`sums` are the checksums of the checkpoint's other files."""
@@ -54,6 +55,8 @@ class Contents:
         texts = {"about": json.dumps(about, sort_keys=True)}
         if self._step.automatic:
             texts["sizes"] = self._step.automatic.export()
+        if joined := self._step.joiner.export():
+            texts["joined"] = joined
         numbers = {"layout": [choice.FORMAT_VERSION, self._shapes, pipelines], "progress": progress}
         with tf.device(HOST):
             own = {name: graphs.local_variable(x, tf.string) for name, x in texts.items()}
@@ -119,6 +122,7 @@ class Contents:
     def restore_sizes(self, saved: Saved) -> None:
         if self._step.automatic and (sizes := saved.bundle().value("sizes")):
             self._step.automatic.load(sizes.decode())
+        self._step.joiner.load(saved.bundle().value("joined"))
 
     def restore_metrics(self, saved: Saved) -> None:
         """For a checkpoint that holds them."""

@@ -35,7 +35,7 @@ def global_generators(*, makes_keras: bool) -> dict[str, Any]:
 
 
 def warn_of_unsaved_draws(functions: Iterable[Any]) -> None:
-    """`functions` are concrete ones, or None."""
+    """`functions` are concrete ones, their graphs, or None."""
     used = {op for each in filter(None, functions) for op in _ops_in(each)}
     if ops := sorted(used & _UNSAVED_OPS):
         warnings.warn(
@@ -46,6 +46,6 @@ def warn_of_unsaved_draws(functions: Iterable[Any]) -> None:
 
 
 def _ops_in(function: Any) -> set[str]:
-    graph = function.graph.as_graph_def()
+    graph = getattr(function, "graph", function).as_graph_def()
     nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
     return {node.op for node in nodes}

@@ -32,8 +32,15 @@ def check_options(
     weight_per_update: Any,
     component: Any,
     jit_compile: Any,
+    global_batch: bool,
 ) -> None:
     """Refuses the Trainer's options that parameter servers cannot honour."""
+    if global_batch:
+        raise ValueError(
+            "global_batch=True needs replicas that exchange tensors within a step, and the workers "
+            "of ParameterServerStrategy each run a step by themselves. Use "
+            "MultiWorkerMirroredStrategy."
+        )
     if weight_per_update is not None:
         raise ValueError("Under ParameterServerStrategy, size the window by steps, not weight.")
     for name, given in (

@@ -87,6 +87,18 @@ class Feed:
 
     def next(self) -> list[Any] | None:
         """One micro-batch for each replica, of which some may be empty; or None at the end."""
+        if (batches := self.read()) is None or not self.is_whole:
+            return batches and batches + self.nothing(self.local_replicas - len(batches))
+        own = range(self._first_replica, self._first_replica + self.local_replicas)
+        return [share_of(batches[0], replica, replica + 1, self._replicas) for replica in own]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether each of its batches is for several replicas."""
+        return self._splits and self._replicas > 1
+
+    def read(self) -> list[Any] | None:
+        """The next batch, or a function's for as many replicas as it has any."""
         wanted = 1 if self._splits else self.local_replicas
         batches = [batch for _, batch in zip(range(wanted), self.iterator, strict=False)]
         if not batches:
@@ -97,10 +109,7 @@ class Feed:
             with tf.device("/device:CPU:0"):
                 batches = list(map(self.preprocess, batches))
         self._last = batches[0]
-        if not self._splits or self._replicas == 1:
-            return batches + self.nothing(wanted - len(batches))
-        own = range(self._first_replica, self._first_replica + self.local_replicas)
-        return [share_of(batches[0], replica, replica + 1, self._replicas) for replica in own]
+        return batches
 
     def nothing(self, count: int) -> list[Any]:
         """Micro-batches of no rows, for replicas that must keep step with others."""

@@ -16,6 +16,8 @@ from tf_accum.training.automatic import TEST, TRAIN, Automatic
 from tf_accum.training.optimizer import accumulation_of
 from tf_accum.training.sizing.decisions import Way
 from tf_accum.training.step import TrainStep
+from tf_accum.training.survey import specs_of
+from tf_accum.training.workers.batches import of_all_workers
 
 
 class Runner:
@@ -42,6 +44,7 @@ class Runner:
         self._strategy = model.distribute_strategy
         self._accumulation = accumulation_of(model.optimizer)
         self._owner = owner
+        self._latest: list[Any] = []
         # For each step and variant of its way: what it was traced for, and the graph.
         self._traced: dict[tuple[str, Any], tuple[Any, Any]] = {}
         # It is never called. But whatever makes a trace of `train_step` stale makes it anew.
@@ -51,15 +54,29 @@ class Runner:
     def step(self) -> int:
         """Trains on the next micro-batch. Returns the number used, which is 0 at the data's end."""
         position = self._position()
-        batches = self.again or self._next(self._feed)
+        joins = self._joins
+        batches = self.again or (self._next_whole if joins else self._next)(self._feed)
         if batches is None:
             return 0
         self._begun = batches, position
-        self.logs = self._sized(
-            TRAIN, batches, lambda way: self._train_function(way)(batches), self._feed
-        )
+        if joins:
+            self._owner.joiner.add(batches)
+            self._latest, self.logs = batches, self._own(TRAIN, self._owner.joiner.logs)
+        else:
+            self.logs = self._sized(
+                TRAIN, batches, lambda way: self._train_function(way)(batches), self._feed
+            )
         self.again = self._begun = None
         return 1
+
+    @property
+    def _joins(self) -> bool:
+        joiner = self._owner.joiner
+        return joiner.may_take and joiner.takes(lambda: self._feed.spec)
+
+    def logs_of_kept(self) -> dict[str, Any]:
+        """After a step that has only kept its batch: what `fit` would give the callbacks."""
+        return _numbers(self._owner.joiner.logs_for(self._latest))
 
     def recover(self, error: BaseException) -> int:
         """After `step` has raised `error`: returns the number of batches that had counted.
@@ -102,11 +119,18 @@ class Runner:
         def run(batches: list[Any], way: Way) -> Any:
             return self._test_function(way, feed)(batches)
 
+        if self._owner.is_global:
+            while (pieces := self._next_whole(feed)) is not None:
+                self.logs = self._own(TEST, self._owner.joiner.test(pieces))
+            return
         while (batches := self._next(feed)) is not None:
             self.logs = self._sized(TEST, batches, functools.partial(run, batches), feed)
 
     def training_graphs(self) -> list[Any]:
         """The preprocessor's or None, and the step's. Automatic sizes trace it only for a batch."""
+        if self._joins:
+            recording = self._owner.streaming.survey_for(specs_of(self._feed.spec)).recording
+            return [self._feed.preprocess, recording and recording.traced]
         if not self._automatic:
             self._train_function(Way())
         traced = [each for (step, _), (_, each) in self._traced.items() if step == TRAIN]
@@ -125,6 +149,14 @@ class Runner:
         batches = feed.next()
         has_data, self.stop_agreed = self.any_process(batches is not None, self.stopping)
         return batches or (feed.nothing(feed.local_replicas) if has_data else None)
+
+    def _next_whole(self, feed: Feed) -> list[Any] | None:
+        """The next batch, or all workers' shares of it."""
+        own = feed.read()
+        has_data, self.stop_agreed = self.any_process(own is not None, self.stopping)
+        if not has_data or feed.is_whole:
+            return own
+        return of_all_workers(own or [], Peers(self._strategy))
 
     @property
     def _automatic(self) -> Automatic | None:
@@ -174,9 +206,10 @@ class Runner:
     def _run(self, step: str, batch: Any) -> Any:
         """Runs the model's method of that name. Keras's own gives only what the metrics hold."""
         logs = self._strategy.run(getattr(self._model, step), args=(batch,))
-        if not has_own(self._model, step):
-            return {}
-        return _numbers(self._strategy.experimental_local_results(logs)[0])
+        return self._own(step, self._strategy.experimental_local_results(logs)[0])
+
+    def _own(self, step: str, logs: Any) -> dict[str, Any]:
+        return _numbers(logs) if has_own(self._model, step) else {}
 
 
 def _numbers(logs: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A training loop that can be killed at any moment and resumed exactly."""
 
 import contextlib
+import functools
 import numbers
 import os
 import sys
@@ -15,6 +16,8 @@ import tqdm
 
 from tf_accum import flags, tracing
 from tf_accum.accumulators import arguments
+from tf_accum.compiler.trace.recording import Recording
+from tf_accum.frameworks.calls.naming import record_aside
 from tf_accum.frameworks.keras3 import models
 from tf_accum.frameworks.models import is_all_built, own_method
 from tf_accum.internals import graphs
@@ -29,7 +32,6 @@ from tf_accum.trainer.saves import Saves
 from tf_accum.trainer.stops import Stops
 from tf_accum.training import fit, python_data
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, check_backend
-from tf_accum.training.weights import survey
 from tf_accum.training.window_size import Steps
 
 
@@ -54,6 +56,7 @@ class Trainer:
         memory_limit: As for `accumulate`.
         trim_padding: Likewise.
         merge_rows: Likewise.
+        global_batch: Likewise.
         weight_per_update: Update once the window has this much weight, as for `accumulate`.
         metrics: As for `model.compile`.
         weighted_metrics: Likewise.
@@ -95,6 +98,7 @@ class Trainer:
         memory_limit: int | str | None = None,
         trim_padding: bool = False,
         merge_rows: bool = False,
+        global_batch: bool = False,
         weight_per_update: float | None = None,
         metrics: Any = None,
         weighted_metrics: Any = None,
@@ -132,6 +136,7 @@ class Trainer:
             memory_limit,
             trim_padding,
             merge_rows,
+            global_batch,
             noise_scale,
             component,
             registry,
@@ -140,7 +145,7 @@ class Trainer:
         on_servers = isinstance(strategy, tf.distribute.ParameterServerStrategy)
         if on_servers:
             name = arguments.component_name(component)
-            check_options(weight_per_update, name, jit_compile)
+            check_options(weight_per_update, name, jit_compile, global_batch)
             jit_compile = False
         elif backup_workers:
             raise ValueError("backup_workers needs a model made under ParameterServerStrategy.")
@@ -249,7 +254,7 @@ class Trainer:
                 self._saves.warn_of_unsaved_draws()  # Only a batch shows which graph is to run.
             self._used, done = self._used + used, self.updates
             bar.update(used if updates is None else done - before)
-            callbacks.end_batch(self._read_metrics)
+            callbacks.end_batch(self._batch_logs)
             evaluates = _crossed(before, done, self._evaluate_every)
             if evaluates or _crossed(before, done, self._log_every):
                 history.append(self._log(evaluates=evaluates))
@@ -369,6 +374,12 @@ class Trainer:
             self.model.reset_metrics()
         return results
 
+    def _batch_logs(self) -> dict[str, float]:
+        """Until a window of kept batches has run, the metrics hold nothing."""
+        if self._step.joiner.is_waiting and models.has_empty_metrics(self.model):
+            return _as_lists(self._runner.logs_of_kept())
+        return self._read_metrics()
+
     def _read_metrics(self) -> dict[str, float]:
         with self.model.distribute_strategy.scope():
             results = self.model.get_metrics_result()
@@ -378,17 +389,30 @@ class Trainer:
                     if isinstance(metric, keras.metrics.Mean) and metric.count.numpy() == 0:
                         results.pop(metric.name, None)
                 results = own | results
-        return {name: np.asarray(value).tolist() for name, value in results.items()}
+        return _as_lists(results)
+
+
+def _as_lists(logs: dict[str, Any]) -> dict[str, Any]:
+    return {name: np.asarray(value).tolist() for name, value in logs.items()}
 
 
 def _build(model: keras.Model, spec: Any) -> None:
     """A checkpoint needs all weights before the first step."""
     if not is_all_built(model) and own_method(model, "train_step") == "compute_loss":
         # That may call layers which the model does not, such as a tower for the targets.
-        survey.of_training(model, tracing.stand_ins(spec))
+        with contextlib.suppress(Exception):  # The step will raise it again.
+            record_aside(
+                model, Recording(), functools.partial(_loss_of, model), tracing.stand_ins(spec)
+            )
     elif model.built and graphs.is_default(model.distribute_strategy):
         return
     models.build_symbolically(model, spec)
+
+
+def _loss_of(model: keras.Model, batch: Any) -> Any:
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+    predicted = models.forward(model, x, training=True)
+    return models.loss_of(model, x, y, predicted, weights, training=True)
 
 
 def _crossed(before: int, after: int, period: int | None) -> bool:

@@ -1,6 +1,7 @@
 """An optimizer's windows, the rule for when they are full, and the update that follows."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
@@ -52,6 +53,7 @@ class Settings:
     merge_rows: bool = False
     memory_limit: memory.Amount | None = None
     trim_padding: bool = False
+    global_batch: bool = False
 
     def __post_init__(self) -> None:
         if self.component is not None:
@@ -59,7 +61,14 @@ class Settings:
 
     @property
     def predicts_memory(self) -> bool:
-        return self.micro_batch_size == rows.AUTO or self.memory_limit is not None
+        is_asked = self.micro_batch_size == rows.AUTO or self.memory_limit is not None
+        return is_asked or (self.global_batch and self.micro_batch_size is not None)
+
+    @property
+    def for_one_batch(self) -> "Settings":
+        """Those of split mode, for the batch that a window's batches are joined into."""
+        size = self.micro_batch_size or rows.AUTO
+        return dataclasses.replace(self, size=WindowSize(1, None), micro_batch_size=size)
 
     @property
     def of_windows(self) -> tuple[Any, ...]:
@@ -85,6 +94,8 @@ class Accumulation:
         must_sum: Whether the user asked for a sum, whatever a model's losses are.
         balance: For a model whose losses divide by sample weights.
         unloaded: What a file holds for the Keras optimizer, until that is built.
+        warns_of_slices: Whether it has yet to say that it adds up repeated ids, should it.
+        run_kept: Has the model that this serves train on the batches that the window keeps.
     """
 
     def __init__(
@@ -98,13 +109,14 @@ class Accumulation:
         self.must_sum = settings.reduction == "SUM"
         self.balance: Balance | None = None
         self.unloaded: Unloaded | None = None
+        self.run_kept: Callable[[], Any] = _refuse_kept
         self.noise = NoiseScale() if settings.noise_scale else None
         self._update = Stage(self.declared)
         self._variables: arguments.Variables | None = None
-        self._unmerged = self._has_warned_of_slices = False
+        self._unmerged, self.warns_of_slices = False, True
         # The number of loads after which the window was last found empty.
         self._flushed_after: int | None = None
-        self._receivers: dict[int, Receiver] = {}
+        self._receivers: dict[int, Receiver | None] = {}
 
     def configure(self, new: Settings) -> None:
         """Moves the window's contents into components that suit the new settings."""
@@ -113,6 +125,17 @@ class Accumulation:
         self._unmerged, self._update = False, Stage(self.declared)
         if self._variables and old.of_windows != new.of_windows:
             self._start(self._variables)
+
+    def for_one_batch(self) -> "Accumulation":
+        """A twin in split mode, with windows of its own. They share the optimizer and the hooks."""
+        twin = copy.copy(self)
+        twin._start_apart()
+        return twin
+
+    def _start_apart(self) -> None:
+        self.placement = type(self.placement)(self.placement.strategy)
+        self.tokens, self._variables = Tokens(self.placement, self.declared), None
+        self.configure(self.settings.for_one_batch)
 
     def scale_losses_as(self, scaler: Any) -> None:
         """Puts a LossScaleOptimizer like `scaler` around the Keras optimizer, unless it has one."""
@@ -164,6 +187,11 @@ class Accumulation:
     @property
     def _needs_slices(self) -> bool:
         return not (self.settings.merge_rows or optimizers.is_linear(self.optimizer))
+
+    @property
+    def merges_slices(self) -> bool:
+        """Whether adding up a sparse gradient's repeated ids would give another update."""
+        return self._needs_slices and self.settings.component != LazyAdam.__name__
 
     @property
     def variables(self) -> arguments.Variables:
@@ -227,11 +255,11 @@ class Accumulation:
     def diverting(self, receiver: Receiver) -> Iterator[None]:
         """Has what this replica gives the optimizer go to `receiver`, and not to the window."""
         replica = replicas.local_index()
-        self._receivers[replica] = receiver
+        before, self._receivers[replica] = self._receivers.get(replica), receiver
         try:
             yield
         finally:
-            self._receivers.pop(replica, None)
+            self._receivers[replica] = before
 
     @property
     def receiver(self) -> Receiver | None:
@@ -259,7 +287,7 @@ class Accumulation:
             return
         batch, (limit, together) = own.batch, clipping
         grads = batch.grads
-        if replicas.count() == 1:
+        if replicas.apart() == 1:
             unit = batch.scale * (batch.weight if self.summing else 1)
             limit = limit * loss_scale() / tf.abs(tf.convert_to_tensor(unit, tf.float64))
             grads = self.strays.clipped(grads, self.owners, limit, together=together)
@@ -277,14 +305,14 @@ class Accumulation:
         grads = self.hooks.transform(
             grads, variables.index, lambda: scale / optimizers.loss_scale(self.optimizer)
         )
-        if self.spans_batches and not self._has_warned_of_slices:
+        if self.spans_batches and self.warns_of_slices:
             self._check_slices(grads)
         return grads
 
     def _check_slices(self, grads: Sequence[Gradient]) -> None:
         sparse = [i for i, grad in enumerate(grads) if isinstance(grad, tf.IndexedSlices)]
-        if sparse and self._needs_slices and self.settings.component != LazyAdam.__name__:
-            self._has_warned_of_slices = True
+        if sparse and self.merges_slices:
+            self.warns_of_slices = False
             warnings.warn(
                 "Not exactly the large batch: a window of several batches, or on parameter "
                 f"servers, adds up the repeated ids of {self.variables.specs[sparse[0]].name!r} "
@@ -311,12 +339,12 @@ class Accumulation:
             with gate(given):
                 self._step(given)
 
-        if self.balance and not self.placement.runs_here:
-            self.balance.warn_if_negative([own], "on parameter servers")
         self._without_last_strays(own, lambda: optimizers.loss_scale(self.optimizer))
         self.placement.submit(own, step)
 
     def flush(self) -> None:
+        if self.placement.stored.batches.count:
+            self.run_kept()
         if self.optimizer.built:
             self.placement.flush(lambda: self._step([]))
         if tf.executing_eagerly():
@@ -329,7 +357,8 @@ class Accumulation:
         """Eagerly: as `flush`, but also for a window that was restored before the first build."""
         stored = self.placement.stored
         if self._flushed_after != stored.loads and int(stored.counters().count):
-            self.build(variables())
+            if not stored.batches.count:
+                self.build(variables())
             self.flush()
         self._flushed_after = stored.loads
 
@@ -413,6 +442,7 @@ class Accumulation:
             "reduction": self.settings.reduction,
             "single_batch": not self.spans_batches,
             "unmerged": self._unmerged,
+            "reduced": self.settings.global_batch and not self.spans_batches,
             "window_component": type(window.component).__name__,
             **self.placement.update_options(),
         }
@@ -448,6 +478,13 @@ class Accumulation:
                 self._window(self.variables, False, "", 0).spec, builtin_registry(), None
             )
         return self.batch_window() if self.settings.micro_batch_size else self.placement.windows[0]
+
+
+def _refuse_kept() -> None:
+    raise RuntimeError(
+        "The window keeps batches, which only their model can train on. Give the model that has "
+        "this optimizer to tf_accum.accumulate first, or call discard(). The window is unchanged."
+    )
 
 
 def _placement_for(strategy: tf.distribute.Strategy) -> Placement:

@@ -51,6 +51,7 @@ class Automatic:
         size = settings.micro_batch_size
         self.given_size = size if isinstance(size, int) else None
         self._accumulation, self._trims = accumulation, trims
+        self._is_global = settings.global_batch
         self.sizers = {name: Sizer(self, name, forecasters[name]) for name in STEPS}
         self.choices: dict[tuple[str, Any], Choice] = {}
         self.ticket: tf.Tensor | None = None
@@ -124,6 +125,11 @@ class Automatic:
         yield
 
     # For the sizers.
+
+    def sharers(self, name: str) -> int:
+        """The replicas that are given the same batch, and each compute a share of its rows."""
+        is_shared = self._is_global and name != PREDICT
+        return self.model.distribute_strategy.num_replicas_in_sync if is_shared else 1
 
     def must_split(self, name: str) -> bool:
         """The noise scale compares the gradients of a window's micro-batches."""

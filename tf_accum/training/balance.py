@@ -15,10 +15,9 @@ from tf_accum.internals import graphs
 from tf_accum.overrides import overriding
 from tf_accum.registry import Workspace
 from tf_accum.registry.declared import DeclaredState
-from tf_accum.training.exactness import Exactness
 from tf_accum.training.stage import Stage
 from tf_accum.updates.generic import Update
-from tf_accum.updates.step import Outcome, Result, Step
+from tf_accum.updates.step import Result, Step
 
 # Below this part of W, what is left of W - 2N is rounding.
 _CANCELLED = 1e-12
@@ -27,32 +26,15 @@ _VANISHING = 2.0**-100
 
 
 class Balance:
-    """N is stored beside the window.
-
-    Attributes:
-        exactness: That of the model which the optimizer now serves.
-    """
-
-    exactness: Exactness
+    """N is stored beside the window. Parameter servers, and an Update of the user's, ignore it."""
 
     def __init__(self, placement: Placement, declared: DeclaredState) -> None:
         self._placement, self._declared = placement, declared
         self._negative: tf.Variable | None = None
 
-    def warn_if_negative(self, given: Sequence[Contribution], where: str) -> None:
-        """For an update that cannot take a factor."""
-        for each in given:
-            if each.sign is not None:
-                self.exactness.watch_for(
-                    f"a batch's sample weights add up to less than 0, and {where} that counts as "
-                    "if it were positive.",
-                    each.sign < 0,
-                )
-
     def update(self, stage: Stage, step: Step, given: Sequence[Contribution], trace: Any) -> Result:
         """Runs `step`, whose batches are those of `given`, with their signs and the factor."""
         if not isinstance(stage.component, Update):
-            self.warn_if_negative(given, f"in {stage.name}")
             return stage.evaluate(step, trace)
         negative, counters = self._variable(), [window.counters() for window in step.windows]
         parts = [tf.stack([each.total_weight, 0]) for each in counters]
@@ -72,11 +54,6 @@ class Balance:
             result = stage.evaluate(step._replace(batches=batches), trace)
         with tf.control_dependencies([result.outcome]):
             negative.assign(held)
-        self.exactness.watch_for(
-            "the sample weights of a window add up to 0. Like Keras, it takes no gradient from "
-            "that loss; but it takes none from regularisers or other losses either.",
-            cancels & (result.outcome != int(Outcome.ADDED)),
-        )
         return result
 
     def _variable(self) -> tf.Variable:

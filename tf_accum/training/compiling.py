@@ -63,6 +63,11 @@ class Compilation:
 
     def with_padding(self, *, forces_one_pass: bool = False) -> Compiled:
         if obstacle := self._obstacle() or (step := self._compile()).obstacle:
+            if replicas.act_as_one():
+                raise ValueError(
+                    f"global_batch=True needs the step as one graph, but {obstacle}. Compile "
+                    "without run_eagerly, and call it under no tape. No weight has moved."
+                )
             return Compiled(None, [obstacle])
         if not (forces_one_pass and (causes := _causes_of(step))):
             return self._accepted(step)

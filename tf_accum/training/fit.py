@@ -15,6 +15,7 @@ from tf_accum.training import explanation, given_batch, lossy_files, preview, st
 from tf_accum.training.accumulation import Settings
 from tf_accum.training.keras_loop import KerasLoop
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, check_backend
+from tf_accum.training.plans.whole_batch import WholeBatch
 from tf_accum.training.step import TrainStep, accumulating
 from tf_accum.training.window_size import Steps, WindowSize
 
@@ -29,6 +30,7 @@ def accumulate(
     memory_limit: int | str | None = None,
     trim_padding: bool = False,
     merge_rows: bool = False,
+    global_batch: bool = False,
     leftover: str = "flush",
     weight_per_update: float | None = None,
     noise_scale: bool = False,
@@ -38,8 +40,8 @@ def accumulate(
     """Makes a model train as it would with enough memory for large batches.
 
     Pass the large batch, and it is split to fit the memory that there is. With `steps`, pass the
-    micro-batches yourself. With `micro_batch_size` too, an update takes `steps` batches, and each
-    is split.
+    batch in parts, and get what plain Keras gives for the parts joined. With `micro_batch_size`
+    too, those are split further.
 
     The model is changed in place, and returned. Its optimizer becomes an `AccumulatingOptimizer`
     around the compiled one, now and after any later `compile`. A model that already accumulates
@@ -61,7 +63,8 @@ def accumulate(
             the model does not ignore its padding, a warning names the cause, and nothing is cut.
         merge_rows: Add up the repeated ids of a sparse gradient before the optimizer sees it, as
             for a dense gradient. That takes less time and memory, but is not what Keras does.
-            `steps` and `weight_per_update` always do so, and warn of it without this.
+        global_batch: Under a distribution strategy, give what one device gives for the whole batch.
+            By default each replica's loss and BatchNormalization see only its share, as in Keras.
         leftover: What becomes of a window that is not full when an epoch ends. "flush" applies
             it; "carry" goes on filling it in the next epoch, and applies it when `fit` ends.
         weight_per_update: Update once the window has this much weight, or `steps` batches if
@@ -85,6 +88,7 @@ def accumulate(
         memory_limit,
         trim_padding,
         merge_rows,
+        global_batch,
         noise_scale,
         component,
         registry,
@@ -160,13 +164,19 @@ class Options:
         memory_limit: Any,
         trim_padding: Any,
         merge_rows: Any,
+        global_batch: Any,
         noise_scale: bool,
         component: str | type | None,
         registry: Registry | None,
     ) -> None:
         if not isinstance(registry, Registry | None):
             raise TypeError(f"registry must be a tf_accum.Registry, but is {registry!r}.")
-        flags.check(trim_padding=trim_padding, merge_rows=merge_rows, noise_scale=noise_scale)
+        flags.check(
+            trim_padding=trim_padding,
+            merge_rows=merge_rows,
+            noise_scale=noise_scale,
+            global_batch=global_batch,
+        )
         if steps is None and weight_per_update is None:
             steps, micro_batch_size = 1, AUTO if micro_batch_size is None else micro_batch_size
         is_automatic = isinstance(micro_batch_size, str) and micro_batch_size == AUTO
@@ -187,6 +197,7 @@ class Options:
             "memory_limit": memory.checked_limit(memory_limit),
             "trim_padding": trim_padding,
             "merge_rows": merge_rows,
+            "global_batch": global_batch,
             "noise_scale": noise_scale,
         }
         kept = {"component": arguments.component_name(component), "registry": registry}
@@ -196,7 +207,14 @@ class Options:
         """An optimizer keeps its component and registry, unless others are given."""
         default = Settings(self._changes["size"], "MEAN", None, default_registry, False)
         before = default if optimizer is None else accumulation_of(optimizer).settings
-        return dataclasses.replace(before, **self._changes)
+        settings = dataclasses.replace(before, **self._changes)
+        forced = settings.component and settings.registry.create(settings.component)
+        if settings.global_batch and isinstance(forced, WholeBatch):
+            raise ValueError(
+                'component="WholeBatch" runs each share by itself, and global_batch=True asks for '
+                "them together. Leave one out."
+            )
+        return settings
 
 
 def prepare(model: keras.Model, options: Options, *, flushes: bool = True) -> TrainStep:

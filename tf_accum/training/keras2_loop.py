@@ -15,10 +15,10 @@ from tf_accum.overrides import override
 from tf_accum.training import python_data
 from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.handover import Handover
+from tf_accum.training.losses.watcher import reduction_of
 from tf_accum.training.sizing.decisions import Way
 from tf_accum.training.step import TrainStep
 from tf_accum.training.step_graphs import StepGraphs
-from tf_accum.training.weights.losses import reduction_of
 
 _KINDS = "train", "test", "predict"
 
@@ -30,6 +30,7 @@ def check(model: Any, settings: Settings) -> None:
         "weight_per_update": settings.size.weight != float("inf"),
         "steps": settings.size.steps != 1 or settings.micro_batch_size is None,
         "trim_padding": settings.trim_padding,
+        "global_batch": settings.global_batch,
         "noise_scale": settings.noise_scale,
         f"component={settings.component!r}": getattr(component, "stage", None) == "Update",
         "ParameterServerStrategy": isinstance(

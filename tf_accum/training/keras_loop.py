@@ -12,6 +12,8 @@ from tf_accum.overrides import override, overriding
 from tf_accum.training import keras_functions, python_data, swapping, workers
 from tf_accum.training.accumulation import Settings
 from tf_accum.training.fit_callbacks import FitCall, FitWrapper
+from tf_accum.training.joining import functions
+from tf_accum.training.joining.joiner import Joiner
 from tf_accum.training.repeatable import Batches, RepeatableSteps
 from tf_accum.training.step import TrainStep
 
@@ -49,30 +51,35 @@ class KerasLoop:
     def restart(self, settings: Settings, *, flushes: bool) -> None:
         """`flushes` says whether an epoch's end applies what is left in the window."""
         model, step = self._model, self.step
-        did_split, step.settings, self._flushes = step.splits, settings, flushes
-        step.start_over()
+        did_own = step.splits or step.is_global
+        step.settings, self._flushes = settings, flushes
+        self._start_over()
         step.attach()
         models.retrace(model)
-        if did_split or step.splits:
+        if did_own or step.splits or step.is_global:
             for kind in ("test", "predict"):
                 if getattr(model, f"{kind}_function") is not None:
                     getattr(model, f"make_{kind}_function")(force=True)
 
+    def _start_over(self) -> None:
+        self.step.start_over()
+        self.step.joiner = Joiner(self.step)
+
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         with self.step.pending.compiling():
             result = original(*args, **kwargs)
-        self.step.start_over()
+        self._start_over()
         self.step.adopt_optimizer()
         return result
 
     def _fit(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        call = FitCall(original, args, kwargs)
         at_risk = self.step.accumulation and self.step.spans_calls
-        if at_risk and any(map(_backs_up_within_epochs, [*args, *kwargs.values()])):
+        if at_risk and any(map(_backs_up_within_epochs, call.callbacks)):
             self.step.exactness.warn(
                 "Keras's BackupAndRestore begins an interrupted epoch again, so a window saved "
                 "within it has micro-batches twice. Use tf_accum.BackupAndRestore."
             )
-        call = FitCall(original, args, kwargs)
         carries = at_risk and not self._flushes
         own = swapping.around(call.callbacks, self._model) if carries else None
         wrapper = next((each for each in call.callbacks if isinstance(each, FitWrapper)), None)
@@ -111,13 +118,19 @@ class KerasLoop:
         # The workers' function has one graph for all batches anyway.
         repeatable = traced if self._workers else RepeatableSteps(step)
 
+        # A function of the model's own may want more from the data than batches.
+        is_own = has_own(model, "make_train_function")
+
+        def stream(iterator: Any) -> Any:
+            return (repeatable if isinstance(iterator, Batches) else traced)(iterator)
+
         def train_function(iterator: Any) -> Any:
             if hooks.version != version:
                 return model.make_train_function(force=True)(iterator)
             step.pending.check_after_failure()
             step.settle()
             with hooks.retraceable():
-                logs = (repeatable if isinstance(iterator, Batches) else traced)(iterator)
+                logs = stream(iterator) if is_own else functions.train(step, iterator, stream)
             statistics = self._statistics()
             self._latest_logs = {**logs, **statistics} if statistics else logs
             return self._latest_logs
@@ -130,6 +143,14 @@ class KerasLoop:
         is_owned = step.splits or (kind == "train" and step.accumulation)
         with models.outside_xla(model) if is_owned else contextlib.nullcontext():
             is_due = force or getattr(model, f"{kind}_function") is None
+            if (
+                step.is_global
+                and kind == "test"
+                and is_due
+                and not has_own(model, "make_test_function")
+            ):
+                model.test_function = functools.partial(functions.test, step)
+                return model.test_function
             if self._workers and is_due:
                 return self._workers.make(kind)
             # A function of the model's own may want more from the data than batches.
@@ -143,9 +164,13 @@ class KerasLoop:
         if self._running != "fit" and (logs is None or logs is not self._latest_logs):
             return original(logs)
         if self._flushes and (accumulation := self.step.accumulation):
+            before = self.step.joiner.logs
             accumulation.flush()
+            logs = logs if self.step.joiner.logs is before else self.step.joiner.logs
         self.step.check()
         statistics = self._statistics()
+        if self.step.joiner.is_waiting and models.has_empty_metrics(self._model):
+            original = models.as_python  # No window has run in this epoch.
         if not statistics:
             return original(logs)
         own = {name: value for name, value in logs.items() if name not in _STATISTICS}
@@ -158,11 +183,6 @@ class KerasLoop:
         return {}
 
 
-def _backs_up_within_epochs(argument: Any) -> bool:
-    if isinstance(argument, keras.callbacks.CallbackList):
-        argument = argument.callbacks
-    return any(
-        isinstance(each, keras.callbacks.BackupAndRestore)
-        and each.save_freq not in ("epoch", False)
-        for each in (argument if isinstance(argument, list | tuple) else [argument])
-    )
+def _backs_up_within_epochs(callback: Any) -> bool:
+    is_backup = isinstance(callback, keras.callbacks.BackupAndRestore)
+    return is_backup and callback.save_freq not in ("epoch", False)

@@ -30,7 +30,7 @@ class KerasWindow(optimizers.Saveable):
         prepare, self.before_next_load = self.before_next_load, None
         # A file that plain Keras wrote has no window.
         fields = {name: np.asarray(store[name]) for name in list(store.keys())}
-        holds = bool(fields) and bool(stored.check_fields(fields)["count"])
+        holds = bool(fields) and bool(stored.check_fields(fields, stored.WITH_BATCHES)["count"])
         if prepare:
             prepare(len(fields["dtypes"]) if holds else 0)
         # An empty window fits any variables, as it must when layers have been frozen since.

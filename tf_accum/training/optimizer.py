@@ -19,6 +19,7 @@ from tf_accum.frameworks.keras3.optimizers import (
 )
 from tf_accum.hooks.gradient_hooks import HasHooks, Hooks
 from tf_accum.internals import checkpoints
+from tf_accum.overrides import overriding
 from tf_accum.registry import Registry, declared, default_registry
 from tf_accum.training import optimizer_config, turns
 from tf_accum.training.accumulation import Accumulation, Settings
@@ -362,6 +363,11 @@ for _name in dir(keras.optimizers.Optimizer):
 def accumulation_of(optimizer: AccumulatingOptimizer) -> Accumulation:
     """For the rest of this package. A property would make it part of the public interface."""
     return optimizer._accumulation
+
+
+def accumulating_through(optimizer: AccumulatingOptimizer, other: Accumulation) -> Any:
+    """The context in which another takes the place of its own."""
+    return overriding(optimizer, _accumulation=other)
 
 
 def caller_of(optimizer: AccumulatingOptimizer) -> Caller:

@@ -13,8 +13,8 @@ import tensorflow as tf
 from tf_accum.frameworks.keras3 import models
 from tf_accum.overrides import override
 from tf_accum.training.exactness import InexactWarning
+from tf_accum.training.losses.watcher import reduction_of
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of
-from tf_accum.training.weights.losses import reduction_of
 
 _WATCHERS = "_tf_accum_pending"
 _SETTERS = ("set_weights", "load_weights", "set_state_tree")
@@ -69,8 +69,8 @@ class Pending:
         changed = any(before.get(key, now) != now for key, now in self._trainable.items())
         if changed and (count := self.count()):
             _warn(
-                f"weights were frozen or unfrozen with {_batches(count)} in the window. The next "
-                f"update moves each by the gradients that it had while trainable. {_REMEDY}"
+                f"weights were frozen or unfrozen with {_batches(count)} in the window, "
+                f"which came for the model as it was. {_REMEDY}"
             )
 
     def _flags(self) -> dict[int, bool]:
@@ -113,8 +113,8 @@ class Pending:
             self._is_setting = is_inner
         if not is_inner and loads == self._loads() and (count := self.count()):
             _warn(
-                f"{call} was called with {_batches(count)} in the window, whose gradients are for "
-                f"the weights as they were. {_REMEDY}"
+                f"{call} was called with {_batches(count)} in the window, which came for the "
+                f"weights as they were. {_REMEDY}"
             )
 
 

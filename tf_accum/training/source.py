@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -12,9 +12,8 @@ from tf_accum import rows, tracing
 from tf_accum.compiler.trace.owners import Owners
 from tf_accum.frameworks import metrics, models
 from tf_accum.internals import graphs, tapes
-from tf_accum.training.exactness import Exactness
-from tf_accum.training.weights.divisors import Share, Term
-from tf_accum.training.weights.losses import LossRecord, LossWatcher
+from tf_accum.training.losses.terms import Share, Term
+from tf_accum.training.losses.watcher import LossRecord, LossWatcher
 from tf_accum.windows.window import Gradient
 
 
@@ -32,14 +31,12 @@ class Applied(NamedTuple):
         grads: One for each of the optimizer's variables.
         weight: What the caller gave as `weight=`, if anything.
         terms: Those of the loss that led up to it.
-        computed_loss: Whether that went through `compute_loss`.
         trace: What the caller gave as `trace=`.
     """
 
     grads: Sequence[Gradient]
     weight: Any
     terms: Sequence[Term]
-    computed_loss: bool
     trace: _Untouched
 
 
@@ -75,8 +72,7 @@ class Receiver:
         record, self.has_tensors = self.record, self.has_tensors or has_tensors
         reachable = record.reachable_terms()
         terms = reachable[sum(len(each.terms) for each in self.applied) :]
-        computed = record.computed and len(reachable) == len(record.terms)
-        self.applied.append(Applied(grads, weight, terms, computed, _Untouched(trace)))
+        self.applied.append(Applied(grads, weight, terms, _Untouched(trace)))
         if self.at_once:
             self.at_once(self.applied[-1], record.rows)
 
@@ -88,7 +84,6 @@ class GradientSource:
     Attributes:
         name: "train_step" or "test_step". Only the first gives gradients.
         step: That method, as it was before it was overridden.
-        judged: The losses about which a survey has said all that there is to say.
         summing: Whether the window adds up summed losses.
         diverting: Gives the context in which the optimizer's calls go to a receiver.
     """
@@ -97,8 +92,6 @@ class GradientSource:
     name: str
     step: Callable[[Any], Any]
     losses: LossWatcher
-    exactness: Exactness
-    judged: Container[str] = ()
     summing: bool = False
     diverting: Callable[[Receiver], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
@@ -107,10 +100,11 @@ class GradientSource:
         wanted = bool(self.model.jit_compile) or graphs.asks_for_xla(self.step)
         return wanted and not (tf.executing_eagerly() or graphs.under_xla())
 
-    def run(self, data: Any, share: Share) -> Report:
+    def run(self, data: Any, share: Share | None) -> Report:
+        """Without a `share`, the loss is just as Keras computes it."""
         return tracing.call(lambda inner: self._run(inner, share), data, jit_compile=self.compiles)
 
-    def run_through(self, data: Any, share: Share, at_once: AtOnce | None) -> Any:
+    def run_through(self, data: Any, share: Share | None, at_once: AtOnce | None) -> Any:
         """Has `at_once` update the weights from within the step, and returns the logs."""
         return self._run(data, share, at_once).logs
 
@@ -150,7 +144,7 @@ class GradientSource:
             with (
                 graphs.tracing_apart(),
                 metrics.overriding_each(self.model, named),
-                self._receiving(inner, Share(), note) as receiver,
+                self._receiving(inner, None, note) as receiver,
             ):
                 graphs.inlined(self.step)(inner)
             ops = list(zip(graph.get_operations(), owners.of_ops(graph), strict=True))
@@ -160,23 +154,20 @@ class GradientSource:
 
         return tracing.Traced(run, data, jit_compile=self.compiles).template
 
-    def _run(self, data: Any, share: Share, at_once: AtOnce | None = None) -> Report:
+    def _run(self, data: Any, share: Share | None, at_once: AtOnce | None = None) -> Report:
         with self._receiving(data, share, at_once) as receiver:
             result = graphs.inlined(self.step)(data)
         if graphs.under_xla():
             result = tf.nest.map_structure(_as_tensor, result)
-        applies = len(receiver.applied)
-        if self.name == "train_step" and applies != 1 and self.model.trainable_weights:
-            self.exactness.warn_of_rows(
-                f"train_step calls model.optimizer {applies} times, and each call is one "
-                "micro-batch. Any other optimizer updates after every micro-batch."
-            )
         return Report(receiver.record.rows, receiver.applied, result)
 
     @contextlib.contextmanager
-    def _receiving(self, data: Any, share: Share, at_once: AtOnce | None) -> Iterator[Receiver]:
-        record = LossRecord(_counts_of(data), self.summing, share, self.judged)
-        with self.losses.recording(record), self.diverting(receiver := Receiver(record, at_once)):
+    def _receiving(
+        self, data: Any, share: Share | None, at_once: AtOnce | None
+    ) -> Iterator[Receiver]:
+        record = LossRecord(_counts_of(data), self.summing, share or Share())
+        watching = contextlib.nullcontext() if share is None else self.losses.recording(record)
+        with watching, self.diverting(receiver := Receiver(record, at_once)):
             yield receiver
 
 

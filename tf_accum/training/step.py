@@ -1,6 +1,7 @@
 """The owner of a model's steps, in `fit` and in a Trainer alike."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
@@ -13,7 +14,6 @@ import tensorflow as tf
 
 from tf_accum import replicas, rows, tracing
 from tf_accum.compiler.causes import Cause
-from tf_accum.frameworks import models
 from tf_accum.frameworks.calls.splitter import Splitter
 from tf_accum.frameworks.calls.tiled import Tiles
 from tf_accum.frameworks.keras3 import tasks
@@ -30,6 +30,7 @@ from tf_accum.training.balance import Balance
 from tf_accum.training.compiling import Compilation, Compiled
 from tf_accum.training.exactness import Exactness
 from tf_accum.training.explanation import Choice
+from tf_accum.training.losses.watcher import LossWatcher, reduction_of
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, caller_of
 from tf_accum.training.padding.steps import Padding
 from tf_accum.training.pending import Pending
@@ -40,9 +41,7 @@ from tf_accum.training.sizing.decisions import Way
 from tf_accum.training.sizing.forecast import Forecaster
 from tf_accum.training.source import GradientSource
 from tf_accum.training.stage import Stage
-from tf_accum.training.weights import survey
-from tf_accum.training.weights.losses import LossWatcher, reduction_of
-from tf_accum.training.weights.survey import Survey
+from tf_accum.training.streaming import Streaming
 
 Method = Callable[[Any], Any]
 
@@ -57,11 +56,15 @@ class TrainStep:
         padding: Trims the batches, if that is wanted.
         latest_graphs: What `StepGraphs.get` has last traced, by "train", "test" and "predict".
         pending: Watches over the batches that wait in the window.
+        streaming: Says whether a window may add up the gradients of its batches.
+        stand_in: While the window's batches run as one: the step in split mode that runs them.
+        has_runner: Whether a `BatchRunner` has given the step its batch.
+        joiner: Takes the batches that have to be joined. A model of Keras 2 has none.
     """
 
     def __init__(self, model: keras.Model, settings: Settings) -> None:
         self.model, self.settings = model, settings
-        self.exactness = Exactness(model)
+        self.exactness = Exactness()
         self.choices: dict[str, Choice] = {}
         self.automatic: Automatic | None = None
         self.forecasters = {name: Forecaster(model, name) for name in STEPS}
@@ -70,7 +73,10 @@ class TrainStep:
         self.pending = Pending(model)
         self._losses = LossWatcher(model)
         self._plan = Stage(DeclaredState())
-        self._eager_survey: Survey | None = None
+        self.streaming = Streaming(self)
+        self.stand_in: TrainStep | None = None
+        self.has_runner = False
+        self.joiner: Any = None
         self._latest_splitter: Splitter | None = None
         self._told: set[str] = set()
         override(model, "train_step", self._train)
@@ -78,11 +84,22 @@ class TrainStep:
         override(model, "predict_step", self._predict)
 
     def _train(self, train_step: Method, data: Any) -> Any:
+        if self.stand_in:
+            return self.stand_in._train(train_step, data)
         accumulation = self.accumulation
+        if self.streaming.surveys_instead(train_step):
+            return {}
         if self._traces_aside(TRAIN, train_step, data):
             return {}
         if accumulation is None and not self.splits:
             return train_step(data)
+        if (
+            accumulation
+            and not self.has_runner
+            and self.streaming.must_keep_within(train_step, data)
+        ):
+            data = rows.as_tensors(data)
+            return self.joiner.add_from_step(data, lambda: self.streaming.within(train_step, data))
         if self.spans_calls:
             self.pending.check_trainable()
         with self._journaling(TRAIN), self._counting_tokens(data):
@@ -101,6 +118,8 @@ class TrainStep:
         return gathered.logs
 
     def _test(self, test_step: Method, data: Any) -> Any:
+        if self.stand_in:
+            return self.stand_in._test(test_step, data)
         if self._traces_aside(TEST, test_step, data):
             return {}
         if not self.splits:
@@ -131,16 +150,19 @@ class TrainStep:
         if (wanted := self.forecasters[name].wanted) is None:
             return False
         to = self.accumulation if name == TRAIN else None
-        quiet = Exactness(self.model, splits=False)
-        diverted = ((), to.summing, to.diverting) if to else ()
-        source = GradientSource(self.model, name, step, self._losses, quiet, *diverted)
-        wanted.append(tracing_aside.trace(source, to, data))
+        with self._sharing(name):
+            wanted.append(tracing_aside.trace(self.source(name, step, to), to, data))
         return True
 
     def _run(self, name: str, step: Method, data: Any, to: Accumulation | None) -> Gathered:
         way = self._way(name)
         splitter = None if way is None else self._splitter(name, step, way)
-        with splitter.splittable() if splitter else contextlib.nullcontext():
+        if self.is_global and not self.has_runner:
+            raise ValueError(
+                f"With global_batch=True, {name} needs the whole batch, which only Keras's own "
+                "functions and a Trainer give it."
+            )
+        with self._sharing(name), splitter.splittable() if splitter else contextlib.nullcontext():
             gathered = self._run_plan(name, step, data, to, splitter)
         if self.automatic and way is not None:
             self.automatic.choices[name, way.variant] = self.choices[name]
@@ -153,12 +175,16 @@ class TrainStep:
         if to is not None:
             to.strays.is_compiled = self._compiles(step)
         most = rows.most_known(data) if splitter else None
-        may_cut = splitter is not None and (self.settings.trim_padding or _is_cut(data, splitter))
-        source, found = self._source(name, step, data, to, may_cut)
-        batch = Batch(data, splitter, source, to)
+        # A survey comes after the step's own trace, which builds the model with its real shapes.
+        weighs = (
+            functools.partial(self.streaming.for_weights, step, data)
+            if to and to.spans_batches
+            else None
+        )
+        batch = Batch(data, splitter, self.source(name, step, to), to, None, self.is_global, weighs)
         run = functools.partial(run_deferring, batch)
         compiled = self._compile(name, run, data, splitter, to) if splitter else None
-        causes = compiled.causes if compiled else found.causes
+        causes = compiled.causes if compiled else []
         batch = batch._replace(compiled=compiled.step if compiled else None)
         plan, is_forced = self._choose(compiled)
         gathered = self._plan.evaluate(batch)
@@ -167,29 +193,13 @@ class TrainStep:
             self.padding.watch(data, splitter.tiles)
         return gathered
 
-    def _source(
-        self, name: str, step: Method, data: Any, to: Accumulation | None, is_cut: bool
-    ) -> tuple[GradientSource, Survey]:
-        """Also warns of what keeps several batches from adding up to a large one."""
-        make = functools.partial(GradientSource, self.model, name, step, self._losses)
-        if to is None:
-            return make(Exactness(self.model, splits=False)), Survey()
-        is_loud = self._splits_calls or (to.spans_batches and is_cut)
-        found = self._survey(data) if is_loud else Survey()
-        if self._splits_calls:
-            self.exactness.check_layers()
-            self.exactness.check_causes(found.causes)
-        exactness = self.exactness if is_loud else Exactness(self.model, splits=False)
-        return make(exactness, found.judged, to.summing, to.diverting), found
+    def source(self, name: str, step: Method, to: Accumulation | None) -> GradientSource:
+        diverted = (to.summing, to.diverting) if to else ()
+        return GradientSource(self.model, name, step, self._losses, *diverted)
 
-    def _survey(self, data: Any) -> Survey:
-        # Only a built model can be called in a way that its own step may not call it.
-        if not self.model.built and models.has_own(self.model, "train_step"):
-            return Survey()
-        if not tf.executing_eagerly():
-            return survey.of_training(self.model, data)
-        self._eager_survey = self._eager_survey or survey.of_training(self.model, data)
-        return self._eager_survey
+    def _sharing(self, name: str) -> contextlib.AbstractContextManager[None]:
+        is_shared = self.is_global and name != PREDICT
+        return replicas.acting_as_one() if is_shared else contextlib.nullcontext()
 
     def _compile(
         self, name: str, run: Any, data: Any, splitter: Splitter, to: Accumulation | None = None
@@ -202,16 +212,18 @@ class TrainStep:
                 return trimmed
         if not _is_cut(data, splitter):
             return None
-        return compilation.with_padding(forces_one_pass=name != PREDICT and self._forces(OnePass))
+        return compilation.with_padding(forces_one_pass=name != PREDICT and self.forces(OnePass))
 
-    def _forces(self, *kinds: type) -> bool:
+    def forces(self, *kinds: type) -> bool:
         name = self.settings.component
         return name is not None and isinstance(self.settings.registry.create(name), kinds)
 
     def _obstacle_to_trimming(self, to: Accumulation | None) -> Cause | None:
+        if self.is_global:
+            return Cause("global_batch", "shares out the rows in their order")
         if to is not None and to.measures:
             return Cause("noise_scale", "needs micro-batches that are not sorted")
-        if self._forces(Plan) and not self._forces(OnePass):
+        if self.forces(Plan) and not self.forces(OnePass):
             return Cause("component=", f"asks for {self.settings.component}")
         return None
 
@@ -283,7 +295,7 @@ class TrainStep:
                 f"{cause}, but {forced} was asked for. Its result is exact only if rows do not "
                 "interact; if they do not, you may filter this warning."
             )
-        elif cause and self._forces(OnePass):
+        elif cause and self.forces(OnePass):
             if forced not in self._told:
                 self._told.add(str(forced))
                 warnings.warn(
@@ -303,10 +315,24 @@ class TrainStep:
         return self.settings.size.steps != 1
 
     @property
-    def _splits_calls(self) -> bool:
-        """Whether the reference is a larger batch than any that the step sees."""
+    def has_one_batch(self) -> bool:
+        """Whether it is in split mode, with no window beside."""
+        return self.splits and not self.spans_calls
+
+    @property
+    def is_global(self) -> bool:
+        """Whether several replicas are to give what one device gives."""
         has_replicas = self.model.distribute_strategy.num_replicas_in_sync > 1
-        return self.spans_calls or (has_replicas and not self.splits)
+        return self.settings.global_batch and has_replicas
+
+    def for_one_batch(self) -> "TrainStep":
+        """A twin in split mode, which can be the `stand_in`."""
+        twin = copy.copy(self)
+        twin.settings = self.settings.for_one_batch
+        twin.forecasters = {name: Forecaster(self.model, name) for name in STEPS}
+        twin.streaming = Streaming(twin)
+        twin.start_over()
+        return twin
 
     @property
     def accumulation(self) -> Accumulation | None:
@@ -332,7 +358,8 @@ class TrainStep:
 
     def attach(self) -> None:
         """Makes the compiled optimizer, if there is one, accumulate as `settings` say."""
-        model, self._eager_survey = self.model, None
+        model = self.model
+        self.streaming.forget()
         if getattr(model, "optimizer", None) is None:
             return
         optimizer = accumulating(model.optimizer)
@@ -345,14 +372,12 @@ class TrainStep:
         caller_of(optimizer).serve(model)
         if divides_by_weights(model) and accumulation.balance is None:
             accumulation.balance = Balance(accumulation.placement, accumulation.declared)
-        if accumulation.balance:
-            accumulation.balance.exactness = self.exactness
+        accumulation.warns_of_slices = False  # Its survey does.
         # With nothing pending, a file needs nothing of ours.
         saved = optimizer if accumulation.spans_batches else accumulation.optimizer
         store_optimizer(model, optimizer, saved)
         self._plan = Stage(accumulation.declared)
-        if self._splits_calls:
-            self.exactness.check_layers()
+        self.joiner.serve(accumulation)
         if self.spans_calls:
             self.pending.watch_layers()
 
@@ -365,10 +390,9 @@ class TrainStep:
     def check(self) -> None:
         """Reports what a graph could only record."""
         # Reading the count raises what XLA could not.
-        held = self.pending.count() if self.accumulation else 0
         if self.accumulation:
+            self.pending.count()
             self.accumulation.strays.warn()
-        self.exactness.check_proportions(window_is_empty=held == 0)
 
 
 def _is_cut(data: Any, splitter: Splitter) -> bool:

@@ -30,11 +30,14 @@ def trace(source: GradientSource, to: Accumulation | None, data: Any) -> Trace:
     model, data = source.model, rows.as_tensors(data)
     recording = Recording(source.compiles and not model.run_eagerly, is_of_step=True)
     deferred = Deferred(recording.markers)
-    run = functools.partial(run_deferring, Batch(data, None, source, to), deferred)
+    run = functools.partial(
+        run_deferring, Batch(data, None, source, to, is_shared=replicas.act_as_one()), deferred
+    )
     with models.splittable(model):
         record_aside(model, recording, run, data)
+    sharers = replicas.count() // replicas.apart()
     if to is None or not deferred.updates:
-        return Trace(recording, can_shelve=source.name == "train_step")
+        return Trace(recording, can_shelve=source.name == "train_step", sharers=sharers)
     kinds_given = next(iter(deferred.updates.values())).kinds
     pairs = list(zip(to.owners, kinds_given, strict=True))
     dense, sparse = ([x for x, own in pairs if own == kind] for kind in (Kind.DENSE, Kind.SPARSE))
@@ -46,7 +49,7 @@ def trace(source: GradientSource, to: Accumulation | None, data: Any) -> Trace:
         update += max(2 * sum(sizes[-1:]), sum(sizes[-_SIDE_BY_SIDE:]))
     window = bytes_of(dense) * (to.spans_batches and runs_here)
     merged = functools.partial(deferred.merged, to)
-    return Trace(recording, window, bytes_of(dense), update, merged, can_shelve=runs_here)
+    return Trace(recording, window, bytes_of(dense), update, merged, runs_here, sharers)
 
 
 def _is_fused(model: Any, accumulation: Accumulation) -> bool:

@@ -21,6 +21,7 @@ class AcrossReplicas(Update):
     ) -> None:
         super().initialize(spec, variables, workspace)
         self._strategy = spec.options["strategy"]
+        self._is_reduced = spec.options.get("reduced", False)
 
     def weight_so_far(self, step: Step, states: list[Any]) -> tf.Tensor:
         weights = [state.total_weight for state in states]
@@ -43,6 +44,8 @@ class AcrossReplicas(Update):
         """Returns the gradients of all replicas together; and the weight, then who had which."""
         context = tf.distribute.get_replica_context()
         own = tf.concat([[taken.total_weight], tf.cast(taken.held_kinds, tf.float64)], 0)
+        if self._is_reduced:  # Each replica has the gradients of them all already.
+            return list(taken.grads), own
         totals = context.all_reduce("SUM", own)
         share = tf.math.divide_no_nan(taken.total_weight, totals[0]) if self.mean else 1.0
         grads = list(taken.grads)

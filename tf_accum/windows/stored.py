@@ -12,7 +12,8 @@ from tf_accum.formats import check_version
 from tf_accum.gradients import sum_dtype
 from tf_accum.windows.window import Kind, Stored, invalid, label
 
-FORMAT_VERSION = 1
+# That of a window of gradients, and that of one which keeps its batches.
+FORMAT_VERSION, WITH_BATCHES = 1, 2
 _SCALARS = ("format_version", "count", "dropped", "global_step", "total_weight")
 _VECTORS = ("dtypes", "ranks", "dims", "kinds", "row_counts", "rows", "row_weights")
 FIELDS: dict[str, tf.DType] = dict.fromkeys(_SCALARS + _VECTORS, tf.int64) | {
@@ -68,20 +69,20 @@ def encode(contents: Contents, specs: Sequence[tf.TensorSpec]) -> Stored:
     return {name: tf.constant(stored[name], dtype) for name, dtype in FIELDS.items()}
 
 
-def check_fields(stored: Stored) -> dict[str, np.ndarray]:
+def check_fields(stored: Stored, latest: int = FORMAT_VERSION) -> dict[str, np.ndarray]:
     """Returns the fields as arrays, if they are those of a format that this release reads."""
     arrays = {name: np.asarray(stored[name]) for name in FIELDS if name in stored}
     version = arrays.get("format_version", np.zeros([], np.int64))
     if version.shape == () and version.dtype == np.int64:
-        check_version("The stored window has", int(version), FORMAT_VERSION, _refusal)
+        check_version("The stored window has", int(version), latest, _refusal)
     for name, dtype in FIELDS.items():
         if name not in arrays:
-            raise _damaged(f"it has no {name}")
+            raise damaged(f"it has no {name}")
         array = arrays[name]
         if array.dtype != dtype.as_numpy_dtype or array.ndim != (name not in _SCALARS):
-            raise _damaged(f"{name} has dtype {array.dtype} and shape {list(array.shape)}")
+            raise damaged(f"{name} has dtype {array.dtype} and shape {list(array.shape)}")
     if version < 1:
-        raise _damaged(f"format_version is {version}")
+        raise damaged(f"format_version is {version}")
     return arrays
 
 
@@ -90,7 +91,7 @@ def decode(stored: Stored, specs: Sequence[tf.TensorSpec]) -> Contents:
     arrays = check_fields(stored)
     count, dropped, step, weight = (arrays.pop(name).item() for name in _SCALARS[1:])
     if count < 0 or dropped < 0 or not 0 <= weight < math.inf or (count == 0 and weight != 0):
-        raise _damaged(f"it has count {count}, dropped {dropped} and weight {weight}")
+        raise damaged(f"it has count {count}, dropped {dropped} and weight {weight}")
     if len(arrays["dtypes"]) != len(specs):
         raise _refusal(
             f"The stored window has {len(arrays['dtypes'])} tensors, but the accumulator holds "
@@ -100,14 +101,14 @@ def decode(stored: Stored, specs: Sequence[tf.TensorSpec]) -> Contents:
 
     def read(name: str, size: int) -> np.ndarray:
         if not 0 <= size <= len(arrays[name]):
-            raise _damaged(f"{name} is too short")
+            raise damaged(f"{name} is too short")
         piece, arrays[name] = arrays[name][:size], arrays[name][size:]
         return piece
 
     sums = [_decode_sum(read, label(i, spec), spec, count) for i, spec in enumerate(specs)]
     for name, rest in arrays.items():
         if len(rest):
-            raise _damaged(f"{name} is too long")
+            raise damaged(f"{name} is too long")
     return Contents(sums, count, dropped, step, weight)
 
 
@@ -118,7 +119,7 @@ def _decode_sum(
         read(field, 1).item() for field in ("dtypes", "ranks", "kinds", "row_counts")
     )
     if not 0 <= dtype < len(DTYPES) or rank < -1:
-        raise _damaged(f"tensor {name} has dtype {dtype} and rank {rank}")
+        raise damaged(f"tensor {name} has dtype {dtype} and rank {rank}")
     if DTYPES[dtype] != spec.dtype:
         raise _refusal(
             f"Tensor {name} was stored as {DTYPES[dtype].name}, but the accumulator holds "
@@ -135,10 +136,10 @@ def _decode_sum(
     if kind == Kind.DENSE and num_rows == 0 and count:
         return read(_sums_field(spec), math.prod(shape)).reshape(shape)
     if kind != Kind.SPARSE or not shape or not count:
-        raise _damaged(f"tensor {name} cannot have kind {kind} with {num_rows} rows")
+        raise damaged(f"tensor {name} cannot have kind {kind} with {num_rows} rows")
     rows = read("rows", num_rows)
     if len(np.unique(rows)) != num_rows or np.any((rows < 0) | (rows >= shape[0])):
-        raise _damaged(f"a row of tensor {name} is repeated or out of range")
+        raise damaged(f"a row of tensor {name} is repeated or out of range")
     values = read(_sums_field(spec), num_rows * math.prod(shape[1:]))
     return Rows(rows, values.reshape([num_rows, *shape[1:]]))
 
@@ -193,5 +194,5 @@ def _refusal(message: str) -> tf.errors.OpError:
     return invalid(f"{message} The live window is unchanged.")
 
 
-def _damaged(what: str) -> tf.errors.OpError:
+def damaged(what: str) -> tf.errors.OpError:
     return _refusal(f"The stored window is damaged: {what}.")

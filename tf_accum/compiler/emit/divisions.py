@@ -7,11 +7,13 @@ import tensorflow as tf
 
 from tf_accum import devices
 from tf_accum.compiler.emit.ops import Scope
+from tf_accum.compiler.emit.sharing import SharedDivision
 from tf_accum.compiler.emit.tiles import Division, NestedSizes, Sizes, Tile, shape_now
 from tf_accum.compiler.emit.trimming import Bands, SortedDivision
 from tf_accum.compiler.rules.dims import Dim
 from tf_accum.compiler.schedule.schedule import Loop, Nest, Schedule
 from tf_accum.compiler.schedule.tiling import Axis
+from tf_accum.distribute.team import Team
 
 _UNEVEN_PARTS = "The batch's parts differ in their numbers of rows, so no one row can be tiled."
 
@@ -26,7 +28,9 @@ class Divisions:
         size: Any,
         rows: Any,
         bands: Callable[[], Bands] | None,
+        team: Team | None,
     ) -> None:
+        self._team = team
         self._schedule, self._scope, self._rows, self._bands = schedule, scope, rows, bands
         self._size = 1 if schedule.nests else size
         self._made: dict[Axis, Division] = {}
@@ -71,7 +75,8 @@ class Divisions:
     def of(self, loop: Loop) -> Division:
         if loop.axis not in self._made:
             divide = self._within_a_row if loop.axis.size else self._of_rows
-            self._made[loop.axis] = divide(loop.axis)
+            whole = divide(loop.axis)
+            self._made[loop.axis] = SharedDivision(whole, self._team) if self._team else whole
         plain, bands = self._made[loop.axis], self._bands
         if loop.is_trimmed and bands:
             own = bands().row_by_row() if loop in self._schedule.nests else bands()

@@ -7,18 +7,21 @@ from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
-from tf_accum import devices
+from tf_accum import devices, rows
 from tf_accum.compiler.effects import UNKEPT
 from tf_accum.compiler.emit.divisions import Divisions
 from tf_accum.compiler.emit.ops import Scope, compiled, shape_of, shaped
 from tf_accum.compiler.emit.results import result_for
 from tf_accum.compiler.emit.saving import SavingScope
-from tf_accum.compiler.emit.tiles import Sizes, Tile
+from tf_accum.compiler.emit.sharing import SharedEffects
+from tf_accum.compiler.emit.tiles import Division, Sizes, Tile
 from tf_accum.compiler.emit.trimming import Bands
 from tf_accum.compiler.graph import SAVED, SHELVE, UNSHELVE, Node, Value
 from tf_accum.compiler.rules.factor import Combine, Layout
 from tf_accum.compiler.schedule.costs import needs_tuned_kernel, size_of
 from tf_accum.compiler.schedule.schedule import Loop, Nest, Schedule, inputs_of
+from tf_accum.compiler.schedule.tiling import Axis
+from tf_accum.distribute.team import Team
 from tf_accum.internals import graphs
 
 # TensorFlow lowers a loop to switches and merges. That runs fastest, but hundreds of such loops
@@ -56,7 +59,7 @@ class Sink(Protocol):
 
     def add(self, states: list[Any], parts: Mapping[Value, tf.Tensor], turn: Turn) -> list[Any]: ...
 
-    def end(self, states: list[Any]) -> list[tf.Tensor]: ...
+    def end(self, states: list[Any], division: Division) -> list[tf.Tensor]: ...
 
 
 @dataclasses.dataclass
@@ -70,6 +73,7 @@ class EmitOptions:
         keeping: Gives the list for one value's tiles between loops.
         packs: Whether saved-tensor hooks run.
         bands: Gives the tiles of a trimmed loop.
+        team: The replicas that share the tiles of each loop, if any do.
     """
 
     size: Any
@@ -79,6 +83,7 @@ class EmitOptions:
     sink: Sink | None = None
     packs: bool = False
     bands: Callable[[], Bands] | None = None
+    team: Team | None = None
 
 
 def emit(
@@ -87,19 +92,29 @@ def emit(
     """Returns the outputs of the schedule's graph, given its inputs."""
     scope: Scope = Scope(Sizes(lambda value: scope.whole(value)), settings.compiles)
     scope.unused = settings.sink.unused if settings.sink else set()
-    scope.shared_tables = schedule.shared_tables
+    scope.shared_tables, effects = schedule.shared_tables, None
+    if team := settings.team:
+        arguments = list(map(team.own_copy, arguments))
+        effects = SharedEffects(schedule.graph, arguments, team)
     for value, handle in zip(schedule.graph.inputs, arguments, strict=True):
         if value.tensor.ref() in schedule.shared_tables:
             with tf.name_scope(UNKEPT):  # An earlier lookup may have switched the copying on.
                 tf.raw_ops.DisableCopyOnRead(resource=handle)
-    return _Program(schedule, settings, scope).run(arguments)
+    return _Program(schedule, settings, scope, effects).run(arguments)
 
 
 class _Program:
-    def __init__(self, schedule: Schedule, settings: EmitOptions, scope: Scope) -> None:
+    def __init__(
+        self, schedule: Schedule, settings: EmitOptions, scope: Scope, effects: SharedEffects | None
+    ) -> None:
         self._schedule, self._settings, self._scope = schedule, settings, scope
+        self._effects = effects
+        # For each axis of which a replica's share is one tile: that tile's tensors so far.
+        self._shares: dict[Axis, Scope] = {}
         self._kept: dict[Value, tuple[Any, tf.Tensor]] = {}
-        self._divisions = Divisions(schedule, scope, settings.size, settings.rows, settings.bands)
+        self._divisions = Divisions(
+            schedule, scope, settings.size, settings.rows, settings.bands, settings.team
+        )
         # Is ready when the latest loop has ended.
         self._done: list[tf.Tensor] = []
         loops = sum(isinstance(step, Loop) and not _is_one_tile(step) for step in schedule.steps)
@@ -117,10 +132,14 @@ class _Program:
                 self._whole_nest(step)
             elif isinstance(step, Node) and step.kind in (SHELVE, UNSHELVE):
                 self._shelve(step)
+            elif isinstance(step, Node) and self._effects:
+                self._effects.run(step, scope)
             elif isinstance(step, Node):
                 scope.run([step])
             elif _is_one_tile(step):
                 scope.run([node for node in step.nodes if not self._has_run(node)])
+            elif self._has_whole_shares():
+                self._share(step)
             else:
                 self._loop(step)
             for value in inputs_of(step) if frees else ():
@@ -132,11 +151,13 @@ class _Program:
         """Gives its outputs to the scope around it, and returns its own."""
         inner = Scope(sizes, around.for_xla, unused=around.unused, rows=around)
         inner.shared_tables, settings = around.shared_tables, self._settings
-        settings = dataclasses.replace(settings, sink=None, packs=False, bands=None)
+        # Within a tile, a replica is on its own.
+        team = None if around.tile else settings.team
+        settings = dataclasses.replace(settings, sink=None, packs=False, bands=None, team=team)
         _, needed = nest.schedule.needed(around.unused, {})
         pairs = zip(nest.schedule.graph.inputs, nest.inputs, strict=True)
         arguments = [around.part(*taken) if own in needed else None for own, taken in pairs]
-        program = _Program(nest.schedule, settings, inner)
+        program = _Program(nest.schedule, settings, inner, self._effects if team else None)
         results = program.run(arguments, frees=tf.executing_eagerly())
         around.tensors.update(zip(nest.outputs, results, strict=True))
         return inner
@@ -179,6 +200,32 @@ class _Program:
         """A sink takes each value as soon as it is ready, but a call returns them all together."""
         sink = self._settings.sink
         return not (self._lowers or (sink and sink.loop is loop))
+
+    def _has_whole_shares(self) -> bool:
+        """Whether each replica's rows fit at once, and nothing needs them to be in a loop."""
+        settings, nodes = self._settings, self._schedule.graph.nodes
+        is_plain = not (settings.compiles or settings.sink or any(x.kind == SAVED for x in nodes))
+        return is_plain and settings.team is not None and settings.size is rows.ALL
+
+    def _share(self, loop: Loop) -> None:
+        """Its tensors stay for the later loops, so nothing is computed twice."""
+        scope, tiling, division = self._scope, self._schedule.tiling, self._divisions.of(loop)
+        if loop.axis not in self._shares:
+            own = Scope(scope.sizes, scope.for_xla, tiling, division.tile(0), scope)
+            self._shares[loop.axis] = own
+        own = self._shares[loop.axis]
+        with self._after(loop.nodes):
+            own.run([node for node in loop.nodes if node not in own.done])
+        scope.done.update((node, own.done[node]) for node in loop.roots if node in own.done)
+        exits = [value for value in loop.exits if value in self._needed]
+        self._give(exits, [own.tensors[value] for value in exits], division)
+
+    def _give(self, exits: list[Value], parts: list[tf.Tensor], division: Division) -> None:
+        layouts = [self._schedule.tiling.spreads[value].layout for value in exits]
+        wholes = division.combined(parts, layouts)
+        for value, layout, whole in zip(exits, layouts, wholes, strict=True):
+            whole = division.in_order(whole, layout) if isinstance(layout, int) else whole
+            self._scope.tensors[value] = shaped(whole, value, None, None)
 
     def _loop(self, loop: Loop) -> None:
         scope, tiling, division = self._scope, self._schedule.tiling, self._divisions.of(loop)
@@ -225,14 +272,12 @@ class _Program:
         scope.done.update(dict.fromkeys(loop.roots, done))
         for value in loop.released:
             self._kept.pop(value)[0].release(after=[done])
-        for value, result, state in zip(exits, results, states, strict=False):
-            whole, layout = result.end(state), tiling.layout_of(value)
-            whole = division.in_order(whole, layout) if isinstance(layout, int) else whole
-            scope.tensors[value] = shaped(whole, value, None, None)
+        self._give(exits, [x.end(own) for x, own in zip(results, states, strict=False)], division)
         for value, place, items in zip(loop.kept, places, states[len(exits) :], strict=False):
             self._kept[value] = place, items
         if sink:
-            scope.tensors.update(zip(sink.supplies, sink.end(states[len(carried) :]), strict=True))
+            sums = sink.end(states[len(carried) :], division)
+            scope.tensors.update(zip(sink.supplies, sums, strict=True))
 
     def _on_tile(
         self, loop: Loop, tile: Tile, turn: tf.Tensor, wanted: dict[Value, Layout | None]

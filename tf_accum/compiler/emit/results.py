@@ -16,7 +16,7 @@ _COMBINING = {
     Combine.ALL: tf.logical_and,
     Combine.ANY: tf.logical_or,
 }
-_REDUCING = {
+REDUCING = {
     Combine.SUM: tf.reduce_sum,
     Combine.MAX: tf.reduce_max,
     Combine.MIN: tf.reduce_min,
@@ -92,7 +92,7 @@ class Stacked(Combiner):
     def end(self, state: Any) -> tf.Tensor:
         if self._adds:
             return tf.cast(state, self._value.dtype)
-        return _REDUCING[self._layout](state.stack(), 0)
+        return REDUCING[self._layout](state.stack(), 0)
 
 
 class Joined(Combiner):

@@ -190,14 +190,19 @@ class Division:
 
     def __init__(self, total: Any, size: Any, sizes: Sizes) -> None:
         self.total, self.sizes = total, sizes
-        self._size = _dividing(total, size) if graphs.under_xla() else size
-        self._is_even = graphs.under_xla() or (isinstance(size, int) and total % size == 0)
-        self.turns = (total - 1) // self._size + 1
+        self.size = _dividing(total, size) if graphs.under_xla() else size
+        is_known = isinstance(size, int) and isinstance(total, int)
+        self._is_even = graphs.under_xla() or (is_known and total % size == 0)
+        self.turns = (total - 1) // self.size + 1
 
     def tile(self, turn: tf.Tensor) -> Tile:
-        start = turn * self._size
-        count = self._size if self._is_even else tf.minimum(self._size, self.total - start)
+        start = turn * self.size
+        count = self.size if self._is_even else tf.minimum(self.size, self.total - start)
         return Tile(start, count, self.total, self.sizes)
+
+    def combined(self, parts: Sequence[Any], layouts: Sequence[Layout]) -> list[tf.Tensor]:
+        """Given what its own tiles have made together: what those of all replicas have."""
+        return list(parts)
 
     def in_order(self, joined: tf.Tensor, axis: int) -> tf.Tensor:
         """The whole tensor, given its tiles side by side."""

@@ -85,6 +85,14 @@ def _waited_for(schedule: Schedule, loops: list[Loop]) -> Iterator[Cause]:
                 yield cause_of_joining(user, place, layout, tiling)
 
 
+def joined_pairs(schedule: Schedule) -> Iterator[Value]:
+    """The tensors that have the rows along two axes, and that a loop gives or takes whole."""
+    for loop in (each for each in schedule.loops if not each.is_small):
+        for value in [*loop.exits, *(x for x, _ in schedule.tiling.taken_by(loop.nodes))]:
+            if sum(dims.are_expected_equal(x, loop.axis.length) for x in value.dims or ()) > 1:
+                yield value
+
+
 def only_for_the_update(schedule: Schedule) -> set[Node]:
     """The markers, and the whole nodes that lead to nothing else."""
     found = set[Node]()

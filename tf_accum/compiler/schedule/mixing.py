@@ -1,7 +1,7 @@
 """Finds the code in which one row's result depends on other rows.
 
-A schedule is exact with or without such code. But replicas, and the batches of a window, never see
-each other's rows, so for them it matters.
+A schedule is exact with or without such code. But by default replicas never see each other's rows,
+so for them it matters.
 """
 
 from collections.abc import Iterator
@@ -34,9 +34,14 @@ def mixing_in(graph: Graph, parts: int) -> Iterator[tuple[Node, Cause]]:
             yield node, Cause(node.owner, "keeps state that moves with each batch", True)
 
 
+def is_initializer(node: Node) -> bool:
+    """Whether it gives a new variable its first value."""
+    return any(each.node and each.node.kind == "VarIsInitializedOp" for each in node.inputs)
+
+
 def _moves_state(node: Node) -> bool:
-    """A seed is an integer, and does not count. Nor does the first value of a new variable."""
-    if any(each.node and each.node.kind == "VarIsInitializedOp" for each in node.inputs):
+    """A seed is an integer, and does not count."""
+    if is_initializer(node):
         return False
     writes = node.effect in (Effect.SCATTERS, Effect.ASSIGNS) and node.kind != MARKER
     return writes and any(each.dtype.is_floating for each in node.inputs)

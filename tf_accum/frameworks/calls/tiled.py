@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum import rows
+from tf_accum import replicas, rows
 from tf_accum.compiler.effects import Effect
 from tf_accum.compiler.emit import program
 from tf_accum.compiler.graph import CALL, Graph, Value, within
@@ -44,9 +44,8 @@ class Tiles:
 
     def schedule(self, graph: Graph, parts: int) -> Schedule:
         for_xla = graphs.under_xla() or (self.compiles and not tf.executing_eagerly())
-        return make_schedule(
-            graph, parts, 1 if callable(self.size) or self.room else self.size, for_xla=for_xla
-        )
+        is_any = callable(self.size) or self.room or replicas.act_as_one()
+        return make_schedule(graph, parts, 1 if is_any else self.size, for_xla=for_xla)  # type: ignore[arg-type]
 
     def emit(
         self, data: Any, schedule: Schedule, arguments: Sequence[tf.Tensor], **options: Any
@@ -62,6 +61,7 @@ class Tiles:
         written = {x for n in schedule.graph.nodes if n.effect > Effect.CHECKS for x in n.inputs}
         pairs = zip(schedule.graph.inputs, arguments, strict=True)
         handles = [handle for own, handle in pairs if own in written and own.dtype == tf.resource]
+        handles = list(map(settings.team.own_copy, handles)) if settings.team else handles
         with tf.control_dependencies(shelved.remember(self.shelf, handles) if self.shelf else []):
             return program.emit(schedule, arguments, settings)
 

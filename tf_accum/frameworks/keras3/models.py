@@ -13,6 +13,7 @@ from keras.src.backend.tensorflow import trainer
 from keras.src.losses import loss as reductions
 from keras.src.random import seed_generator
 from keras.src.trainers.data_adapters import tf_dataset_adapter
+from keras.src.utils import python_utils
 
 from tf_accum import replicas
 from tf_accum.frameworks.keras3.optimizers import backend_variable
@@ -34,6 +35,8 @@ BUILD_METHOD = "_maybe_symbolic_build"
 # The method to which `fit` gives an epoch's last logs, before validation and callbacks. `evaluate`
 # gives it its own.
 LAST_LOGS_METHOD = "_get_metrics_result_or_logs"
+# The attribute that holds the strategy in whose scope a model was made.
+STRATEGY = "_distribute_strategy"
 STEP_FUNCTIONS = "train_function", "test_function", "predict_function"
 
 
@@ -140,6 +143,16 @@ def train_on_replicas(model: keras.Model, shares: list[Any]) -> Any:
     strategy = model.distribute_strategy
     logs = strategy.run(model.train_step, args=(replicas.batch_of(strategy, shares),))
     return trainer.reduce_per_replica(logs, strategy, reduction="auto")
+
+
+def has_empty_metrics(model: keras.Model) -> bool:
+    """Whether no step has updated them since they were reset."""
+    return not any(each.numpy().any() for each in model.metrics_variables)
+
+
+def as_python(logs: Any) -> dict[str, Any]:
+    """As Keras hands a step's logs to the callbacks."""
+    return python_utils.pythonify_logs(logs)
 
 
 def weighing_classes(class_weight: Any) -> Callable[[Any], Any]:

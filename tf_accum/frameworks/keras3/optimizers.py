@@ -13,6 +13,8 @@ from tf_accum.frameworks import kinds
 from tf_accum.overrides import overriding
 
 _STOCK_DECAY = keras.optimizers.Optimizer._apply_weight_decay
+# The attribute that holds the strategy in whose scope an optimizer was made.
+STRATEGY = "_distribution_strategy"
 _NO_CLIPPING = ("none", 0.0)
 _WAYS_IN = "apply_gradients", "apply", "check_finite"
 
@@ -174,7 +176,7 @@ def built_variables(optimizer: Any) -> list[Any]:
 
 
 def strategy_of(optimizer: Any) -> tf.distribute.Strategy:
-    return optimizer._distribution_strategy
+    return getattr(optimizer, STRATEGY)
 
 
 def has_schedule(optimizer: Any) -> bool:

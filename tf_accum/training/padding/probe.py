@@ -30,7 +30,6 @@ from tf_accum.training.padding import stand_ins
 from tf_accum.training.padding.bands import by_input
 from tf_accum.training.sizing import rooms
 from tf_accum.training.sizing.decisions import Room
-from tf_accum.training.weights.divisors import StandIn
 
 FIXED_LENGTH = "needs sequences of one length"
 FOR_EACH_TOKEN = Cause("the model", "predicts a value for each token, padding included")
@@ -68,6 +67,19 @@ class Reading(NamedTuple):
     outputs: list[Any]
     size: Any
     results: Results
+
+
+class StandIn:
+    """For one output's loss. It calls `on_call(loss, name, y_true, y_pred, sample_weight)`."""
+
+    def __init__(self, on_call: Callable[..., Any], loss: Any, name: str) -> None:
+        self._loss, self._call = loss, functools.partial(on_call, loss, name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loss, name)
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        return self._call(y_true, y_pred, sample_weight)
 
 
 class StepProbe:

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_accum import replicas
+from tf_accum import replicas, rows
 from tf_accum.compiler.causes import Cause
 from tf_accum.compiler.emit.program import Sink
 from tf_accum.compiler.emit.trimming import Bands
-from tf_accum.compiler.graph import MARKER, Value
+from tf_accum.compiler.graph import MARKER, Graph, Value
 from tf_accum.compiler.schedule.findings import findings_of
 from tf_accum.compiler.schedule.mixing import mixing_in
 from tf_accum.compiler.schedule.schedule import Schedule
 from tf_accum.compiler.schedule.trimming import trim
 from tf_accum.compiler.trace.markers import Markers, with_tensors
 from tf_accum.compiler.trace.owners import BACKWARD, STEP
+from tf_accum.distribute.team import Team
 from tf_accum.frameworks import models
 from tf_accum.frameworks.calls import attributes, tiled
 from tf_accum.frameworks.calls.naming import naming
@@ -46,9 +47,9 @@ class Deferred:
     may_pool: bool = False
     pools: bool = False
 
-    def only_update(self, schedule: Schedule) -> UpdateMarker | None:
+    def only_update_in(self, graph: Graph) -> UpdateMarker | None:
         """Tells each update its node. Returns the step's update, if it has just one."""
-        for node in schedule.graph.nodes:
+        for node in graph.nodes:
             if node.kind == MARKER and node.payload.fn in self.updates:
                 self.updates[node.payload.fn].node = node
         return next((x for x in self.updates.values() if x.node and len(self.updates) == 1), None)
@@ -57,7 +58,7 @@ class Deferred:
         """What `profile_of` takes under that name."""
         if not any(Kind.SPARSE in each.kinds for each in self.updates.values()):
             return {}
-        sink = WindowSink.of(windows, schedule, self.only_update(schedule))
+        sink = WindowSink.of(windows, schedule, self.only_update_in(schedule.graph))
         return sink.table_bytes() if sink else {}
 
 
@@ -103,7 +104,7 @@ class CompiledStep:
             with splitter.splittable():
                 recording.record(run, data, trimmed.places if trimmed else ())
         except Exception as error:
-            if not (is_eager or trimmed) and replicas.count() == 1:
+            if not (is_eager or trimmed) and replicas.apart() == 1:
                 raise
             # It may need a tensor's value, or the result of a `merge_call`.
             reason: str | None = f"cannot be traced as a whole ({type(error).__name__})"
@@ -118,7 +119,8 @@ class CompiledStep:
         tiles = dataclasses.replace(self._tiles, size=1) if trims else self._tiles
         self.schedule = tiles.schedule(recording.graph, recording.parts)
         self.findings = findings_of(self.schedule, recording.parts)
-        if tiled.leaves_layers_whole(self.schedule):
+        # Calls that are split one by one cannot be shared, so each replica then runs them whole.
+        if tiled.leaves_layers_whole(self.schedule) and not replicas.act_as_one():
             return Cause(STEP, "calls layers in a loop or a branch")
         if trims:
             return next(iter(self.findings.causes), None) or trim(self.schedule, recording.parts)
@@ -148,6 +150,7 @@ class CompiledStep:
             "sink": self._sink(by_rows, windows, in_one_pass),
             "packs": in_one_pass,
             "bands": self._trimmed and self._trimmed.bands,
+            "team": Team() if replicas.act_as_one() else None,
         }
         with shelved.step(tiles.shelf):
             outputs = iter(tiles.emit(self._data, schedule, recording.arguments, **options))
@@ -172,9 +175,14 @@ class CompiledStep:
     def _sink(self, schedule: Schedule, windows: Any, in_one_pass: bool) -> Sink | None:
         if not self._deferred.updates:
             return None
-        only = self._deferred.only_update(schedule)
+        only = self._deferred.only_update_in(schedule.graph)
         if not windows.watches_micro_batches:
-            return None if graphs.under_xla() else WindowSink.of(windows, schedule, only)
+            is_one_tile = replicas.act_as_one() and self._tiles.size is rows.ALL
+            return (
+                None
+                if graphs.under_xla() or is_one_tile
+                else WindowSink.of(windows, schedule, only)
+            )
         if (
             only
             and only.is_weighed()

@@ -1,5 +1,6 @@
 """Runs a step in a trace, where each call of the model's optimizer only leaves a marker."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -9,23 +10,31 @@ from tf_accum import replicas
 from tf_accum.compiler.trace.markers import tensors_in
 from tf_accum.distribute.placement import Contribution
 from tf_accum.frameworks import models
+from tf_accum.training import global_batch
+from tf_accum.training.losses.terms import Share
 from tf_accum.training.plans import split, whole_batch
 from tf_accum.training.plans.compiled import Deferred
 from tf_accum.training.plans.gathering import UpdateMarker
-from tf_accum.training.plans.plan import Batch, regulariser_share
+from tf_accum.training.plans.plan import Batch
 from tf_accum.training.plans.pooling import Pooling
+from tf_accum.training.plans.weighing import weigh
 from tf_accum.training.source import Applied
-from tf_accum.training.weights.divisors import Share
-from tf_accum.training.weights.weighing import sign_of, weigh
 from tf_accum.windows.window import Gradient, kinds_of
 
 
 def run_deferring(batch: Batch, deferred: Deferred, data: Any) -> Any:
+    model = batch.source.model
+    with global_batch.on_one_device(model) if batch.is_shared else contextlib.nullcontext():
+        return _run(batch, deferred, data)
+
+
+def _run(batch: Batch, deferred: Deferred, data: Any) -> Any:
     source, windows = batch.source, batch.windows
     has_replicas = replicas.count() > 1
-    may_pool = has_replicas and not models.own_method(source.model, source.name)
     spans_batches = windows is not None and windows.spans_batches
-    pooling = Pooling(deferred, spans_batches=spans_batches) if may_pool else None
+    # A window weighs each replica's gradient by itself.
+    may_pool = has_replicas and not (spans_batches or models.own_method(source.model, source.name))
+    pooling = Pooling(deferred) if may_pool else None
     if windows is None:
         is_pooled = pooling and source.name == "test_step"
         return (
@@ -48,7 +57,7 @@ def run_deferring(batch: Batch, deferred: Deferred, data: Any) -> Any:
         if pooling:
             own_rows, rows = rows, pooling.evened_rows(rows)
             factor = pooling.factors[0] if masks else tf.math.divide_no_nan(own_rows, rows)
-        update.has_mask = bool(masks)
+        update.has_weight, update.has_mask = applied.weight is not None, bool(masks)
 
         def resume(parts: Any, _: Any, shapes: Any, own: Applied, rows: Any, *more: Any) -> None:
             windows.calls.note(dataclasses.replace(call, args=more[0], kwargs=more[1]))
@@ -69,13 +78,10 @@ def run_deferring(batch: Batch, deferred: Deferred, data: Any) -> Any:
         rest = applied._replace(grads=(), terms=terms), rows, call.args, call.kwargs
         deferred.markers.defer(resume, parts, [factor, *masks], shapes, *rest)
 
-    if not (is_weighed or pooling):
+    notes_masks = windows.watches_micro_batches
+    if not (notes_masks and is_weighed) and not (has_replicas and (is_weighed or pooling)):
         return source.run_unwatched(data, defer)
-    share = regulariser_share(batch, lazily=True)
-    later = share and (lambda: deferred.markers.defer(share, like=tf.zeros([1], tf.float64)[0]))
-    return source.run_through(
-        data, Share(later, notes_masks=windows.watches_micro_batches, pooling=pooling), defer
-    )
+    return source.run_through(data, Share(notes_masks, pooling), defer)
 
 
 def _parts_of(grad: Gradient) -> list[tf.Tensor]:
@@ -96,11 +102,9 @@ def _with_wide_ids(grad: Gradient) -> Gradient:
 
 
 def _after_hooks(batch: Batch, applied: Applied, rows: tf.Tensor, noise: Any) -> Contribution:
-    source = batch.source
-    own = weigh(applied, rows, source.summing, source.exactness)
+    own, sign = weigh(batch, applied, rows)
     if noise is not None:
         noise *= tf.stack([1, tf.convert_to_tensor(own.weight * own.scale**2, tf.float64)])
-    sign = sign_of(applied.terms, source.exactness) if applied.weight is None else None
     return Contribution(
         own._replace(measure=noise is not None), applied.trace.value, noise, sign=sign
     )

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_accum import devices, gradients
 from tf_accum.compiler.effects import UNKEPT
 from tf_accum.compiler.emit.program import Turn
+from tf_accum.compiler.emit.tiles import Division
 from tf_accum.compiler.graph import Value
 from tf_accum.compiler.rules.factor import Combine, Layout
 from tf_accum.compiler.schedule.costs import size_of
@@ -26,7 +27,8 @@ class UpdateMarker:
             values and its ids.
             Then comes the factor by which `Pooling` has scaled them, and any mask.
         is_weighed: Says whether the update goes by what the loss has divided by.
-        has_mask: Whether that is the tokens of a mask.
+        has_weight: Whether the call says with `weight=` what the batch counts for.
+        has_mask: Whether the loss has divided by the tokens of a mask.
         gathered: By their places, the gradients that a sink has made in place of those inputs.
         noise: The sum of the micro-batches' `noise_scale.measurement`s, for a total weight of 1.
         is_hooked: Whether the micro-batches' gradients have been through the tensor hooks.
@@ -34,6 +36,7 @@ class UpdateMarker:
 
     kinds: Sequence[int]
     is_weighed: Callable[[], bool]
+    has_weight: bool = False
     has_mask: bool = False
     gathered: dict[int, Gradient] = dataclasses.field(default_factory=dict)
     noise: tf.Tensor | None = None
@@ -165,12 +168,29 @@ class WindowSink:
             buckets.add(self._window, MicroBatch(grads, 1.0, scale), grads)
         return states
 
-    def end(self, states: list[Any]) -> list[tf.Tensor]:
+    def end(self, states: list[Any], division: Division) -> list[tf.Tensor]:
         with tf.name_scope(UNKEPT):
-            grads = self._window.take(self._kinds, None, 0.0).grads
+            grads = of_all_replicas(self._window.take(self._kinds, None, 0.0).grads, division)
         if self._update:
             self._update.gathered = {i: grads[i] for i in self._slices}
         return [tf.cast(grads[i], value.dtype) for i, value in self._sums.items()]
+
+
+def of_all_replicas(grads: Sequence[Any], division: Division) -> list[Gradient]:
+    """The sums of a loop's gradients over the replicas that have shared its tiles."""
+    parts, layouts = list[tf.Tensor](), list[Layout]()
+    for grad in (each for each in grads if each is not None):
+        is_sparse = isinstance(grad, tf.IndexedSlices)
+        parts += [grad.values, grad.indices] if is_sparse else [grad]
+        layouts += [0, 0] if is_sparse else [Combine.SUM]
+    wholes = iter(division.combined(parts, layouts))
+
+    def whole(grad: Any) -> Gradient:
+        if isinstance(grad, tf.IndexedSlices):
+            return tf.IndexedSlices(next(wholes), next(wholes), grad.dense_shape)
+        return None if grad is None else next(wholes)
+
+    return list(map(whole, grads))
 
 
 def emptied_window(windows: Any) -> Any:

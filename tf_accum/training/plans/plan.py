@@ -63,6 +63,8 @@ class Batch(NamedTuple):
         source: Runs the model's step.
         windows: Where gradients go; None in evaluation.
         compiled: The step and its schedule, if the compiler has taken it.
+        is_shared: Whether `data` is the whole batch, and each replica computes a share of it.
+        survey: Gives what is known of the step, if the window spans batches.
     """
 
     data: Any
@@ -70,6 +72,8 @@ class Batch(NamedTuple):
     source: GradientSource
     windows: Windows | None
     compiled: CompiledStep | None = None
+    is_shared: bool = False
+    survey: Callable[[], Any] | None = None
 
 
 class Gathered(NamedTuple):
@@ -99,25 +103,3 @@ class Plan(Builtin):
 
     @abc.abstractmethod
     def run(self, batch: Batch) -> Gathered: ...
-
-
-def regulariser_share(batch: Batch, *, lazily: bool = False) -> Callable[[], tf.Tensor] | None:
-    """Gives the part of the weight regularisers that a batch carries; None stands for all.
-
-    It is read now, outside XLA; or `lazily`, in whatever graph needs it.
-    """
-    source, windows = batch.source, batch.windows
-    if windows is None or not (source.summing and windows.spans_batches):
-        return None
-
-    def read() -> tf.Tensor:
-        windows.build(source.model.trainable_weights)
-        return windows.regulariser_share()
-
-    if lazily:
-        return read
-    if not (tf.executing_eagerly() or windows.is_built):
-        # A graph can read the window only once it exists.
-        source.build(batch.data)
-    share = windows.regulariser_share()
-    return lambda: share

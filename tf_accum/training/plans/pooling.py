@@ -12,8 +12,8 @@ import tensorflow as tf
 from tf_accum import replicas
 from tf_accum.distribute.peers import meeting_on_host
 from tf_accum.internals import graphs
+from tf_accum.training.losses.terms import Term, means_in
 from tf_accum.training.plans.compiled import Deferred
-from tf_accum.training.weights.divisors import Term, means_in
 
 
 class Pooling:
@@ -25,8 +25,8 @@ class Pooling:
         rows: The replicas' average, once `evened_rows` has been called.
     """
 
-    def __init__(self, deferred: Deferred, *, spans_batches: bool) -> None:
-        self._deferred, self._spans_batches = deferred, spans_batches
+    def __init__(self, deferred: Deferred) -> None:
+        self._deferred = deferred
         deferred.may_pool = True
         self.is_possible, self.factors = True, list[tf.Tensor]()
         self.rows: tf.Tensor | None = None
@@ -65,18 +65,12 @@ class Pooling:
         if term.summed:
             return term, _scaled(result, self._choice(count if is_shared_out else 1, 1), one)
         if not (is_shared_out or means_in(result)):
-            return term, _scaled(
-                result, self._choice(1, 1 / count if self._spans_batches else 1), one
-            )
+            return term, result
         average = self.evened(term.divisor)
         self.factors.append(_ratio(term.divisor, average))
         # Keras weighs each replica's loss by its rows when it logs their mean.
         by_rows = _ratio(rows, self.evened_rows(rows))
-        share = (
-            one
-            if is_shared_out
-            else self._choice(1 / count, 1 / count if self._spans_batches else 1)
-        )
+        share = one if is_shared_out else self._choice(1 / count, 1)
         return term._replace(divisor=average), _scaled(
             result, share * tf.math.divide_no_nan(self.factors[-1], by_rows), by_rows
         )

@@ -14,8 +14,8 @@ from tf_accum.frameworks.optimizers import clips_on_each_replica
 from tf_accum.registry import ComponentSpec, register
 from tf_accum.training.plans import whole_batch
 from tf_accum.training.plans.plan import Batch, Gathered, Plan
+from tf_accum.training.plans.weighing import weigh
 from tf_accum.training.source import Applied
-from tf_accum.training.weights.weighing import weigh
 from tf_accum.windows.window import MicroBatch
 
 
@@ -61,13 +61,13 @@ def add(batch: Batch, applied: Applied, rows: tf.Tensor) -> None:
     assert windows is not None
     grads: Any = applied.grads
     if applied.weight is not None:
-        own = weigh(applied, rows, source.summing, source.exactness)
+        own, _ = weigh(batch, applied, rows)
     else:
-        if replicas.count() > 1:  # A loss of no rows may have a gradient of NaN.
+        if replicas.apart() > 1:  # A loss of no rows may have a gradient of NaN.
             grads = gradients.each_times(grads, rows > 0)
-        own = MicroBatch(grads, 1.0, float(1 if source.summing else replicas.count()))
+        own = MicroBatch(grads, 1.0, float(1 if source.summing else replicas.apart()))
     given = windows.contribution(own, applied.trace.value)
-    if applied.weight is None and replicas.count() > 1 and clips_on_each_replica(windows.optimizer):
+    if applied.weight is None and replicas.apart() > 1 and clips_on_each_replica(windows.optimizer):
         given = _clipped(given, windows.optimizer, merges=not windows.keeps_slices)
     windows.add(given)
 

@@ -13,8 +13,10 @@ from tf_accum import devices, gradients, replicas
 from tf_accum.compiler.effects import UNKEPT
 from tf_accum.compiler.emit.program import Turn
 from tf_accum.compiler.emit.terms import NotLinear, Terms
+from tf_accum.compiler.emit.tiles import Division
 from tf_accum.compiler.graph import Value
 from tf_accum.compiler.rules import dims
+from tf_accum.compiler.rules.factor import Combine
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
 from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.hooks import noise_scale
@@ -25,6 +27,7 @@ from tf_accum.training.plans.gathering import (
     has_rows_in,
     joined_slices,
     lookups_in,
+    of_all_replicas,
 )
 from tf_accum.windows.window import NEGLIGIBLE_WEIGHT, Gradient, Kind, MicroBatch, kinds_of
 
@@ -100,7 +103,7 @@ class WatchedSink:
         raw = windows.without_strays(self._gradients(parts, turn, share))
         # Keras has divided a mean by the number of replicas.
         factor = tf.where(parts[self._factor] != 0, parts[self._factor], 1)
-        grads = windows.hooked(raw, 1.0 if windows.summing else scale * replicas.count() / factor)
+        grads = windows.hooked(raw, 1.0 if windows.summing else scale * replicas.apart() / factor)
         batch, norm = MicroBatch(grads, weight, scale, measure=windows.measures), 0
         for i in (*self._passed, *self._kept):
             grad = grads[i]
@@ -160,15 +163,18 @@ class WatchedSink:
             grads[i] = joined_slices(pairs, self._specs[i])
         return grads
 
-    def end(self, states: list[Any]) -> list[tf.Tensor]:
+    def end(self, states: list[Any], division: Division) -> list[tf.Tensor]:
         update, (noise, *lists) = self._update, states
         with tf.name_scope(UNKEPT):
-            grads = self._window.take(self._kinds, None, 0.0).grads
-        update.gathered = {i: grads[i] for i in update.values().keys() - self._passed}
+            taken = self._window.take(self._kinds, None, 0.0)
+        grads = list(taken.grads)
+        if replicas.act_as_one():  # The window's mean is over this replica's part of the weight.
+            total, noise = division.combined([taken.total_weight, noise], [Combine.SUM] * 2)
+            grads = gradients.each_times(grads, taken.total_weight / total)
         for i, values, ids in zip(self._kept, lists[::2], lists[1::2], strict=True):
             if self._kinds[i] == Kind.NONE:
-                update.gathered[i] = joined_slices(
-                    [(values.concat(), ids.concat())], self._specs[i]
-                )
+                grads[i] = joined_slices([(values.concat(), ids.concat())], self._specs[i])
+        grads = of_all_replicas(grads, division)
+        update.gathered = {i: grads[i] for i in update.values().keys() - self._passed}
         update.noise, update.is_hooked = noise if self._windows.measures else None, True
         return []

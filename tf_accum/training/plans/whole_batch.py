@@ -1,5 +1,6 @@
 """The plan that does not cut: what the user passes is one micro-batch."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -8,10 +9,9 @@ import tensorflow as tf
 from tf_accum import tracing
 from tf_accum.distribute.placement import Contribution
 from tf_accum.registry import ComponentSpec, register
-from tf_accum.training.plans.plan import Batch, Gathered, Plan, regulariser_share
+from tf_accum.training.plans.plan import Batch, Gathered, Plan
+from tf_accum.training.plans.weighing import share_for, weigh
 from tf_accum.training.source import Applied
-from tf_accum.training.weights.divisors import Share
-from tf_accum.training.weights.weighing import sign_of, weigh
 
 
 @register
@@ -33,15 +33,14 @@ class WholeBatch(Plan):
             compiles = source.compiles and batch.splitter is None
             through = functools.partial(run_through, batch)
             return Gathered([], tracing.call(through, batch.data, jit_compile=compiles))
-        report = source.run(batch.data, Share(regulariser_share(batch)))
+        report = source.run(batch.data, share_for(batch))
         own = [_contribution(batch, applied, report.rows) for applied in report.applied]
         return Gathered(own, report.logs)
 
 
 def run_through(batch: Batch, data: Any) -> Any:
     """Runs the step, whose call of the optimizer adds to the window. Returns the logs."""
-    share = Share(regulariser_share(batch, lazily=True))
-    return batch.source.run_through(data, share, functools.partial(add, batch))
+    return batch.source.run_through(data, share_for(batch), functools.partial(add, batch))
 
 
 def add(batch: Batch, applied: Applied, rows: tf.Tensor) -> None:
@@ -51,8 +50,5 @@ def add(batch: Batch, applied: Applied, rows: tf.Tensor) -> None:
 
 def _contribution(batch: Batch, applied: Applied, rows: tf.Tensor) -> Contribution:
     assert batch.windows is not None
-    weighed = weigh(applied, rows, batch.source.summing, batch.source.exactness)
-    own = batch.windows.contribution(weighed, applied.trace.value)
-    if applied.weight is None:
-        own.sign = sign_of(applied.terms, batch.source.exactness)
-    return own
+    weighed, sign = weigh(batch, applied, rows)
+    return dataclasses.replace(batch.windows.contribution(weighed, applied.trace.value), sign=sign)

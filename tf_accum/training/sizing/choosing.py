@@ -66,6 +66,9 @@ class Chooser:
         """Raises `DoesNotFit`."""
         self._forecast = forecast
         may_be_whole = self._most == self.shape.rows
+        if (need := forecast.need_with_shared_pairs()) and self.scale * need <= self._room:
+            shared = self._in_a_room(self._nested(self.scale * need), Way(1), self.scale * need)
+            return dataclasses.replace(shared, reason="no replica is to hold all of a loss's pairs")
         if may_be_whole and self._need(Way()) <= self._room:
             return self._decision(Way())
         if forecast.trace.gradient_bytes > self.limit.utmost:

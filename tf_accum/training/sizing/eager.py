@@ -24,7 +24,7 @@ _HOLDERS = keras.random.SeedGenerator, tf.Module, tf.random.Generator
 
 def variables_around(model: keras.Model) -> list[Any]:
     """Those that it holds, also through optimizers, and metrics that are not built yet."""
-    held = [x for x in _held_by(model) if isinstance(x, tf.Variable | keras.Variable)]
+    held = [x for x in held_by(model) if isinstance(x, tf.Variable | keras.Variable)]
     return models.state_of(model) + held
 
 
@@ -39,7 +39,7 @@ def handles_of(model: keras.Model, variables: Sequence[Any]) -> list[tf.Tensor]:
 @contextlib.contextmanager
 def undoing(model: keras.Model, journal: Journal) -> Iterator[None]:
     """Puts back what a step that fails keeps in Python. What it builds stays."""
-    attributes = Attributes([model, *(x for x in _held_by(model) if kinds.is_a(x, *_CODE))])
+    attributes = Attributes([model, *(x for x in held_by(model) if kinds.is_a(x, *_CODE))])
     generators = [python_generators()]
     unbuilt = {id(layer): layer for layer in models.layers_of(model) if not layer.built}
 
@@ -72,7 +72,8 @@ def undoing(model: keras.Model, journal: Journal) -> Iterator[None]:
         raise
 
 
-def _held_by(model: keras.Model) -> list[Any]:
+def held_by(model: keras.Model) -> list[Any]:
+    """The values of its attributes, and of those of its layers, optimizers and the like."""
     found: dict[int, Any] = {}
     waiting = [model]
     while waiting:

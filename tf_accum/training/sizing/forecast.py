@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_accum import rows
+from tf_accum import rows, tracing
 from tf_accum.compiler.graph import Value, within
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.memory.liveness import profile_of
@@ -17,13 +17,14 @@ from tf_accum.compiler.memory.profile import Peak, Profile
 from tf_accum.compiler.nest.findings import NestFindings, findings_of_nests
 from tf_accum.compiler.nest.fitting import Fitting
 from tf_accum.compiler.nest.nesting import Nested
-from tf_accum.compiler.schedule.findings import Findings, findings_of
+from tf_accum.compiler.schedule.findings import Findings, findings_of, joined_pairs
 from tf_accum.compiler.schedule.schedule import Schedule
 from tf_accum.compiler.schedule.scheduler import make_schedule
 from tf_accum.compiler.trace.markers import tensors_in
 from tf_accum.compiler.trace.recording import Recording
 from tf_accum.frameworks import models
 from tf_accum.frameworks.calls import tiled
+from tf_accum.overrides import overriding
 from tf_accum.runtime.meters import Meter
 from tf_accum.training.sizing import shapes
 from tf_accum.training.sizing.decisions import Room, Way
@@ -39,6 +40,8 @@ _EAGER_GROWTH = 2
 _ROUNDING = 1.04
 # Those that the input pipeline may make while a step runs.
 _BATCHES_AHEAD = 2
+# Of a step's peak. Smaller tensors are beneath the notice of a nest.
+_PAIRS_WORTH_SHARING = 1 / 8
 
 
 @dataclasses.dataclass
@@ -51,6 +54,7 @@ class Trace:
         update_bytes: What the update takes beside the gradients.
         merged: For a schedule, gives what `profile_of` takes under that name.
         can_shelve: Whether what its stages keep may leave the device.
+        sharers: The replicas that each compute a share of its rows.
     """
 
     recording: Recording
@@ -59,13 +63,14 @@ class Trace:
     update_bytes: int = 0
     merged: Callable[[Schedule], dict[Value, int]] | None = None
     can_shelve: bool = False
+    sharers: int = 1
 
     @functools.cached_property
     def schedule(self) -> Schedule | None:
         """None if the layers' calls would be split one by one."""
         recording = self.recording
         found = make_schedule(recording.graph, recording.parts, 1, for_xla=recording.for_xla)
-        return None if tiled.leaves_layers_whole(found) else found
+        return None if tiled.leaves_layers_whole(found) and self.sharers == 1 else found
 
     @functools.cached_property
     def findings(self) -> Findings | None:
@@ -116,6 +121,16 @@ class Forecast:
             self._nested[key] = fitting.within(trace.schedule, key[0], shelves=key[1])
         return self._nested[key]
 
+    def need_with_shared_pairs(self) -> int | None:
+        """If its loops would join a loss's pairs: its need with only a replica's share of those."""
+        if self.trace.sharers == 1 or not (schedule := self._cut and self.trace.schedule):
+            return None
+        pairs = max(map(self._extents.bytes, joined_pairs(schedule)), default=0)
+        peak = self.peak(Way(1, 0))
+        if pairs < _PAIRS_WORTH_SHARING * peak.total:
+            return None
+        return self.need(Way(1)) - peak.held + peak.held // self.trace.sharers
+
     def nest_findings(self, way: Way) -> NestFindings:
         return findings_of_nests(self.nested(way), self._extents)
 
@@ -140,6 +155,10 @@ class Forecast:
     def peak(self, way: Way) -> Peak:
         """With a shelf, it leaves out what stays on the device within `way.shelf`."""
         found = self._profile(way).peak(way.size or 1, shelves=way.shelf is not None)
+        if way.size is None and self.trace.sharers > 1 and self._cut:
+            # Each replica has its share of the activations, beside all that the loops join.
+            joined = self._cut.peak(shelves=True)
+            found = Peak((found.tiles + found.held) // self.trace.sharers, joined.sums, joined.held)
         tiles, held = int(self._growth * found.tiles), int(self._growth * found.held)
         return Peak(tiles, found.sums + self.trace.window_bytes, held)
 
@@ -183,14 +202,17 @@ class Forecaster:
 
     def forecast(self, batch: Any, specs: Any = None) -> Forecast | None:
         """None if the step cannot be traced whole. `specs` are those of the real step's graph."""
-        model = self._model
-        if model.run_eagerly and not self._may_trace_eager_step():
+        trace = self.trace(batch := rows.as_tensors(batch), specs)
+        return Forecast(trace, batch, self._model) if trace else None
+
+    def trace(self, batch: Any, specs: Any = None) -> Trace | None:
+        """Likewise, for a batch of tensors."""
+        if self._model.run_eagerly and not self._may_trace_eager_step():
             return None
-        batch = rows.as_tensors(batch)
         specs = rows.common_specs(rows.specs_of(batch, any_rows=False), specs or self._specs)
         if self._specs is None or repr(specs) != repr(self._specs):
             self._specs, self._trace = specs, self._traced(specs)
-        return Forecast(self._trace, batch, model) if self._trace else None
+        return self._trace
 
     def _may_trace_eager_step(self) -> bool:
         """A `build` may assign to variables, which in a trace would never happen."""
@@ -198,28 +220,11 @@ class Forecaster:
         return is_built and not models.own_method(self._model, self._name)
 
     def _traced(self, specs: Any) -> Trace | None:
-        model, found, has_tried = self._model, list[Trace](), False
-
-        @tf.autograph.experimental.do_not_convert
-        def in_replica(batch: Any) -> None:
-            nonlocal has_tried
-            if not has_tried:  # Replicas are alike, and so is a second trace for new variables.
-                has_tried, self.wanted, self.error = True, found, None
-                try:
-                    getattr(model, self._name)(batch)
-                except Exception as error:
-                    # The outer trace must end well, to initialize what has been built. If the
-                    # error is the step's own, the real step raises it again.
-                    self.error = error
-                finally:
-                    self.wanted = None
-
-        def run(batch: Any) -> None:
-            model.distribute_strategy.run(in_replica, (batch,))
-
-        tf.function(run, autograph=False).get_concrete_function(specs)
-        if isinstance(self.error, tf.errors.ResourceExhaustedError):
-            raise self.error  # Nothing has run, so it is about variables, and no size would help.
+        model, found = self._model, list[Trace]()
+        # If an error is the step's own, the real step raises it again.
+        with overriding(self, wanted=found):
+            step = getattr(model, self._name)
+            self.error = tracing.on_one_replica(model.distribute_strategy, step, specs)
         return next(iter(found), None)
 
 

@@ -36,6 +36,8 @@ class Owner(Protocol):
     given_size: int | None
     shelf: Shelf
 
+    def sharers(self, name: str) -> int: ...
+
     def must_split(self, name: str) -> bool: ...
 
     def announce(self, name: str, *, is_change: bool) -> None: ...
@@ -149,7 +151,7 @@ class Sizer:
         Args:
             failed: A decision for one row at a time that has run out of memory.
         """
-        shape = shape or Shape.of([batch])
+        shape = shape or self.shape_of([batch])
         forecast = self._forecaster.forecast(batch, specs) if shape.rows else None
         limit = self._limit(forecast)
         if failed and forecast:
@@ -172,13 +174,18 @@ class Sizer:
             nearest = Decision(shape, error.way, "nothing fits", chooser.limit.bytes)
             return Outlook(nearest, forecast, chooser.limit, refusal)
 
+    def shape_of(self, batches: Sequence[Any]) -> Shape:
+        """With the rows that one replica computes."""
+        shape = Shape.of(batches)
+        return shape._replace(rows=-(-shape.rows // self._owner.sharers(self._name)))
+
     def _decision_for(self, batches: Sequence[Any], specs: Any) -> tuple[Shape, Decision]:
         if self._remembered[0] != self.decisions.version:
             self._remembered = self.decisions.version, {}
         key = _shapes_if_dense(batches) if self._peers.count == 1 else None
         if found := self._remembered[1].get(key):
             return found
-        own = Shape.of(batches)
+        own = self.shape_of(batches)
         most, *extents = map(int, self._peers.most(own.rows, *own.extents))
         shape = Shape(most, tuple(extents))
         found = shape, self.decisions.find(shape) or self._decide(batches, shape, specs)

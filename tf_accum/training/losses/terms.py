@@ -1,7 +1,7 @@
 """Finds what a Keras loss divides by, by watching it run."""
 
 import functools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -21,21 +21,13 @@ class Term(NamedTuple):
     """One part of a loss.
 
     Attributes:
-        name: Such as "output 'price'".
         divisor: What a mean divides by, or would: a float64 scalar.
         summed: Whether the term is a sum, and so not divided.
-        doubt: Why `divisor` is a guess, if it is.
-        counts_padding: Whether `divisor` counts tokens to which sample weights may give 0.
-        magnitude: If `divisor` adds up sample weights, which may be negative: that of their sizes.
         mask: That of a mean over the tokens which it marks, if the `Share` asks for it.
     """
 
-    name: str
     divisor: tf.Tensor
     summed: bool = False
-    doubt: str | None = None
-    counts_padding: bool = False
-    magnitude: tf.Tensor | None = None
     mask: tf.Tensor | None = None
 
 
@@ -49,15 +41,13 @@ def is_summed(loss: Any) -> bool:
 
 
 class Share(NamedTuple):
-    """Where a batch stands in its window, and among the replicas.
+    """What is wanted of a batch's terms.
 
     Attributes:
-        regularisers: Gives the part of the weight regularisers to keep; None keeps all.
-        notes_masks: Whether terms are to have their masks.
-        pooling: Rescales the terms to the divisors of all replicas, if that may be wanted.
+        notes_masks: Whether they are to have their masks.
+        pooling: Rescales them to the divisors of all replicas, if that may be wanted.
     """
 
-    regularisers: Callable[[], tf.Tensor] | None = None
     notes_masks: bool = False
     pooling: Any = None
 
@@ -73,38 +63,11 @@ def means_in(scalar: tf.Tensor) -> list[tf.Operation]:
     return [each for own in found for each in own] if all(found) else []
 
 
-class StandIn:
-    """For one output's loss. It calls `on_call(loss, name, y_true, y_pred, sample_weight)`."""
-
-    def __init__(self, on_call: Callable[..., Any], loss: Any, name: str) -> None:
-        self._loss, self._call = loss, functools.partial(on_call, loss, name)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loss, name)
-
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        return self._call(y_true, y_pred, sample_weight)
-
-
 class WatchedLoss:
-    """Stands in for one output's loss, and appends its term to `terms` when called.
+    """Stands in for one output's loss, and appends its term to `terms` when called."""
 
-    Of a loss that is among the `judged` it has no doubts: a survey has cleared it, or warned.
-    """
-
-    def __init__(
-        self,
-        loss: Any,
-        output: str,
-        rows: tf.Tensor,
-        terms: list[Term],
-        share: Share,
-        judged: Container[str],
-    ) -> None:
-        self._loss, self._rows, self._terms = loss, rows, terms
-        self._share = share
-        self._name = f"the loss {output!r}"
-        self._is_judged = self._name in judged
+    def __init__(self, loss: Any, rows: tf.Tensor, terms: list[Term], share: Share) -> None:
+        self._loss, self._rows, self._terms, self._share = loss, rows, terms, share
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loss, name)
@@ -141,7 +104,6 @@ class WatchedLoss:
     def _term(self, values: Any, sample_weight: Any, mask: Any) -> Term:
         loss = self._loss
         by_weight = loss.reduction == "mean_with_sample_weight"
-        by_size = mask is None and not by_weight
         is_signed = by_weight and sample_weight is not None
         weights = _weights(sample_weight, mask)
         if by_weight and weights is not None:
@@ -149,37 +111,25 @@ class WatchedLoss:
             divisor = tf.cast(tf.reduce_sum(tf.cast(weights, loss.dtype)), tf.float64)
         else:
             divisor = _elements(values, weights, mask)
-        return Term(
-            self._name,
-            divisor,
-            summed=is_summed(loss),
-            counts_padding=by_size and len(getattr(sample_weight, "shape", ())) > 1,
-            magnitude=tf.reduce_sum(tf.abs(weights)) if is_signed else None,
-            mask=mask if self._share.notes_masks and not (is_signed or is_summed(loss)) else None,
-        )
+        has_mask = self._share.notes_masks and not (is_signed or is_summed(loss))
+        return Term(divisor, is_summed(loss), mask if has_mask else None)
 
     def _guess(self, result: Any, reduced: bool, y_true: Any) -> Any:
-        doubt = (
-            "reduces the batch by itself, and is taken to be a mean over its rows. Return one "
-            "value for each row or token, and let Keras reduce them"
-        )
-        if replicas.count() > 1:
-            doubt += (
-                ". If it calls a Keras loss object, which divides by the number of replicas, its "
-                "gradients are now too small by that factor"
-            )
+        """For a loss that reduces the batch by itself, which is taken for a mean over its rows."""
         summed, own = is_summed(self._loss), self._rows
         targets = list(filter(rows.has_rows, tf.nest.flatten(y_true)))
         if targets:  # Other parts may have other rows.
             own = tf.cast(rows.count(targets[0]), tf.float64)
-        self._terms.append(
-            Term(self._name, own, summed, None if summed or self._is_judged else doubt)
-        )
-        if reduced and not summed and replicas.count() > 1 and self._share.pooling is None:
-            # Keras shares out a mean among the replicas only if it has taken that mean itself.
-            share = result / models.replicas_within(self._loss)
-            return tf.where(self._rows > 0, share, tf.zeros_like(result))
-        return result
+        self._terms.append(Term(own, summed))
+        if not reduced or summed or replicas.count() == 1 or self._share.pooling is not None:
+            return result
+
+        @tf.custom_gradient
+        def zero_if_empty(mean: tf.Tensor) -> Any:
+            return tf.where(self._rows > 0, mean, tf.zeros_like(mean)), lambda grad: grad
+
+        # Keras shares out a mean among the replicas only if it has taken that mean itself.
+        return zero_if_empty(result / models.replicas_within(self._loss))
 
 
 def _weights(sample_weight: Any, mask: Any) -> Any:

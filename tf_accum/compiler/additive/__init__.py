@@ -1,0 +1,1 @@
+"""Proves that the gradients of several batches add up to that of the joined batch."""

@@ -1,0 +1,328 @@
+"""Takes a model's batches in Python, keeps them until the window is full, and runs them as one."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_accum import replicas, rows, tracing
+from tf_accum.distribute.shares import share_of
+from tf_accum.frameworks.keras3 import models, optimizers, tasks
+from tf_accum.internals import graphs
+from tf_accum.overrides import overriding
+from tf_accum.training import survey
+from tf_accum.training.accumulation import Accumulation
+from tf_accum.training.automatic import TRAIN
+from tf_accum.training.joining import first_logs
+from tf_accum.training.joining.join import CannotJoin, Join
+from tf_accum.training.joining.runner import BatchRunner
+from tf_accum.training.joining.split_mode import SplitMode
+from tf_accum.training.repeatable import TracedShapes
+from tf_accum.training.step import TrainStep
+from tf_accum.training.survey import Survey
+from tf_accum.training.window_size import WindowSize
+from tf_accum.windows.batches import KeptBatches
+
+_FORMAT_VERSION = 1
+Pieces = list[Any]
+
+
+class Joiner:
+    """Lasts until the model is compiled or given to `accumulate` again.
+
+    A batch comes as its pieces: itself, or the shares of all the cluster's replicas. Every process
+    gives the same ones.
+
+    Attributes:
+        logs: Those of the latest update, which stand for the batches that are kept after it.
+    """
+
+    def __init__(self, owner: TrainStep) -> None:
+        self._owner, self._model = owner, owner.model
+        self.logs: Any = None
+        self._shapes = TracedShapes({})
+        self._runners: dict[str, BatchRunner] = {}
+        self._hooks_version: Any = None
+        self._told: set[str] = set()
+        self._split: SplitMode | None = None
+        # The window whose run has failed, and the number of loads when none had gradients.
+        self._failed: KeptBatches | None = None
+        self._without_sums: int | None = None
+
+    def serve(self, accumulation: Accumulation) -> None:
+        """For whenever the step is to be traced anew."""
+        self._runners, self._without_sums, accumulation.run_kept = {}, None, self.flush
+        accumulation.placement.stored.batches.is_in_use = not self._owner.has_one_batch
+        if self._split:
+            self._split.forget_optimizer()
+
+    @property
+    def split(self) -> SplitMode:
+        self._split = self._split or SplitMode(self._owner)
+        return self._split
+
+    @property
+    def _accumulation(self) -> Accumulation:
+        assert self._owner.accumulation is not None
+        return self._owner.accumulation
+
+    @property
+    def _kept(self) -> KeptBatches:
+        return self._accumulation.placement.stored.batches
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the window keeps any batches."""
+        return self._owner.accumulation is not None and self._kept.count > 0
+
+    @property
+    def may_take(self) -> bool:
+        return self._owner.is_global or self._owner.streaming.may_keep or self.is_waiting
+
+    def takes(self, specs: Callable[[], Any], *, may_vary: bool = False) -> bool:
+        """Whether `add` must be given the next batch. `specs` gives those of such batches."""
+        owner = self._owner
+        if owner.is_global or self._kept.count:
+            return True
+        if owner.streaming.is_eager and not owner.pending.count():
+            owner.streaming.forget()  # Its Python may do something else by now.
+        keeps = owner.streaming.may_keep and owner.streaming.must_keep(
+            survey.specs_of(specs()), may_vary=may_vary
+        )
+        if not keeps:
+            self._without_sums = None
+        return keeps
+
+    def add(self, pieces: Pieces) -> None:
+        """Trains on a batch, or on all that are kept if it fills the window. See `logs_for`."""
+        if self._owner.has_one_batch:
+            self.logs = self._run_whole("train", self._joined_shares(pieces))
+            return
+        if self._has_sums():
+            self.logs = self._stream([pieces], "streamed", self._owner.settings.size)
+            return
+        self._owner.pending.check_trainable()
+        kept, size = self._kept, self._owner.settings.size
+        kept.add(pieces, 0 if size.weight == math.inf else self._weight_of(pieces))
+        steps = size.count_at(self._accumulation.optimizer.iterations)
+        if kept.count >= steps or kept.total_weight >= size.weight:
+            self.logs = self._run_kept(has_new=True)
+
+    def logs_for(self, pieces: Pieces) -> Any:
+        """What the call that has added those is to return."""
+        if self.logs is None:
+            self.logs = first_logs.of_batch(self._owner, pieces[0])
+        return self.logs
+
+    def flush(self) -> None:
+        accumulation = self._owner.accumulation
+        if not (accumulation and accumulation.run_kept == self.flush and self._kept.count):
+            raise RuntimeError(
+                "The window keeps batches, and their model has another optimizer now. Compile it "
+                "with this one again, or call discard(). The window is unchanged."
+            )
+        if not tf.executing_eagerly():
+            raise RuntimeError("The window keeps batches, so call flush outside a tf.function.")
+        self.logs = self._run_kept(has_new=False)
+
+    def test(self, pieces: Pieces) -> Any:
+        """With `global_batch=True`: returns the logs."""
+        return self._run_whole("test", self._joined_shares(pieces))
+
+    def add_from_step(self, batch: Any, found: Callable[[], Survey]) -> Any:
+        """For a `train_step` that the user's own code has called."""
+        if replicas.count() > 1 or graphs.under_xla():
+            raise ValueError(
+                "This window has to keep its batches, which train_step cannot do on several "
+                "replicas or under XLA. Use fit, train_on_batch or a Trainer; or pass component="
+                '"WholeBatch", for the gradient of each batch by itself.'
+            )
+
+        def run(own: Any) -> Any:
+            self.add([own])
+            return self.logs_for([own])
+
+        if tf.executing_eagerly():
+            return run(batch)
+        recording = found().recording
+        template = {"loss": tf.zeros([])} if recording is None else recording.result
+        return tracing.call_eagerly(run, batch, template)
+
+    # The window.
+
+    def _has_sums(self) -> bool:
+        """A window of gradients, as from a file, is filled as it was begun."""
+        stored = self._accumulation.placement.stored
+        if self._without_sums != stored.loads:
+            has_sums = not self._kept.count and int(stored.counters().count) > 0
+            self._without_sums = None if has_sums else stored.loads
+        return self._without_sums is None
+
+    def _weight_of(self, pieces: Pieces) -> float:
+        def weight(piece: Any) -> float:
+            if (found := tasks.tokens_in(self._model, piece)) is None:
+                found = self._owner.streaming.survey_of(piece).divisor(piece)
+            return float(rows.most_known(piece) or 0) if found is None else float(found)
+
+        return abs(sum(weight(piece) for piece in pieces if rows.most_known(piece) != 0))
+
+    def _run_kept(self, *, has_new: bool) -> Any:
+        """If that fails, the window is as it was before the call. A second failure empties it."""
+        accumulation, kept = self._accumulation, self._kept
+        stored, optimizer = accumulation.placement.stored, accumulation.optimizer
+        calls = optimizers.calls_so_far(optimizers.unwrapped(optimizer))
+        before, stored.batches = int(calls), kept.successor()
+        try:
+            return self._train_on(kept)
+        except BaseException as error:
+            if int(calls) == before and not int(stored.counters().count):
+                self._after_failure(kept, error, has_new)
+            raise
+
+    def _after_failure(self, kept: KeptBatches, error: BaseException, has_new: bool) -> None:
+        if has_new:
+            kept.drop_last()
+        if self._failed is kept and isinstance(error, Exception):
+            warnings.warn(
+                f"A window has failed twice, so its {kept.count} earlier batches are dropped: one "
+                "of them may be the cause.",
+                stacklevel=2,
+            )
+            return
+        self._accumulation.placement.stored.batches = kept
+        self._failed = kept if isinstance(error, Exception) else self._failed
+
+    def _train_on(self, kept: KeptBatches) -> Any:
+        def pieces() -> Iterator[Any]:
+            return (piece for batch in kept for piece in batch)
+
+        try:
+            batch = self._join(pieces, is_on_disk=kept.is_on_disk)
+            count = self._model.distribute_strategy.num_replicas_in_sync
+            self.split.follow(-(-kept.most_rows // count), may_shrink=kept.count > 1)
+            return self._run_whole("train", batch, next(pieces()) if kept.count > 1 else None)
+        except CannotJoin as error:
+            self._tell_apart(str(error), next(pieces()))
+        logs = self._stream(kept, "apart", WindowSize(tf.int64.max, None))
+        self._accumulation.flush()
+        self._without_sums = None
+        return logs
+
+    def _tell_apart(self, why: str, piece: Any) -> None:
+        causes = (each for each in self._owner.streaming.survey_of(piece).causes if each.is_certain)
+        if (cause := next(causes, None)) and why not in self._told:
+            self._told.add(why)
+            warnings.warn(
+                f"The window's batches make no one large batch, because {why}. So the model gets "
+                f"each by itself, and their gradients are averaged. That matters since {cause}.",
+                stacklevel=2,
+            )
+
+    # Joining and running.
+
+    def _join(self, pieces: Callable[[], Iterable[Any]], *, is_on_disk: bool = False) -> Any:
+        def fillers() -> dict[int, Any]:
+            each = (self._owner.streaming.survey_of(x) for x in pieces() if rows.most_known(x))
+            return functools.reduce(lambda found, own: found | own.fillers, each, {})
+
+        batch = Join(pieces, fillers, is_on_disk).run()
+        # The edges of a graph name its nodes by their rows, which joining would move.
+        has_kinds = len(set(rows.known_counts(batch).values())) > 1 and list(islice(pieces(), 1, 2))
+        if has_kinds and self._owner.streaming.survey_of(batch).proof.pairs_rows:
+            raise CannotJoin("their parts have rows of different kinds, which the model pairs")
+        return batch
+
+    def _joined_shares(self, pieces: Pieces) -> Any:
+        try:
+            return pieces[0] if len(pieces) == 1 else self._join(lambda: pieces)
+        except CannotJoin as error:
+            raise ValueError(
+                f"global_batch=True needs the replicas' shares as one batch, but {error}."
+            ) from None
+
+    def _run_whole(self, kind: str, batch: Any, piece: Any = None) -> Any:
+        """If the model takes the `piece` but not the batch, it raises `CannotJoin`."""
+        traces = piece is not None and self._owner.streaming.survey_of(piece).recording is not None
+        with self.split.active() as step, self._tracing():
+            runner = self._runner(step, kind, kind)
+            shares = runner.shares_of(batch)
+            if traces and (error := runner.error_in_tracing(shares)):
+                raise CannotJoin(f"the model fails on that ({type(error).__name__})")
+            return runner.run(shares)
+
+    def _stream(self, batches: Iterable[Pieces], purpose: str, size: WindowSize) -> Any:
+        """Adds each one's gradient to the window."""
+        owner, accumulation, logs = self._owner, self._accumulation, None
+        count = self._model.distribute_strategy.num_replicas_in_sync
+        with (
+            overriding(
+                accumulation, settings=dataclasses.replace(accumulation.settings, size=size)
+            ),
+            overriding(owner, settings=dataclasses.replace(owner.settings, global_batch=False)),
+            self._tracing(),
+        ):
+            runner = self._runner(owner, "train", purpose)
+            for pieces in batches:
+                shares = runner.shares_of(pieces[0]) if len(pieces) == 1 else pieces
+                shares = [*shares, *[share_of(shares[0], 0, 0, 1)] * (-len(shares) % count)]
+                for start in range(0, len(shares), count):
+                    logs = runner.run(shares[start : start + count])
+        return logs
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        accumulation = self._owner.accumulation
+        if accumulation and accumulation.hooks.version != self._hooks_version:
+            self._runners, self._hooks_version = {}, accumulation.hooks.version
+        with accumulation.hooks.retraceable() if accumulation else contextlib.nullcontext():
+            yield
+
+    def _runner(self, step: TrainStep, kind: str, purpose: str) -> BatchRunner:
+        if purpose not in self._runners:
+            self._runners[purpose] = BatchRunner(step, kind, self._shapes, purpose)
+        return self._runners[purpose]
+
+    # For a run's checkpoints.
+
+    @property
+    def chosen_sizes(self) -> Any:
+        """Changes when a size is chosen that a resumed run might not choose again."""
+        automatic = self._split and self._split.step.automatic
+        if not automatic or automatic is self._owner.automatic:
+            return None
+        decisions = automatic.sizers[TRAIN].decisions
+        is_given = automatic.given_size and all(
+            each.rows_at_once == min(automatic.given_size, each.shape.rows) and not each.way.room
+            for each in decisions.chosen
+        )
+        return None if is_given or not decisions.chosen else decisions.summary
+
+    def export(self) -> str | None:
+        if not (self._shapes.stored or self.logs):
+            return None
+        own = {"shapes": self._shapes.stored, "split": self.split.export(), "logs": None}
+        with contextlib.suppress(TypeError):  # An eager step may return anything.
+            own["logs"] = self.logs and models.as_python(self.logs)
+        return json.dumps({"format_version": _FORMAT_VERSION, **own}, default=_as_list)
+
+    def load(self, text: bytes | None) -> None:
+        """What is in a later format is chosen anew."""
+        stored = json.loads(text or "{}")
+        is_known = stored.get("format_version") == _FORMAT_VERSION
+        self._shapes.stored = stored["shapes"] if is_known else {}
+        self.logs = stored["logs"] if is_known else None
+        if is_known:
+            self.split.load(stored["split"])
+
+
+def _as_list(value: Any) -> Any:
+    array = np.asarray(value)
+    return array.tolist() if array.dtype.kind in "biuf" else None

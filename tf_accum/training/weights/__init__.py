@@ -1,1 +1,0 @@
-"""Finds what a batch counts for in a window of several: what its loss has divided by."""
