@@ -73,6 +73,11 @@ def most_known(data: Any) -> int | None:
     return max(known.values()) if parts and len(known) == len(parts) else None
 
 
+def most_in(batch: Any) -> int:
+    """Likewise, for a batch that is at hand. If no part has any rows of its own, that is 1."""
+    return max((part.shape[0] for part in tf.nest.flatten(batch) if has_rows(part)), default=1)
+
+
 def spec_of(part: Any, length: int | None, *, is_cut: bool = False) -> Any:
     """That of a tensor like `part`, with so many rows; if it `is_cut`, of any length."""
     shape = [length, *part.shape[1:]] if part.shape.rank else part.shape

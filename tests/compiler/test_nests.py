@@ -25,8 +25,8 @@ from tf_accum.compiler.emit import bits
 from tf_accum.compiler.graph import PACK_BITS, SHELVE
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.liveness import profile_of
-from tf_accum.compiler.nest.extremes import matches_in
 from tf_accum.compiler.nest.findings import findings_of_nests
+from tf_accum.compiler.schedule.extremes import matches_in
 from tf_accum.runtime.shelf import Shelf
 
 KIB = 1 << 10

@@ -18,6 +18,7 @@ import tensorflow as tf
 import tf_accum
 from tests import autotuning
 from tests.gpu.kernels import graphs_that_run
+from tests.split import coupled, test_generated_steps
 from tests.support import fit, mlp, regression, sentences, tagger, weights_of
 from tf_accum.distribute import peers
 from tf_accum.internals import copies, graphs
@@ -194,7 +195,7 @@ def distributed(rig):
     return trained(rig.model(micro_batch_size=3), data, validation_data=data)
 
 
-def shards(rig):
+def uneven_shards(rig):
     """Worker 0 has 24 rows and worker 1 nine, so their datasets differ in length."""
     own = [slice(0, 24), slice(24, None)][rig.index]
     if rig.is_plain:
@@ -207,7 +208,11 @@ def shards(rig):
                 context.get_per_replica_batch_size(16)
             )
         )
-    return trained(rig.model(micro_batch_size=3), data)
+    return data
+
+
+def shards(rig):
+    return trained(rig.model(micro_batch_size=3), uneven_shards(rig))
 
 
 def sharding_off(rig):
@@ -302,7 +307,57 @@ def one_stops(rig):
     return {"weights": weights_of(model), "history": history}
 
 
+def coupled_model(rig, **options):
+    """Its norm, its dropout and its loss all need the whole batch."""
+
+    def make():
+        keras.utils.set_random_seed(0)
+        stack = keras.layers.BatchNormalization(), keras.layers.Dropout(0.2), keras.layers.Dense(2)
+        return keras.Sequential([mlp(), *stack])
+
+    return rig.model(make, coupled.info_nce, {"metrics": ["mae"]}, global_batch=True, **options)
+
+
+def global_batch(rig):
+    """The last batch has one row, so the second worker has none."""
+    model = coupled_model(rig, micro_batch_size=3)
+    return trained(model, X, Y, batch_size=16, validation_data=VALIDATION)
+
+
+def global_shards(rig):
+    return trained(coupled_model(rig), uneven_shards(rig))
+
+
+def global_window(rig):
+    found = trained(coupled_model(rig, steps=4), X, Y, batch_size=16 if rig.is_plain else 4)
+    return {name: found[name] for name in ("weights", "history")}
+
+
+def global_generated(rig):
+    """Some of split mode's generated cases, with state, stateful draws and fixed rows."""
+    options = {} if rig.is_plain else {"micro_batch_size": 3, "global_batch": True}
+    found = [test_generated_steps.trained(x, 1, rig.strategy, **options) for x in (1, 2, 3, 12)]
+    return [[each.real for each in state] for _, _, state in found]
+
+
+def kept_shards(rig):
+    """Repeated ids make the window keep its batches, which each worker reads for itself."""
+    data, model = sentences(32), rig.model(tagger, "sparse_categorical_crossentropy", steps=2)
+    if rig.is_plain:
+        return trained(model, *data, batch_size=16)["weights"]
+    rows = tf.data.Dataset.from_tensor_slices(data)
+    shards = rig.strategy.distribute_datasets_from_function(
+        lambda context: rows.shard(2, rig.index).batch(context.get_per_replica_batch_size(8))
+    )
+    return trained(model, shards)["weights"]
+
+
 EXACT = [
+    global_batch,
+    global_shards,
+    global_window,
+    global_generated,
+    kept_shards,
     arrays,
     automatic,
     long_rows,

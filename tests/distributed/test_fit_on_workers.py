@@ -17,7 +17,7 @@ from tf_accum.cli.local_cluster import LocalCluster
 JOBS = "tests.distributed.fit_jobs"
 OTHERS = ["two_passes", "norm_without_rows", "saving", "alone", "refusals"]
 OTHERS += ["collectives", "ungated"]
-ON_FOUR_REPLICAS = ["arrays", "automatic", "shards", "resumable"]
+ON_FOUR_REPLICAS = ["arrays", "automatic", "shards", "global_shards", "resumable"]
 # Only so that a hang ends.
 PATIENCE = 900
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2 * PATIENCE), pytest.mark.xdist_group("fit")]

@@ -75,3 +75,22 @@ def test_a_number_from_the_only_loss(options):
     model = keras.Sequential([layers.Identity()])
     model.compile("adam", lambda y_true, y_pred: 2)
     assert fit(tf_accum.accumulate(model, **options), regression(8), 4).history["loss"] == [2]
+
+
+def test_the_gradient_of_a_maximum_over_rows_finds_that_maximum_again():
+    """TensorFlow moves a `tanh` behind the maximum in one loop, and fuses it in the others."""
+
+    class Penalised(keras.layers.Layer):
+        def call(self, x):
+            self.add_loss(tf.reduce_max(x))
+            return x
+
+    def make():
+        return gauged(
+            keras.layers.Dense(4, "tanh"),
+            keras.layers.Dense(4, "tanh"),
+            Penalised(),
+            keras.layers.Dense(2),
+        )
+
+    assert_fits_alike(pair(make), *regression(48), batch_size=12)

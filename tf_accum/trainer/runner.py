@@ -72,7 +72,7 @@ class Runner:
     @property
     def _joins(self) -> bool:
         joiner = self._owner.joiner
-        return joiner.may_take and joiner.takes(lambda: self._feed.spec)
+        return joiner.may_take and joiner.takes(self._feed.spec)
 
     def logs_of_kept(self) -> dict[str, Any]:
         """After a step that has only kept its batch: what `fit` would give the callbacks."""

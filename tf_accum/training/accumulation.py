@@ -167,6 +167,11 @@ class Accumulation:
         return settings.size.steps != 1 or not has_own_window
 
     @property
+    def _is_reduced(self) -> bool:
+        """Whether each replica is given the gradient of them all."""
+        return self.settings.global_batch and not self.spans_batches
+
+    @property
     def gathers_any_sum(self) -> bool:
         """Whether only built-in components could be given a batch's micro-batches."""
         registry = self.settings.registry
@@ -371,7 +376,8 @@ class Accumulation:
         measured = None
         if self.noise and given:
             pairs = zip(given, result.squared_norms, strict=True)
-            measured = self.placement.total([g.measurement(n, scale) for g, n in pairs])
+            own = [each.measurement(norm, scale) for each, norm in pairs]
+            measured = own[0] if self._is_reduced else self.placement.total(own)
         self.report(result, min(len(given), 1), measured)
         if given:
             self.announce(MICRO_BATCH, result.outcome)
@@ -442,7 +448,7 @@ class Accumulation:
             "reduction": self.settings.reduction,
             "single_batch": not self.spans_batches,
             "unmerged": self._unmerged,
-            "reduced": self.settings.global_batch and not self.spans_batches,
+            "reduced": self._is_reduced,
             "window_component": type(window.component).__name__,
             **self.placement.update_options(),
         }

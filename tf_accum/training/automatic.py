@@ -147,10 +147,8 @@ class Automatic:
             line = explanation.in_one_line(self.model, name, *latest, self._trims(name))
             _LOG.warning("tf_accum: %s", line)
 
-    def describe(self, settings: Settings) -> str:
-        return explanation.describe_automatic(
-            self.model, settings, self.sizers, self.choices, self._trims
-        )
+    def describe(self) -> str:
+        return explanation.describe_automatic(self.model, self.sizers, self.choices, self._trims)
 
     # For a Trainer.
 

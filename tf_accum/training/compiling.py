@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_accum import replicas
+from tf_accum import replicas, rows
 from tf_accum.compiler.causes import Cause
 from tf_accum.compiler.trace.owners import STEP
 from tf_accum.frameworks import models
@@ -93,7 +93,9 @@ class Compilation:
 
     def _accepted(self, step: CompiledStep) -> Compiled:
         findings = step.findings
-        is_futile = findings.is_futile and not self.splitter.tiles.room
+        tiles = self.splitter.tiles
+        is_whole = tiles.size == rows.ALL and not replicas.act_as_one()
+        is_futile = findings.is_futile and not (tiles.room or is_whole)
         if is_futile and (cause := str(findings.held[0])) not in self.told:
             self.told.add(cause)
             warnings.warn(

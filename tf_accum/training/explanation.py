@@ -65,11 +65,9 @@ class Choice:
 def describe(settings: Settings, choices: dict[str, Choice]) -> str:
     """`choices` are by the names of the steps."""
     size = settings.micro_batch_size
-    lines = window_lines(settings)
+    lines = list[str]()
     if not isinstance(size, int):
-        lines.append("Each batch runs as it is given (WholeBatch): there is no micro_batch_size.")
-        causes = [cause for each in choices.values() for cause in each.causes if cause.is_certain]
-        return "\n".join(lines + [f"Not exact: {_listed(causes)}."] * bool(causes))
+        return "Each batch runs as it is given (WholeBatch): there is no micro_batch_size."
     if not choices:
         lines.append(f"Batches will run in micro-batches of {size:,}. The first decides the plan.")
     for name, title in TITLES.items():
@@ -80,13 +78,12 @@ def describe(settings: Settings, choices: dict[str, Choice]) -> str:
 
 def describe_automatic(
     model: keras.Model,
-    settings: Settings,
     sizers: Mapping[str, Sizer],
     choices: Mapping[tuple[str, Any], Choice],
     trims: Callable[[str], bool],
 ) -> str:
     """`choices` has the plan of each step and variant."""
-    lines = window_lines(settings)
+    lines = list[str]()
     if not any(sizer.latest or sizer.outlook for sizer in sizers.values()):
         lines.append("The first batch will decide the size of micro-batches, and the plan.")
     for name, sizer in sizers.items():
@@ -151,14 +148,6 @@ def _how(model: keras.Model, name: str, shape: Shape, decision: Decision, is_tri
     return f"{batches_of(TITLES[name], shape.rows, count)} run {how}"
 
 
-def window_lines(settings: Settings) -> list[str]:
-    steps, weight = settings.size.steps, settings.size.weight
-    limits = [] if steps is None else ["a varying number of" if callable(steps) else f"{steps:,}"]
-    limits = [f"{each} batches" for each in limits]
-    limits += [f"batches with a weight of {weight:,g}"] * (weight != float("inf"))
-    return [f"An update takes {', or '.join(limits)}."] * (steps != 1)
-
-
 def choice_lines(title: str, choice: Choice, size: int) -> list[str]:
     batches = batches_of(title, choice.rows, choice.replicas)
     count = "" if choice.rows is None else f"{-(-choice.rows // size):,} "
@@ -173,7 +162,7 @@ def choice_lines(title: str, choice: Choice, size: int) -> list[str]:
         lines.append("  Why: component= asks for it.")
     if choice.causes:
         lead = "Why two" if choice.plan == "TwoPasses" else "May be inexact"
-        lines.append(f"  {lead}: {_listed(choice.causes)}.")
+        lines.append(f"  {lead}: {listed(choice.causes)}.")
     elif not choice.is_forced:
         lines.append("  Why one: no micro-batch has to wait for the work on another.")
     for name, each in choice.schedules.items():
@@ -188,7 +177,7 @@ def choice_lines(title: str, choice: Choice, size: int) -> list[str]:
         )
     held = [cause for each in choice.schedules.values() for cause in each.held]
     if held := [*held, *(choice.splitter.causes.values() if choice.splitter else ())]:
-        lines.append(f"  The whole batch is held where {_listed(held)}.")
+        lines.append(f"  The whole batch is held where {listed(held)}.")
     return lines
 
 
@@ -201,7 +190,7 @@ def _kept(findings: Findings, rows: int | None) -> str:
     return f"{text}, from {memory_table.first_few(list(dict.fromkeys(findings.kept)))}"
 
 
-def _listed(causes: Sequence[Cause]) -> str:
+def listed(causes: Sequence[Cause]) -> str:
     """The first for each culprit, since the rest follow from it as a rule."""
     first = {cause.culprit: cause for cause in reversed(causes)}
     named = [str(first[each]) for each in dict.fromkeys(cause.culprit for cause in causes)]

@@ -11,7 +11,14 @@ from tf_accum.accumulators import arguments
 from tf_accum.frameworks import kinds
 from tf_accum.registry import Registry, default_registry
 from tf_accum.rows import AUTO, checked_size
-from tf_accum.training import explanation, given_batch, lossy_files, preview, state_tree
+from tf_accum.training import (
+    explanation,
+    given_batch,
+    lossy_files,
+    preview,
+    state_tree,
+    window_lines,
+)
 from tf_accum.training.accumulation import Settings
 from tf_accum.training.keras_loop import KerasLoop
 from tf_accum.training.optimizer import AccumulatingOptimizer, accumulation_of, check_backend
@@ -136,11 +143,13 @@ def explain(model: keras.Model, x: Any = None, y: Any = None, sample_weight: Any
         )
     if y is not None or sample_weight is not None:
         raise ValueError("explain was given y or sample_weight, but no x.")
-    if step.automatic:
-        text = step.automatic.describe(step.settings)
+    runs = step.joiner.split.step if step.keeps_batches else step
+    if runs.automatic:
+        text = runs.automatic.describe()
     else:
-        text = explanation.describe(step.settings, step.choices)
-    return "\n".join([text, *step.padding.describe()])
+        text = explanation.describe(runs.settings, runs.choices)
+    of_replicas = window_lines.of_replicas(step, runs.latest_specs)
+    return "\n".join([*window_lines.of_window(step), text, *runs.padding.describe(), *of_replicas])
 
 
 def step_of(model: keras.Model) -> TrainStep | None:

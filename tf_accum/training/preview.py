@@ -1,15 +1,21 @@
 """`explain` for a batch that has not run: what the step would do with it."""
 
+import math
 from typing import Any
 
+import tensorflow as tf
+
 from tf_accum.frameworks import models
-from tf_accum.training import explanation, given_batch, memory_table
+from tf_accum.overrides import overriding
+from tf_accum.rows import spec_of
+from tf_accum.training import explanation, given_batch, memory_table, window_lines
 from tf_accum.training.automatic import PREDICT, TRAIN
 from tf_accum.training.explanation import Choice
 from tf_accum.training.sizing.decisions import Way
 from tf_accum.training.sizing.forecast import Forecast
 from tf_accum.training.sizing.shapes import Shape
 from tf_accum.training.step import TrainStep
+from tf_accum.training.survey import specs_of
 
 _NO_GRAPH = "  No memory is predicted, because the step has no one graph that can be cut."
 
@@ -17,26 +23,62 @@ _NO_GRAPH = "  No memory is predicted, because the step has no one graph that ca
 def describe(step: TrainStep, batch: Any) -> str:
     """For training, or for prediction if the model has not been compiled."""
     model, name = step.model, TRAIN if models.is_compiled(step.model) else PREDICT
-    replicas, rows = model.distribute_strategy.num_replicas_in_sync, Shape.of([batch]).rows
-    share = batch if replicas == 1 else given_batch.between(batch, 0, rows := -(-rows // replicas))
-    given_batch.build_for(model, share)
-    forecaster = step.forecasters[name]
+    given_batch.build_for(model, _share_of(step, name, batch))
+    if name == PREDICT:
+        return "\n".join(_of_batch(step, name, batch))
+    specs = specs_of(batch)
+    if step.accumulation and step.streaming.may_keep and not step.is_global:
+        step.streaming.must_keep(specs)
+    lines = _of_window(step, batch) if step.keeps_batches else _of_batch(step, name, batch)
+    return "\n".join(
+        [*window_lines.of_window(step), *lines, *window_lines.of_replicas(step, specs)]
+    )
+
+
+def _of_window(step: TrainStep, batch: Any) -> list[str]:
+    """For as many batches like that one as fill it."""
+    size, rows = step.settings.size, Shape.of([batch]).rows
+    count = min(size.count_at(step.model.optimizer.iterations), size.weight / rows)
+
+    def joined(part: Any) -> Any:
+        return spec_of(part, math.ceil(count) * part.shape[0]) if part.shape.rank else part
+
+    parts = tf.nest.flatten(batch)
+    if all(isinstance(part, tf.TensorSpec | tf.Tensor) for part in parts):
+        batch = tf.nest.map_structure(joined, batch)
+    share = -(-rows // step.model.distribute_strategy.num_replicas_in_sync)
+    given = {} if step.splits else {"given_size": share}
+    with step.joiner.split.active() as twin, overriding(twin.automatic or twin, **given):
+        return _of_batch(twin, TRAIN, batch)
+
+
+def _share_of(step: TrainStep, name: str, batch: Any) -> Any:
+    """What the first replica's step is given."""
+    replicas = step.model.distribute_strategy.num_replicas_in_sync
+    if replicas == 1 or (step.is_global and name == TRAIN):
+        return batch
+    return given_batch.between(batch, 0, -(-Shape.of([batch]).rows // replicas))
+
+
+def _of_batch(step: TrainStep, name: str, batch: Any) -> list[str]:
+    share, forecaster = _share_of(step, name, batch), step.forecasters[name]
     forecaster.forget()  # The model may have changed since, and may again before its next step.
     try:
         if step.automatic:
             lines = _automatic(step, name, share)
         else:
-            lines = _fixed(step, name, rows, forecaster.forecast(share))
-        if forecaster.error and not model.run_eagerly:
+            lines = _fixed(step, name, Shape.of([share]).rows, forecaster.forecast(share))
+        if forecaster.error and not step.model.run_eagerly:
             raise forecaster.error
     finally:
         forecaster.forget()
-    return "\n".join([*explanation.window_lines(step.settings), *lines])
+    return lines
 
 
 def _automatic(step: TrainStep, name: str, share: Any) -> list[str]:
     assert step.automatic is not None
-    sizer, shape = step.automatic.sizers[name], Shape.of([share])
+    sizer = step.automatic.sizers[name]
+    shape = sizer.shape_of([share])
     outlook = sizer.predict(share)
     if outlook.refusal:
         return explanation.refused(step.model, name, outlook)

@@ -42,6 +42,7 @@ from tf_accum.training.sizing.forecast import Forecaster
 from tf_accum.training.source import GradientSource
 from tf_accum.training.stage import Stage
 from tf_accum.training.streaming import Streaming
+from tf_accum.training.survey import specs_of
 
 Method = Callable[[Any], Any]
 
@@ -58,6 +59,7 @@ class TrainStep:
         pending: Watches over the batches that wait in the window.
         streaming: Says whether a window may add up the gradients of its batches.
         stand_in: While the window's batches run as one: the step in split mode that runs them.
+        latest_specs: Those of the latest batch that it has been traced for training on.
         has_runner: Whether a `BatchRunner` has given the step its batch.
         joiner: Takes the batches that have to be joined. A model of Keras 2 has none.
     """
@@ -76,6 +78,7 @@ class TrainStep:
         self.streaming = Streaming(self)
         self.stand_in: TrainStep | None = None
         self.has_runner = False
+        self.latest_specs: Any = None
         self.joiner: Any = None
         self._latest_splitter: Splitter | None = None
         self._told: set[str] = set()
@@ -173,7 +176,7 @@ class TrainStep:
     ) -> Gathered:
         data = rows.as_tensors(data)
         if to is not None:
-            to.strays.is_compiled = self._compiles(step)
+            to.strays.is_compiled, self.latest_specs = self._compiles(step), specs_of(data)
         most = rows.most_known(data) if splitter else None
         # A survey comes after the step's own trace, which builds the model with its real shapes.
         weighs = (
@@ -324,6 +327,11 @@ class TrainStep:
         """Whether several replicas are to give what one device gives."""
         has_replicas = self.model.distribute_strategy.num_replicas_in_sync > 1
         return self.settings.global_batch and has_replicas
+
+    @property
+    def keeps_batches(self) -> bool:
+        """Whether its window keeps batches like the latest, and not their gradients."""
+        return self.streaming.may_keep and bool(self.is_global or self.streaming.causes)
 
     def for_one_batch(self) -> "TrainStep":
         """A twin in split mode, which can be the `stand_in`."""

@@ -11,6 +11,7 @@ from tf_accum.compiler.additive.proof import MOVES_STATE
 from tf_accum.compiler.causes import Cause
 from tf_accum.compiler.trace.owners import STEP
 from tf_accum.frameworks import models
+from tf_accum.internals import graphs
 from tf_accum.overrides import overriding
 from tf_accum.training import survey
 from tf_accum.training.automatic import TRAIN
@@ -50,6 +51,7 @@ class Streaming:
 
     def forget(self) -> None:
         self.causes: list[Cause] | None = None
+        self._judged: Any = None  # The dataset's spec that they are for, if any.
         # By their specs. A size that has varied is open in all later ones.
         self._surveys: list[tuple[Any, Survey]] = []
         self._exact: tuple[Any, Survey] | None = None
@@ -79,9 +81,13 @@ class Streaming:
     def may_keep(self) -> bool:
         return not (self._owner.has_one_batch or self.forced_by)
 
-    def must_keep(self, specs: Any, *, may_vary: bool = False) -> bool:
-        """Outside a step, for batches of those specs. Others of other lengths `may_vary`."""
-        return self._must_keep(lambda: self.survey_for(specs), may_vary or _has_open_sizes(specs))
+    def must_keep(self, example: Any, *, may_vary: bool = False) -> bool:
+        """Outside a step, for a batch or a dataset's spec. With `may_vary`, lengths may change."""
+        if example is not self._judged:
+            specs = survey.specs_of(graphs.replica_spec(example))
+            self._must_keep(lambda: self.survey_for(specs), may_vary or _has_open_sizes(specs))
+            self._judged = None if may_vary else example
+        return bool(self.causes)
 
     def must_keep_within(self, step: Method, data: Any) -> bool:
         if not self.may_keep or self._owner.is_global:
@@ -91,7 +97,7 @@ class Streaming:
         return self._must_keep(lambda: self.within(step, data), may_vary)
 
     def _must_keep(self, found: Callable[[], Survey], may_vary: bool) -> bool:
-        accumulation = self._owner.accumulation
+        accumulation, self._judged = self._owner.accumulation, None
         assert accumulation is not None
         if accumulation.must_sum and found().is_sum_of_means:
             self.causes = []
@@ -166,6 +172,7 @@ class Streaming:
         return self._find(survey.specs_of(data), functools.partial(self._take, step))
 
     def _take(self, step: Method, specs: Any) -> Survey:
+        self._owner.pending.check_trainable()
         to = self._owner.accumulation
         assert to is not None
         return survey.take(self._owner.source(TRAIN, step, to), to, specs)

@@ -48,6 +48,7 @@ class Survey:
         counts_padding: Whether the loss divides by a size that sample weights may mark padding in.
         fillers: For each of the batch's parts that marks padding, its value there.
         moves_python: Whether the step changes a layer's numbers, or Python's or NumPy's generator.
+        grads: The gradients in its graph, as `prove` takes them.
     """
 
     causes: Sequence[Cause]
@@ -58,7 +59,7 @@ class Survey:
     counts_padding: bool = False
     fillers: dict[int, Any] = dataclasses.field(default_factory=dict)
     moves_python: bool = False
-    _grads: dict[int, list[Value]] = dataclasses.field(default_factory=dict)
+    grads: dict[int, list[Value]] = dataclasses.field(default_factory=dict)
 
     def divisor(self, batch: Any) -> tf.Tensor | None:
         """What the loss divides by, as a float64. For a sum, that is the tokens of its mask."""
@@ -84,7 +85,7 @@ class Survey:
         if self.proof.is_mean or not self.proof.sums:
             return {}
         zeros = {x: tf.zeros(x.shape, x.dtype) for own in self.proof.sums.values() for x in own}
-        grads = {i: self._grads[i][0] for i in self.proof.sums}
+        grads = {i: self.grads[i][0] for i in self.proof.sums}
         scope = self._evaluate(batch, list(grads.values()), zeros)
         return {i: scope.whole(value) for i, value in grads.items()}
 
@@ -145,7 +146,7 @@ def _traced(source: GradientSource, to: Accumulation, specs: Any) -> Survey:
     def run(data: Any) -> Any:
         with tf.device(None):  # Any replica may evaluate a part of it.
             found["data"], before = data, _python_state(model)
-            logs = run_deferring(Batch(data, None, source, to), deferred, data)
+            logs = run_deferring(Batch(data, None, source, to), deferred, data, pools=False)
         found["moves_python"] = before != _python_state(model)
         return logs
 

@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_accum import host, rows
-from tf_accum.compiler.trace.markers import tensors_in, with_tensors
 from tf_accum.devices import HOST
 from tf_accum.internals import structures
 from tf_accum.spool import Spool, Written
@@ -52,17 +51,19 @@ class KeptBatches:
 
     def add(self, pieces: list[Any], weight: float) -> None:
         """It takes a copy, since a caller may fill the same array again."""
-        size = sum(x.shape.num_elements() * x.dtype.size for x in tensors_in(pieces))
+        parts = tf.nest.flatten(pieces, expand_composites=True)
+        size = sum(x.shape.num_elements() * x.dtype.size for x in parts if tf.is_tensor(x))
         if self._bytes + size > _ALWAYS_ON_HOST and self._room == math.inf:
             self._room = _HOST_SHARE * host.free()[0]
         with tf.device(HOST):
             if self._bytes + size > self._room:
                 self._batches.append(self._shelved(structures.to_bytes(pieces)))
             else:
-                self._batches.append(with_tensors(pieces, lambda x: tf.raw_ops.DeepCopy(x=x)))
+                parts = [tf.raw_ops.DeepCopy(x=x) if tf.is_tensor(x) else x for x in parts]
+                self._batches.append(tf.nest.pack_sequence_as(pieces, parts, True))
                 self._bytes += size
         self._weights.append(weight)
-        self.most_rows = max(self.most_rows, sum(rows.most_known(each) or 0 for each in pieces))
+        self.most_rows = max(self.most_rows, sum(map(rows.most_in, pieces)))
 
     def _shelved(self, data: bytes) -> Written:
         try:

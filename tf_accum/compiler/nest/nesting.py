@@ -12,9 +12,10 @@ from tf_accum.compiler.memory import buffers, liveness
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.memory.profile import Profile
-from tf_accum.compiler.nest import extract, extremes, timing
+from tf_accum.compiler.nest import extract, timing
 from tf_accum.compiler.nest.search import Search
 from tf_accum.compiler.rules.factor import Combine
+from tf_accum.compiler.schedule import extremes
 from tf_accum.compiler.schedule.findings import Findings
 from tf_accum.compiler.schedule.schedule import Loop, Nest, Schedule, inputs_of
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from tf_accum.compiler.graph import Graph, Node
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
-from tf_accum.compiler.nest import extremes, timing
+from tf_accum.compiler.nest import timing
 from tf_accum.compiler.nest.checkpoints import Checkpoints
 from tf_accum.compiler.nest.fusion import fuse
 from tf_accum.compiler.nest.sequence import in_sequence
@@ -22,6 +22,7 @@ from tf_accum.compiler.nest.tasks import Action, Estimate, Tasks
 from tf_accum.compiler.nest.transient import Transients
 from tf_accum.compiler.nest.trips import Trips
 from tf_accum.compiler.rules import expansions
+from tf_accum.compiler.schedule import extremes
 from tf_accum.compiler.schedule.propagation import PossibleCuts
 from tf_accum.compiler.schedule.schedule import Schedule
 

@@ -15,7 +15,8 @@ from tf_accum.compiler.memory import buffers
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.memory.liveness import profile_of
-from tf_accum.compiler.nest import extremes, timing
+from tf_accum.compiler.nest import timing
+from tf_accum.compiler.schedule import extremes
 from tf_accum.compiler.schedule.costs import is_costly
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
 

@@ -13,9 +13,9 @@ import tensorflow as tf
 
 from tf_accum.compiler.graph import MOMENTS, Graph, Node, Value
 from tf_accum.compiler.memory.extents import Extents
-from tf_accum.compiler.nest import extremes
 from tf_accum.compiler.rules import movement
 from tf_accum.compiler.rules.factor import Combine, Factor
+from tf_accum.compiler.schedule import extremes
 from tf_accum.compiler.schedule.costs import is_costly
 from tf_accum.compiler.schedule.propagation import PossibleCuts, sizes_along
 

@@ -15,6 +15,7 @@ from tf_accum.compiler.rules.contents import MEASURING_OPS
 from tf_accum.compiler.rules.factor import Combine
 from tf_accum.compiler.schedule import lifetimes
 from tf_accum.compiler.schedule.costs import is_costly, size_of
+from tf_accum.compiler.schedule.extremes import Match
 from tf_accum.compiler.schedule.levels import Levels
 from tf_accum.compiler.schedule.lifetimes import Life
 from tf_accum.compiler.schedule.schedule import Loop
@@ -26,15 +27,24 @@ _MANY_LOOPS, _MUCH_WIDER = 4, 8
 _MOST_PASSED_ON = 3
 # The most cheap ops in a row to compute again.
 _MOST_REDONE = 16
+_WITH_A_PRODUCT = frozenset({"AddV2", "BiasAdd", "Reshape"})
 
 
-def supply(loops: Sequence[Loop], tiling: Tiling, levels: Levels, *, for_xla: bool) -> None:
+def supply(
+    loops: Sequence[Loop],
+    tiling: Tiling,
+    levels: Levels,
+    matches: Sequence[Match],
+    *,
+    for_xla: bool,
+) -> None:
     """Fills in the loops of one axis, which have their roots and exits."""
     inputs = {
         x: tiling.flowing_into(x) for x, cut in tiling.cuts.items() if cut.axis is loops[0].axis
     }
     keeper = _Keeper(loops, tiling, levels, inputs)
     keeper.hands_out_shapes = not for_xla  # XLA knows them without computing a tensor.
+    keeper.keep_bits_of(matches)
     keeper.run()
     if lives := lives_in(loops):
         alive = lifetimes.sizes_alive(lives, len(loops))
@@ -78,6 +88,24 @@ class _Keeper:
         joined = [value for value in joined if value.dtype.is_floating]
         self._largest = max(map(size_of, [*checkpoints, *joined]), default=0)
         self._near_checkpoints = self._following_from(checkpoints)
+
+    def keep_bits_of(self, matches: Sequence[Match]) -> None:
+        """TensorFlow may fuse the same ops otherwise in another loop, which rounds otherwise."""
+        self._exact, self._beside = set[Value](), set[Value]()
+        for match in matches:
+            if all(self._is_plain(value) for value in match.between):
+                self._beside.update(match.between)  # Each tile can find its own extremes again.
+            else:
+                self._exact.update(x for each in match.sources for x in self._narrowest(each))
+
+    def _narrowest(self, value: Value) -> list[Value]:
+        """A wide product is one kernel, which gives the same bits again from the same inputs."""
+        node = value.node
+        while node.kind in _WITH_A_PRODUCT and len(given := self._inputs.get(node, [])) == 1:
+            node = given[0].node
+        given = self._inputs.get(node, [])
+        is_wide = is_costly(node) and size_of(value) >= _MUCH_WIDER * sum(map(size_of, given))
+        return [each for each in (given if is_wide else [value]) if self._is_plain(each)]
 
     def _checkpoints(self) -> set[Value]:
         # For each node, the loops that run it, as two bits each. A mean and a variance take both.
@@ -125,7 +153,10 @@ class _Keeper:
                 for value, maker in list(self._makers.items()):
                     is_shape = self._is_shape(value)
                     if maker < turn and not (
-                        value in held or is_shape or value.node in self._deadlines
+                        value in held
+                        or is_shape
+                        or value in self._exact
+                        or value.node in self._deadlines
                     ):
                         del self._makers[value]
                         self._kept.discard(value)
@@ -159,16 +190,19 @@ class _Keeper:
     def _is_shape(self, value: Value) -> bool:
         return self.hands_out_shapes and value.node.kind in MEASURING_OPS
 
-    def _is_overdue(self, value: Value) -> bool:
-        """Whether a variable that it came from has changed since."""
+    def _must_be_taken(self, value: Value) -> bool:
+        """Whether it could come out otherwise now, as after its variable has changed."""
         level = self._loops[self._now].level
-        return self._deadlines.get(value.node, level + 1) <= level
+        is_exact = value in self._exact and value in self._makers
+        return is_exact or self._deadlines.get(value.node, level + 1) <= level
 
     def _can_take(self, value: Value) -> bool:
         if value not in self._makers:
             return False
-        if self._is_shape(value) or self._is_overdue(value) or value in self._near_checkpoints:
+        if self._is_shape(value) or self._must_be_taken(value):
             return True
+        if value in self._beside or value in self._near_checkpoints:
+            return value not in self._beside
         is_recent = self._makers[value] == self._now - 1 or value in self._kept
         is_small = self._is_plain(value) and size_of(value) <= self._largest
         return self._passes_on and is_recent and is_small
@@ -208,7 +242,7 @@ class _Keeper:
             return {}
         if value not in found:
             options = [{value: None}] if self._can_take(value) else []
-            is_fixed = self._is_overdue(value) or (bool(options) and self._is_shape(value))
+            is_fixed = self._must_be_taken(value) or (bool(options) and self._is_shape(value))
             if budget and not is_costly(value.node) and not is_fixed:
                 parts = [
                     self._cheapest(x, chosen, found, budget - 1) for x in self._inputs[value.node]

@@ -7,7 +7,7 @@ from typing import Any
 from tf_accum.compiler.graph import Graph, Node
 from tf_accum.compiler.rules.inference import infer
 from tf_accum.compiler.rules.simplify import simplify
-from tf_accum.compiler.schedule import keeping
+from tf_accum.compiler.schedule import extremes, keeping
 from tf_accum.compiler.schedule.costs import is_costly, size_of
 from tf_accum.compiler.schedule.levels import Levels
 from tf_accum.compiler.schedule.propagation import PossibleCuts
@@ -44,8 +44,9 @@ def make_schedule(
     by_axis = collections.defaultdict(list)
     for loop in loops.values():
         by_axis[loop.axis].append(loop)
+    matches = list(extremes.matches_in(graph)) if len(loops) > 1 else []
     for own in by_axis.values():
-        keeping.supply(own, tiling, levels, for_xla=for_xla)
+        keeping.supply(own, tiling, levels, matches, for_xla=for_xla)
     room = _SMALL * max(map(size_of, graph.inputs[:parts]), default=0)
     for loop in loops.values():
         is_alone = not (any(map(is_costly, loop.nodes)) or loop.fetched or loop.kept)

@@ -6,7 +6,6 @@ from typing import Any
 
 from tf_accum.distribute.peers import Peers
 from tf_accum.frameworks.keras3 import models
-from tf_accum.internals import graphs
 from tf_accum.training.joining.joiner import Joiner, Pieces
 from tf_accum.training.step import TrainStep
 from tf_accum.training.workers import batches
@@ -18,12 +17,12 @@ def train(step: TrainStep, iterator: Any, stream: Callable[[Any], Any]) -> Any:
     if not joiner.may_take:
         return stream(iterator)
     if hasattr(iterator, "element_spec"):
-        takes = joiner.takes(lambda: graphs.replica_spec(iterator.element_spec))
+        takes = joiner.takes(iterator.element_spec)
     else:  # Nothing says what shapes the later batches will have.
         first = next(iterator)
         iterator = itertools.chain([first], iterator)
         local = models.local_batches(step.model, first)[0]
-        takes = joiner.takes(lambda: batches.as_tensors(local), may_vary=True)
+        takes = joiner.takes(batches.as_tensors(local), may_vary=True)
     if not takes:
         return stream(iterator)
 

@@ -1,6 +1,7 @@
 """Makes one batch of several pieces, on the host."""
 
-import dataclasses
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,65 +19,70 @@ class CannotJoin(Exception):
     """No one batch has what the pieces have. The message says why."""
 
 
-@dataclasses.dataclass
-class Join:
-    """`pieces` gives them anew each time, so that those on disk need not all be in memory.
+def join(
+    pieces: Callable[[], Iterable[Any]],
+    fillers: Callable[[], Mapping[int, Any]],
+    *,
+    is_on_disk: bool = False,
+) -> Any:
+    """Shorter rows are padded at their ends. Raises `CannotJoin`.
 
-    Attributes:
+    Args:
+        pieces: Gives them anew each time, so that those on disk need not all be in memory.
         fillers: Gives the value that marks padding, for each part that has one.
         is_on_disk: Whether the result is too large for the host's memory.
     """
 
-    pieces: Callable[[], Iterable[Any]]
-    fillers: Callable[[], Mapping[int, Any]]
-    is_on_disk: bool = False
+    def given() -> Iterator[Any]:
+        return filter(rows.most_in, pieces())  # An empty share may have any shape.
 
-    def run(self) -> Any:
-        """Shorter rows are padded at their ends. Raises `CannotJoin`."""
-        # `fit` and `train_on_batch` give the same data in different forms.
-        self._form = first = max(self._given(), key=lambda x: len(tensors_in(x)), default=None)
-        shapes = [
-            [part.shape if rows.has_rows(part) else None for part in tf.nest.flatten(piece)]
-            for piece in self._with_rows()
-        ]
-        if len(shapes) < 2:
-            return next(iter(self.pieces())) if first is None else first
-        parts, columns = tf.nest.flatten(first), list(zip(*shapes, strict=True))
+    if len(first := list(itertools.islice(given(), 2))) < 2:
+        return first[0] if first else next(iter(pieces()))
+    # `fit` and `train_on_batch` give the same data in different forms.
+    form = max(given(), key=lambda each: sum(map(tf.is_tensor, tf.nest.flatten(each))))
+    parts = tf.nest.flatten(form)
+
+    def flat() -> Iterator[list[Any]]:
+        return (_in_form(each, form, parts) for each in given())
+
+    with tf.device(HOST):
+        read = flat if is_on_disk else list(flat()).copy
         dense = [i for i, x in enumerate(parts) if isinstance(x, tf.Tensor) and rows.has_rows(x)]
-        varying = [i for i in dense if any(x[1:] != columns[i][0][1:] for x in columns[i])]
-        fillers = self.fillers() if varying else {}
-        if varying and fillers.keys().isdisjoint(varying):
+        found = zip(*([tuple(own[i].shape) for i in dense] for own in read()), strict=True)
+        shapes = dict(zip(dense, found, strict=True))
+        varying = [i for i, own in shapes.items() if len({shape[1:] for shape in own}) > 1]
+        marks = fillers() if varying else {}
+        if varying and marks.keys().isdisjoint(varying):
             raise CannotJoin("their rows differ in shape, and the model has no mask for padding")
-        with tf.device(HOST):
-            joined = [
-                part if own[0] is None else self._joined(i, part, own, fillers.get(i))
-                for i, (part, own) in enumerate(zip(parts, columns, strict=True))
-            ]
-        return tf.nest.pack_sequence_as(first, joined)
-
-    def _with_rows(self) -> Iterator[Any]:
-        return (_in_form(each, self._form) for each in self._given())
-
-    def _given(self) -> Iterator[Any]:
-        """An empty share may have any shape."""
-        return (each for each in self.pieces() if rows.most_known(each) != 0)
-
-    def _joined(self, place: int, first: Any, shapes: Sequence[Any], filler: Any) -> Any:
-        parts = (tf.nest.flatten(piece)[place] for piece in self._with_rows())
-        if isinstance(first, tf.SparseTensor):
-            return tf.sparse.concat(0, list(parts), expand_nonconcat_dims=True)
-        if not isinstance(first, tf.Tensor):
-            return tf.concat(list(parts), 0)
-        widest = np.max([shape.as_list()[1:] for shape in shapes], 0).astype(int).tolist()
-        padded = (_padded(part, widest, filler) for part in parts)
-        shape = [sum(each[0] for each in shapes), *widest]
-        if self.is_on_disk and (first.dtype.is_floating or first.dtype.is_integer) and all(shape):
-            return _mapped(padded, shape, first.dtype)
-        return tf.concat(list(padded), 0)
+        joined = list(parts)
+        for i, part in enumerate(parts):
+            column = map(operator.itemgetter(i), read())
+            if i in shapes:
+                joined[i] = _dense(column, part.dtype, shapes[i], marks.get(i), is_on_disk)
+            elif isinstance(part, tf.SparseTensor):
+                joined[i] = tf.sparse.concat(0, list(column), expand_nonconcat_dims=True)
+            elif rows.has_rows(part):
+                joined[i] = tf.concat(list(column), 0)
+    return tf.nest.pack_sequence_as(form, joined)
 
 
-def _in_form(piece: Any, form: Any) -> Any:
-    """With the parts and the dtypes of another. Sample weights that it lacks are ones."""
+def _dense(
+    parts: Iterable[tf.Tensor],
+    dtype: tf.DType,
+    shapes: Sequence[Any],
+    filler: Any,
+    is_on_disk: bool,
+) -> tf.Tensor:
+    counts, *sizes = zip(*shapes, strict=True)
+    shape = [sum(counts), *map(max, sizes)]
+    padded = (_padded(part, shape[1:], filler) for part in parts)
+    if is_on_disk and (dtype.is_floating or dtype.is_integer) and all(shape):
+        return _mapped(padded, shape, dtype)
+    return tf.concat(list(padded), 0)
+
+
+def _in_form(piece: Any, form: Any, parts: list[Any]) -> list[Any]:
+    """Its parts, with the dtypes of another's `parts`. Sample weights that it lacks are ones."""
     if all(isinstance(each, tuple | list) and len(each) in (2, 3) for each in (piece, form)):
         x, y, weights = keras.utils.unpack_x_y_sample_weight(piece)
         if weights is None and len(form) == 3:
@@ -86,7 +92,7 @@ def _in_form(piece: Any, form: Any) -> Any:
         tf.nest.assert_same_structure(form, piece, check_types=False)
     except (TypeError, ValueError):
         raise CannotJoin("they have different parts") from None
-    return tf.nest.pack_sequence_as(form, list(map(_like, *map(tf.nest.flatten, (piece, form)))))
+    return list(map(_like, tf.nest.flatten(piece), parts))
 
 
 def _ones(like: Any, piece: Any) -> Any:
@@ -97,6 +103,9 @@ def _ones(like: Any, piece: Any) -> Any:
 
 
 def _like(part: Any, other: Any) -> Any:
+    is_dense = isinstance(part, tf.Tensor) and isinstance(other, tf.Tensor)
+    if is_dense and part.dtype is other.dtype and 0 < part.ndim == other.ndim:
+        return part
     if isinstance(part, tf.experimental.ExtensionType):
         raise CannotJoin(f"they hold a {type(part).__name__}")
     if not (rows.has_rows(part) and rows.has_rows(other)):
@@ -112,7 +121,7 @@ def _like(part: Any, other: Any) -> Any:
 
 
 def _padded(part: tf.Tensor, widest: list[int], filler: Any) -> tf.Tensor:
-    if part.shape[1:] == widest:
+    if part.shape.as_list()[1:] == widest:
         return part
     ends = [[0, 0], *([0, most - own] for most, own in zip(widest, part.shape[1:], strict=True))]
     value = tf.zeros([], part.dtype) if filler is None else tf.constant(filler, part.dtype)

@@ -18,11 +18,10 @@ from tf_accum.distribute.shares import share_of
 from tf_accum.frameworks.keras3 import models, optimizers, tasks
 from tf_accum.internals import graphs
 from tf_accum.overrides import overriding
-from tf_accum.training import survey
 from tf_accum.training.accumulation import Accumulation
 from tf_accum.training.automatic import TRAIN
 from tf_accum.training.joining import first_logs
-from tf_accum.training.joining.join import CannotJoin, Join
+from tf_accum.training.joining.join import CannotJoin, join
 from tf_accum.training.joining.runner import BatchRunner
 from tf_accum.training.joining.split_mode import SplitMode
 from tf_accum.training.repeatable import TracedShapes
@@ -87,17 +86,16 @@ class Joiner:
     def may_take(self) -> bool:
         return self._owner.is_global or self._owner.streaming.may_keep or self.is_waiting
 
-    def takes(self, specs: Callable[[], Any], *, may_vary: bool = False) -> bool:
-        """Whether `add` must be given the next batch. `specs` gives those of such batches."""
-        owner = self._owner
+    def takes(self, example: Any, *, may_vary: bool = False) -> bool:
+        """Whether `add` must be given the next batch. `example` is that, or its dataset's spec."""
+        owner, streaming = self._owner, self._owner.streaming
+        if streaming.is_eager:
+            owner.pending.check_trainable()
+            if not owner.pending.count():
+                streaming.forget()  # Its Python may do something else by now.
         if owner.is_global or self._kept.count:
             return True
-        if owner.streaming.is_eager and not owner.pending.count():
-            owner.streaming.forget()  # Its Python may do something else by now.
-        keeps = owner.streaming.may_keep and owner.streaming.must_keep(
-            survey.specs_of(specs()), may_vary=may_vary
-        )
-        if not keeps:
+        if not (keeps := streaming.may_keep and streaming.must_keep(example, may_vary=may_vary)):
             self._without_sums = None
         return keeps
 
@@ -109,7 +107,6 @@ class Joiner:
         if self._has_sums():
             self.logs = self._stream([pieces], "streamed", self._owner.settings.size)
             return
-        self._owner.pending.check_trainable()
         kept, size = self._kept, self._owner.settings.size
         kept.add(pieces, 0 if size.weight == math.inf else self._weight_of(pieces))
         steps = size.count_at(self._accumulation.optimizer.iterations)
@@ -170,9 +167,9 @@ class Joiner:
         def weight(piece: Any) -> float:
             if (found := tasks.tokens_in(self._model, piece)) is None:
                 found = self._owner.streaming.survey_of(piece).divisor(piece)
-            return float(rows.most_known(piece) or 0) if found is None else float(found)
+            return float(rows.most_in(piece)) if found is None else float(found)
 
-        return abs(sum(weight(piece) for piece in pieces if rows.most_known(piece) != 0))
+        return abs(sum(weight(piece) for piece in pieces if rows.most_in(piece)))
 
     def _run_kept(self, *, has_new: bool) -> Any:
         """If that fails, the window is as it was before the call. A second failure empties it."""
@@ -230,12 +227,14 @@ class Joiner:
 
     def _join(self, pieces: Callable[[], Iterable[Any]], *, is_on_disk: bool = False) -> Any:
         def fillers() -> dict[int, Any]:
-            each = (self._owner.streaming.survey_of(x) for x in pieces() if rows.most_known(x))
+            each = (self._owner.streaming.survey_of(x) for x in pieces() if rows.most_in(x))
             return functools.reduce(lambda found, own: found | own.fillers, each, {})
 
-        batch = Join(pieces, fillers, is_on_disk).run()
+        batch = join(pieces, fillers, is_on_disk=is_on_disk)
         # The edges of a graph name its nodes by their rows, which joining would move.
-        has_kinds = len(set(rows.known_counts(batch).values())) > 1 and list(islice(pieces(), 1, 2))
+        has_kinds = len(
+            {x.shape[0] for x in tf.nest.flatten(batch) if rows.has_rows(x)}
+        ) > 1 and list(islice(pieces(), 1, 2))
         if has_kinds and self._owner.streaming.survey_of(batch).proof.pairs_rows:
             raise CannotJoin("their parts have rows of different kinds, which the model pairs")
         return batch
@@ -250,13 +249,14 @@ class Joiner:
 
     def _run_whole(self, kind: str, batch: Any, piece: Any = None) -> Any:
         """If the model takes the `piece` but not the batch, it raises `CannotJoin`."""
-        traces = piece is not None and self._owner.streaming.survey_of(piece).recording is not None
         with self.split.active() as step, self._tracing():
             runner = self._runner(step, kind, kind)
             shares = runner.shares_of(batch)
-            if traces and (error := runner.error_in_tracing(shares)):
-                raise CannotJoin(f"the model fails on that ({type(error).__name__})")
-            return runner.run(shares)
+            if piece is None or not (error := runner.error_in_tracing(shares)):
+                return runner.run(shares)
+        if self._owner.streaming.survey_of(piece).recording:
+            raise CannotJoin(f"the model fails on that ({type(error).__name__})")
+        return self._run_whole(kind, batch)
 
     def _stream(self, batches: Iterable[Pieces], purpose: str, size: WindowSize) -> Any:
         """Adds each one's gradient to the window."""
@@ -317,7 +317,7 @@ class Joiner:
         """What is in a later format is chosen anew."""
         stored = json.loads(text or "{}")
         is_known = stored.get("format_version") == _FORMAT_VERSION
-        self._shapes.stored = stored["shapes"] if is_known else {}
+        self._shapes.stored, self._runners = stored["shapes"] if is_known else {}, {}
         self.logs = stored["logs"] if is_known else None
         if is_known:
             self.split.load(stored["split"])

@@ -1,6 +1,5 @@
 """Runs a step on a batch of which every process has all the rows."""
 
-import functools
 from typing import Any
 
 import tensorflow as tf
@@ -29,6 +28,8 @@ class BatchRunner:
         local = strategy.num_replicas_in_sync // self._peers.count
         self._own = slice(self._peers.index * local, (self._peers.index + 1) * local)
         self._composites: Any = None
+        # The form of the latest shares that have run, and the specs of this process's.
+        self._latest: tuple[Any, Any] = None, None
 
     def shares_of(self, batch: Any) -> list[Any]:
         """One for each replica of the cluster."""
@@ -39,21 +40,32 @@ class BatchRunner:
 
     def error_in_tracing(self, shares: list[Any]) -> Exception | None:
         """What the model's own code raises for such a batch. Its forecast needs that trace too."""
+        if self._is_like_latest(shares):
+            return None
         forecaster = self._owner.forecasters[f"{self._kind}_step"]
         forecaster.trace(shares[0], self._specs_for(shares)[0])
         return forecaster.error
 
     def run(self, shares: list[Any]) -> Any:
         """Returns the logs."""
-        specs, own = self._specs_for(shares)[self._own], shares[self._own]
+        is_known = self._is_like_latest(shares)
+        specs = self._latest[1] if is_known else self._specs_for(shares)[self._own]
+        own = shares[self._own]
 
         def run(way: Way) -> Any:
             return self._graphs.get(way, specs)(own)
 
         with overriding(self._owner, has_runner=True):
-            if sizer := self._graphs.sizer:
-                return sizer.run(own, run, specs[0])
-            return self._peers.together(functools.partial(run, Way()))
+            sizer = self._graphs.sizer
+            logs = (
+                sizer.run(own, run, specs[0]) if sizer else self._peers.together(lambda: run(Way()))
+            )
+        self._latest = _form_of(shares), specs
+        return logs
+
+    def _is_like_latest(self, shares: list[Any]) -> bool:
+        """Finding its specs again would take as long as a short step."""
+        return self._latest[0] is not None and _form_of(shares) == self._latest[0]
 
     def _specs_for(self, shares: list[Any]) -> list[Any]:
         if self._peers.count > 1 and not self._owner.is_global:
@@ -75,3 +87,10 @@ class BatchRunner:
         if self._peers.count > 1:
             return logs.of_all_replicas(model, step, replicas.batch_of(strategy, shares))
         return models.train_on_replicas(model, shares)
+
+
+def _form_of(shares: list[Any]) -> Any:
+    """None unless all their parts are dense."""
+    if all(part is None or isinstance(part, tf.Tensor) for part in tf.nest.flatten(shares)):
+        return tf.nest.map_structure(lambda x: x if x is None else (x.dtype, *x.shape), shares)
+    return None

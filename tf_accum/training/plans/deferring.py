@@ -22,18 +22,23 @@ from tf_accum.training.source import Applied
 from tf_accum.windows.window import Gradient, kinds_of
 
 
-def run_deferring(batch: Batch, deferred: Deferred, data: Any) -> Any:
+def run_deferring(batch: Batch, deferred: Deferred, data: Any, *, pools: bool = True) -> Any:
+    """`pools` says whether the replicas' losses may be rescaled to their common divisors."""
     model = batch.source.model
     with global_batch.on_one_device(model) if batch.is_shared else contextlib.nullcontext():
-        return _run(batch, deferred, data)
+        return _run(batch, deferred, data, pools)
 
 
-def _run(batch: Batch, deferred: Deferred, data: Any) -> Any:
+def _run(batch: Batch, deferred: Deferred, data: Any, pools: bool) -> Any:
     source, windows = batch.source, batch.windows
     has_replicas = replicas.count() > 1
     spans_batches = windows is not None and windows.spans_batches
     # A window weighs each replica's gradient by itself.
-    may_pool = has_replicas and not (spans_batches or models.own_method(source.model, source.name))
+    may_pool = (
+        pools
+        and has_replicas
+        and not (spans_batches or models.own_method(source.model, source.name))
+    )
     pooling = Pooling(deferred) if may_pool else None
     if windows is None:
         is_pooled = pooling and source.name == "test_step"

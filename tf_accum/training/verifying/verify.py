@@ -92,6 +92,11 @@ def _check(model: Any) -> None:
             "verify runs in one process, since plain Keras 3 cannot train on a cluster. Verify the "
             "same model without the strategy."
         )
+    if (step := fit.step_of(model)) and step.is_global:
+        raise ValueError(
+            "global_batch=True gives what one device gives, and plain Keras cannot run this model "
+            "on one. Verify the same model without the strategy."
+        )
 
 
 def _fitting(model: keras.Model, batch: Any, settings: Settings | None) -> Any:

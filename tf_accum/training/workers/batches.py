@@ -49,6 +49,8 @@ def take_whole(iterator: Any, model: keras.Model, peers: Peers, activity: str) -
     if peers.count == 1:
         for batch in models.batches_from(iterator, 1):
             parts = tf.nest.flatten(batch)
+            if all(isinstance(part, tf.Tensor) for part in parts):
+                return [batch]
             if any(isinstance(part, tf.distribute.DistributedValues) for part in parts):
                 return models.local_batches(model, batch)
             return [as_tensors(batch)]
