@@ -91,20 +91,10 @@ def test_a_trainer_builds_the_tower_that_only_the_loss_calls(loss):
     assert_same_weights(model, plain)
 
 
-@pytest.mark.parametrize(
-    ("loss", "size", "cause"),
-    [
-        ("own", None, "compute_loss compares rows"),
-        ("compiled", None, "compute_loss compares rows"),
-        ("compiled", 3, "compute_loss compares rows"),
-        ("static", None, "compute_loss compares rows"),
-    ],
-)
-def test_a_window_warns_of_negatives_from_the_batch(loss, size, cause):
+@pytest.mark.parametrize(("loss", "size"), [("own", None), ("compiled", 3), ("static", None)])
+def test_a_window_takes_its_negatives_from_all_its_batches(loss, size):
     model = tf_accum.accumulate(towers(loss), steps=2, micro_batch_size=size)
-    with pytest.warns(tf_accum.InexactWarning) as told:
-        fit(model, PAIRS, 6)
-    assert any(cause in str(each.message) for each in told)
+    assert_same_weights(trained(model, batch_size=6), trained(towers(loss)))
 
 
 def test_a_window_is_exact_if_each_row_meets_only_its_own_candidate():

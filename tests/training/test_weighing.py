@@ -98,6 +98,7 @@ def signed(rows, optimizer=None, compiling=None, weights=SIGNED, **options):
         ("graph", {"micro_batch_size": 3, "component": "TwoPasses"}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*may add up to 0.*WholeBatch")
 def test_negative_sample_weights(mode, options):
     assert_same_weights(signed(4, compiling=MODES[mode], steps=2, **options), signed(8))
 
@@ -135,6 +136,7 @@ def test_negative_sample_weights_with_an_update_of_the_users():
 
 
 @pytest.mark.parametrize("component", [None, "WholeBatch"])
+@pytest.mark.filterwarnings("ignore:.*may add up to 0.*WholeBatch")
 def test_a_window_with_negative_weights_resumes(tmp_path, component):
     def model():
         made = mlp()

@@ -111,9 +111,9 @@ def _against(total: Form) -> Iterator[Cause]:
         yield Cause(_LOSS, "is neither a sum nor a mean", True)
     for key, _ in total.scale.powers:
         if isinstance(key, Value) and key.dtype != tf.bool:
-            yield Cause(_LOSS, "divides by weights, which may add up to 0 or less in a batch")
+            yield Cause(_LOSS, "divides by weights, which may add up to 0 or less in a batch", True)
         elif isinstance(key, Value) and key not in total.masks:
-            yield Cause(_LOSS, "divides by a count that may be 0 in a batch which has a loss")
+            yield Cause(_LOSS, "divides by a count that may be 0 in a batch which has a loss", True)
 
 
 def _follows_from_batch(graph: Graph, source: object) -> bool:
