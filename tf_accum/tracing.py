@@ -1,6 +1,6 @@
 """Traces a function whose result mixes tensors with Python objects."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -49,10 +49,11 @@ def call(fn: Callable[[Any], Any], data: Any, *, jit_compile: bool) -> Any:
     return Traced(fn, data, jit_compile=True)(data) if jit_compile else fn(data)
 
 
-def call_eagerly(fn: Callable[[Any], Any], data: Any, template: Any) -> Any:
+def call_eagerly(fn: Callable[[Any], Any], data: Any, template: Any, handles: Sequence[Any]) -> Any:
     """In a graph: runs `fn(data)` as Python. Its result has the form of `template`.
 
-    If it has another, that stands for zeros.
+    If it has another, that stands for zeros. `handles` are those of the variables that it may use,
+    which the graph then reads and writes in the right order.
     """
     parts, like = tensors_in(data), tensors_in(template)
 
@@ -61,7 +62,8 @@ def call_eagerly(fn: Callable[[Any], Any], data: Any, template: Any) -> Any:
         found = tensors_in(fn(with_tensors(data, lambda _: next(remaining))))
         return found if len(found) == len(like) else [tf.zeros([], each.dtype) for each in like]
 
-    results = iter(tf.py_function(flat, parts, [each.dtype for each in like]))
+    given = tf.py_function(flat, [*parts, *handles], [each.dtype for each in like])
+    results = iter(given if like else ())
     return with_tensors(template, lambda own: tf.ensure_shape(next(results), own.shape))
 
 

@@ -37,6 +37,8 @@ def report(folder, model, **facts):
 
 
 def trainer_in(strategy, dataset, steps, make=tagger, **options):
+    """Repeated ids are added up, as on parameter servers, unless `merge_rows` says otherwise."""
+    options.setdefault("merge_rows", True)
     with strategy.scope():
         model, inner = make(), optimizer()
     return tf_accum.Trainer(model, inner, LOSS, dataset, steps, progress=False, **options)
@@ -57,6 +59,13 @@ def uneven_shards(folder):
         noise_scale=True,
     )
     logs = trainer.train()
+    keeping = trainer_in(
+        strategy,
+        lambda context: batches(rows=shards[context.input_pipeline_id]),
+        2,
+        merge_rows=False,
+    )
+    keeping.train()
 
     with strategy.scope():
         variable = tf.Variable(0.0)
@@ -74,6 +83,7 @@ def uneven_shards(folder):
         logs=logs[-1],
         value=float(variable.numpy()),
         outside=outside,
+        with_kept_batches=[each.tolist() for each in weights_of(keeping.model)],
     )
 
 
@@ -257,9 +267,9 @@ def without_library():
     tf.distribute.Server(spec, job_name=role, task_index=index, protocol="grpc").join()
 
 
-def large_batches(groups):
+def large_batches(groups, merges=True):
     """The weights after one plain update on each group of rows."""
-    model = tagger(True)
+    model = tagger(reference=merges)
     model.compile(optimizer(), LOSS)
     for rows in groups:
         model.train_on_batch(*(part[np.array(rows)] for part in DATA))

@@ -74,7 +74,9 @@ def test_negative_sample_weights_are_exact_on_workers_and_named_on_servers(tmp_p
         assert_same_weights(worker["weights"], reference)
         assert not worker["told"]
     (chief,) = run_on("servers", tmp_path, "negative_weights", ps=1)
-    assert ["less than 0, and on parameter servers" in each for each in chief["told"]] == [True]
+    assert ["0 or less in a batch, and on parameter servers" in each for each in chief["told"]] == [
+        True
+    ]
 
 
 @pytest.mark.slow
@@ -89,6 +91,7 @@ def test_workers_whose_shards_end_at_different_times(tmp_path):
     reference = jobs.large_batches(groups)
     for found in run_workers(tmp_path, "uneven_shards"):
         assert_same_weights(found["weights"], reference)
+        assert_same_weights(found["with_kept_batches"], jobs.large_batches(groups, merges=False))
         assert {"val_accuracy", "gradient_norm"} <= set(found["logs"])
         assert found["value"] == -3
         # Only the running weight, which sizes this window, is reduced in every micro-batch.
@@ -115,10 +118,12 @@ def test_a_killed_worker_and_a_restart_on_any_number_of_replicas(tmp_path):
 
 
 @pytest.mark.slow
-def test_two_parameter_servers_go_on_from_a_half_filled_window(tmp_path):
-    options = {"checkpoint_dir": tmp_path / "run"}
+@pytest.mark.parametrize("merge_rows", [False, True], ids=["batches", "gradients"])
+def test_two_parameter_servers_go_on_from_a_half_filled_window(tmp_path, merge_rows):
+    options = {"checkpoint_dir": tmp_path / "run", "merge_rows": merge_rows}
     trainer = jobs.trainer_in(tf.distribute.get_strategy(), jobs.batches(), 4, **options)
-    trainer.optimizer.register_micro_batch_hook(lambda: setattr(trainer._runner, "stopping", True))
+    read = trainer._feed.read
+    trainer._feed.read = lambda: setattr(trainer._runner, "stopping", True) or read()
     with pytest.raises(SystemExit):
         trainer.train()
     assert int(trainer.optimizer.num_accumulated()) > 0

@@ -1,7 +1,5 @@
 """Windows whose gradients do not add up keep their batches, and give the joined batch's result."""
 
-import warnings
-
 import h5py
 import keras
 import numpy as np
@@ -83,6 +81,7 @@ KINDS = {
     "sum beside a mean": (lambda: mlp(activity_regularizer="l2"), losses.Huber(reduction="sum")),
     "scalar": (mlp, lambda y, predicted: tf.reduce_sum((y - predicted) ** 2) / 10),
     "static rows": (mlp, by_static_rows),
+    "rows if known": (mlp, lambda y, predicted: (y - predicted) ** 2 / (predicted.shape[0] or 1)),
     **{loss.__name__: (mlp, loss) for loss in coupled.LOSSES},
 }
 
@@ -92,7 +91,7 @@ KINDS = {
 )
 def test_it_gives_the_joined_batchs_weights_and_history(kind):
     model, plain, diary = ours(*KINDS[kind]), compiled(*KINDS[kind]), Diary()
-    rows = 24 if kind == "static rows" else len(X)
+    rows = 24 if "rows" in kind else len(X)
     found = fit(model, (X[:rows], Y[:rows]), 4, epochs=2, callbacks=[diary]).history
     expected = fit(plain, (X[:rows], Y[:rows]), 12, epochs=2).history
     assert_same_weights(model, plain)
@@ -147,7 +146,7 @@ def test_an_array_that_is_filled_again_is_kept_as_it_was():
 
 def test_batches_past_the_hosts_room_wait_and_are_joined_on_disk(monkeypatch):
     monkeypatch.setattr(batches, "_ALWAYS_ON_HOST", 0)
-    monkeypatch.setattr(batches.host, "free", lambda: (400, "the host"))
+    monkeypatch.setattr(batches, "_HOST_SHARE", 100 / batches.host.free()[0])  # For one batch.
     train(model := ours(), 0, 8)
     assert model.optimizer._accumulation.placement.stored.batches.is_on_disk
     train(model, 8, 12)
@@ -205,7 +204,7 @@ def test_a_window_that_fails_is_as_before_and_a_second_failure_empties_it():
         return tf.debugging.check_numerics(losses.mean_squared_error(y, predicted), "bad")
 
     train(model := ours(normed, checked), 0, 8)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="bad"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="bad"), pytest.warns(match="together"):
         model.train_on_batch(X[:4], np.nan * Y[:4])
     assert int(model.optimizer.num_accumulated()) == 2
     with pytest.raises(tf.errors.InvalidArgumentError), pytest.warns(UserWarning, match="twice"):
@@ -237,6 +236,57 @@ def test_train_step_may_be_called_by_the_users_own_code(is_graph):
     assert_same_weights(model, after_one_update())
 
 
+def test_a_graph_may_flush_discard_count_and_read_what_its_steps_have_moved():
+    model = ours(steps=5)
+
+    @tf.function
+    def run():
+        model.train_step((X[20:24], Y[20:24]))
+        model.optimizer.discard()
+        for i in range(0, 12, 4):
+            model.train_step((X[i : i + 4], Y[i : i + 4]))
+        count = model.optimizer.num_accumulated()
+        model.optimizer.flush()
+        return count, [tf.convert_to_tensor(each) for each in model.weights]
+
+    count, weights = run()
+    assert count == 3
+    assert_same_weights(weights, after_one_update())
+
+
+def test_whole_batch_goes_on_from_kept_batches():
+    train(model := ours(), 0, 8)
+    train(tf_accum.accumulate(model, 3, component="WholeBatch"), 8, 12)
+    assert_same_weights(model, after_one_update())
+
+
+def test_a_batch_that_fails_by_itself_leaves_no_gradient_beside_the_kept_ones(tmp_path):
+    train(model := ours(), 0, 8)
+    with pytest.raises(tf.errors.InvalidArgumentError), pytest.warns(UserWarning):
+        model.train_on_batch(X[:4, :2], Y[:4])
+    model.save_weights(tmp_path / "a.weights.h5")
+    model.load_weights(tmp_path / "a.weights.h5")
+    assert int(model.optimizer.num_accumulated()) == 2
+
+
+def test_dtypes_are_widened():
+    model, plain, y = ours(steps=2), compiled(), np.int32([[1, 2]] * 4 + [[-1, 300]] * 4)
+    model.train_on_batch(X[:4], np.uint8(y[:4])), model.train_on_batch(X[4:8], y[4:])
+    plain.train_on_batch(X[:8], y)
+    assert_same_weights(model, plain)
+
+
+def test_logs_that_would_call_python_are_zeros_and_no_epochs_best():
+    def loss(y, predicted):
+        one = tf.numpy_function(lambda: np.float32(1), [], tf.float32)
+        return (y - predicted) ** 2 * tf.reshape(one, [])
+
+    model = tf_accum.accumulate(compiled(mlp, loss, metrics=["mae"]), 3, leftover="carry")
+    history = fit(model, (X[:4], Y[:4]), 4, epochs=3).history
+    assert history["loss"][:2] == [np.inf] * 2 and 0 < history["loss"][2] < np.inf
+    assert len(history["mae"]) == 3
+
+
 def test_sample_weights_that_only_some_batches_have():
     model, plain, weights = ours(), compiled(), np.float32([1] * 4 + [3, 0, 1, 2] + [1] * 4)
     for i in range(0, 12, 4):
@@ -253,6 +303,11 @@ def test_tokens_fill_a_window_of_kept_batches():
     assert_same_weights(model, plain)
 
 
+def own_mean(y, logits):
+    own = losses.sparse_categorical_crossentropy(y, logits, from_logits=True)
+    return tf.reduce_mean(tf.where(y != 0, own, 0))
+
+
 def sequences(*middle, mask_zero=False):
     embedding = layers.Embedding(20, 4, mask_zero=mask_zero)
     return keras.Sequential(
@@ -260,15 +315,19 @@ def sequences(*middle, mask_zero=False):
     )
 
 
-@pytest.mark.parametrize("mark", ["mask", "weights", slow("ignore_class")])
+@pytest.mark.parametrize("mark", ["mask", "weights", slow("ignore_class"), "own mean"])
 def test_batches_of_different_lengths_count_as_if_padded(mark):
     tokens, tags = sentences(16)
     loss = losses.SparseCategoricalCrossentropy(True, -1 if mark == "ignore_class" else None)
+    if mark == "own mean":
+        tags, loss = np.maximum(tags, 1), own_mean
     tags = np.where(tokens > 0, tags, -1 if mark == "ignore_class" else 0)
     data = tokens, tags, *[np.float32(tokens > 0)] * (mark == "weights")
 
     def make():
-        return sequences(*[layers.Dropout(0.3)] * (mark != "weights"), mask_zero=mark == "mask")
+        return sequences(
+            *[layers.Dropout(0.3)] * (mark in ("mask", "ignore_class")), mask_zero=mark == "mask"
+        )
 
     model, plain = ours(make, loss, steps=4), compiled(make, loss)
     for i, length in zip(range(0, 16, 4), [8, 2, 2, 5], strict=True):
@@ -282,14 +341,13 @@ def test_a_model_with_no_mask_is_shown_no_padding():
         return sequences(layers.BatchNormalization())
 
     tokens, tags = np.maximum(sentences(8)[0], 1), sentences(8)[1]
-    model = ours(make, CROSS_ENTROPY, steps=2)
+    # A metric's comparison is no mask.
+    model = ours(make, CROSS_ENTROPY, steps=2, metrics=[lambda y, _: tf.cast(y != 0, "float32")])
     forced = tf_accum.accumulate(compiled(make, CROSS_ENTROPY), 2, component="WholeBatch")
-    with pytest.warns(UserWarning, match="no mask for padding.*batch_normalization"):
-        for each in model, forced:
-            with warnings.catch_warnings() if each is forced else keras.name_scope("ours"):
-                warnings.filterwarnings("ignore", category=tf_accum.InexactWarning)
-                each.train_on_batch(tokens[:4], tags[:4])
-                each.train_on_batch(tokens[4:, :3], tags[4:, :3])
+    for each, why in (model, "no mask for padding"), (forced, "WholeBatch"):
+        with pytest.warns(UserWarning, match=why):
+            each.train_on_batch(tokens[:4], tags[:4])
+            each.train_on_batch(tokens[4:, :3], tags[4:, :3])
     assert int(model.optimizer.iterations) == 1
     assert_same_weights(model, forced)
 

@@ -65,6 +65,12 @@ class ReplicaWindows:
         if tf.executing_eagerly() or not self.all:
             self.load(stored.encode(stored.Contents([]), []))
             return
+        self.drop_sums()
+
+    def drop_batches(self) -> None:
+        self.batches = self.batches.successor()
+
+    def drop_sums(self) -> None:
         for window in self.all:
             window.reset()
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_accum import rows
 from tf_accum.distribute.parameter_servers import ADMITTED, LATE, ParameterServers, Ticket
 from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.hooks.gradient_hooks import MICRO_BATCH
@@ -76,8 +77,11 @@ class ParameterServerRunner(Runner):
             self._advance()
             self._has_failed = False
         wanted = self._accumulation.settings.size.count_at(self._model.optimizer.iterations)
+        kept = self._servers.stored.batches  # From a checkpoint of another strategy.
+        self._servers.stored.drop_batches()
         carried = self._servers.adopt_restored()
-        batches = self._read(wanted - carried)
+        new = self._read(wanted - carried - kept.count)
+        batches = [*(piece for batch in kept for piece in batch if rows.most_in(piece)), *new]
         if not batches and not carried:
             return 0
         fill, measured = functools.partial(self._fill, batches, carried), []
@@ -90,7 +94,7 @@ class ParameterServerRunner(Runner):
         self._advance()
         self._accumulation.report(result, len(measured), sum(measured, tf.zeros([2], tf.float64)))
         self.stop_agreed = self.stopping
-        return max(len(batches), 1)
+        return max(len(new), 1)
 
     def recover(self, error: BaseException) -> int:
         """The window's batches are lost. The servers may be too, so they are not asked yet."""

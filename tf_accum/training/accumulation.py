@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_accum import gradients, memory, replicas, rows
+from tf_accum import gradients, memory, replicas, rows, tracing
 from tf_accum.accumulators import arguments
 from tf_accum.distribute.parameter_servers import ParameterServers
 from tf_accum.distribute.placement import Contribution, Placement, Replicas
@@ -68,7 +68,9 @@ class Settings:
     def for_one_batch(self) -> "Settings":
         """Those of split mode, for the batch that a window's batches are joined into."""
         size = self.micro_batch_size or rows.AUTO
-        return dataclasses.replace(self, size=WindowSize(1, None), micro_batch_size=size)
+        component = None if self.component == "WholeBatch" else self.component
+        changes = {"size": WindowSize(1, None), "micro_batch_size": size, "component": component}
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
     @property
     def of_windows(self) -> tuple[Any, ...]:
@@ -95,7 +97,7 @@ class Accumulation:
         balance: For a model whose losses divide by sample weights.
         unloaded: What a file holds for the Keras optimizer, until that is built.
         warns_of_slices: Whether it has yet to say that it adds up repeated ids, should it.
-        run_kept: Has the model that this serves train on the batches that the window keeps.
+        joiner: That of the model which it serves, which trains on the batches that it keeps.
     """
 
     def __init__(
@@ -109,7 +111,7 @@ class Accumulation:
         self.must_sum = settings.reduction == "SUM"
         self.balance: Balance | None = None
         self.unloaded: Unloaded | None = None
-        self.run_kept: Callable[[], Any] = _refuse_kept
+        self.joiner: Any = None
         self.noise = NoiseScale() if settings.noise_scale else None
         self._update = Stage(self.declared)
         self._variables: arguments.Variables | None = None
@@ -348,15 +350,47 @@ class Accumulation:
         self.placement.submit(own, step)
 
     def flush(self) -> None:
-        if self.placement.stored.batches.count:
-            self.run_kept()
+        self._with_kept(self._flush_kept)
         if self.optimizer.built:
             self.placement.flush(lambda: self._step([]))
         if tf.executing_eagerly():
             self.strays.warn()
 
+    def _flush_kept(self) -> None:
+        if not self.placement.stored.batches.count:
+            return
+        if self.joiner is None or not self.joiner.serves(self):
+            raise RuntimeError(
+                "The window keeps batches, which only their model can train on. Compile it with "
+                "this optimizer and give it to tf_accum.accumulate, or call discard(). The window "
+                "is unchanged."
+            )
+        self.joiner.flush()
+
     def discard(self) -> None:
+        self._with_kept(self.placement.stored.drop_batches)
         self.placement.stored.clear()
+
+    def count(self) -> tf.Tensor:
+        """The batches in the window."""
+        stored = self.placement.stored
+        if tf.executing_eagerly():
+            return stored.counters().count
+        kept = self._with_kept(lambda: tf.constant(stored.batches.count, tf.int64), is_count=True)
+        return stored.counters().count + kept
+
+    def _with_kept(self, fn: Callable[[], Any], *, is_count: bool = False) -> Any:
+        """Only Python knows of kept batches, so a graph has to call it as it runs."""
+        if tf.executing_eagerly():
+            return fn()
+        if (
+            not self.placement.stored.batches.is_in_use
+            or self.placement.strategy
+            or graphs.under_xla()
+        ):
+            return 0
+        template = tf.zeros([], tf.int64) if is_count else []
+        return tracing.call_eagerly(lambda _: fn(), [], template, self.joiner.handles())
 
     def flush_leftovers(self, variables: Callable[[], Sequence[Any]]) -> None:
         """Eagerly: as `flush`, but also for a window that was restored before the first build."""
@@ -484,13 +518,6 @@ class Accumulation:
                 self._window(self.variables, False, "", 0).spec, builtin_registry(), None
             )
         return self.batch_window() if self.settings.micro_batch_size else self.placement.windows[0]
-
-
-def _refuse_kept() -> None:
-    raise RuntimeError(
-        "The window keeps batches, which only their model can train on. Give the model that has "
-        "this optimizer to tf_accum.accumulate first, or call discard(). The window is unchanged."
-    )
 
 
 def _placement_for(strategy: tf.distribute.Strategy) -> Placement:

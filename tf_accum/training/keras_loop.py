@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from typing import Any
 
 import keras
@@ -171,6 +172,8 @@ class KerasLoop:
         statistics = self._statistics()
         if self.step.joiner.is_waiting and models.has_empty_metrics(self._model):
             original = models.as_python  # No window has run in this epoch.
+            if self.step.joiner.has_no_loss:  # A callback must not take it for the best.
+                logs = {**logs, "loss": math.inf}
         if not statistics:
             return original(logs)
         own = {name: value for name, value in logs.items() if name not in _STATISTICS}

@@ -176,7 +176,7 @@ class AccumulatingOptimizer(keras.optimizers.Optimizer, HasHooks):
     @unconverted
     def num_accumulated(self) -> tf.Tensor:
         """The number of micro-batches that wait for the next update."""
-        return self._accumulation.placement.stored.counters().count
+        return self._accumulation.count()
 
     def statistics(self) -> dict[str, float]:
         """Returns those of "gradient_norm", "noise_scale" and "suggested_steps" that are known."""

@@ -27,9 +27,7 @@ Method = Callable[[Any], Any]
 _EAGER = Cause(STEP, "runs eagerly, and so has no graph to prove anything by")
 _OWN_WINDOWS = "beside the model's own AccumulatingOptimizer"
 _PYTHON = Cause(STEP, "runs eagerly, and counts or draws in Python")
-_PADDING = Cause(
-    "the loss", "divides by the padded length, which may vary from batch to batch", True
-)
+_PADDING = Cause("the loss", "counts the padding, whose length may vary from batch to batch", True)
 _SUM_OF_MEANS = (
     'the optimizer has reduction="sum", but the loss is a mean, so an update is the sum of its '
     "batches' means. Leave that out, or give it to the loss."
@@ -101,7 +99,7 @@ class Streaming:
         assert accumulation is not None
         if accumulation.must_sum and found().is_sum_of_means:
             self.causes = []
-        elif self.is_eager and self._has_several and not self._may_trace:
+        elif self.is_eager and self._has_several and models.own_method(self._model, TRAIN):
             self.causes = [_EAGER]
         else:
             self.causes = self._causes(found(), may_vary)
@@ -110,11 +108,6 @@ class Streaming:
     @property
     def is_eager(self) -> bool:
         return self._model.run_eagerly or tf.config.functions_run_eagerly()
-
-    @property
-    def _may_trace(self) -> bool:
-        """For an eager step. A `build` may assign to variables, which a trace would never do."""
-        return self._model.built and not models.own_method(self._model, TRAIN)
 
     @property
     def _has_several(self) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_accum import tracing
+from tf_accum import rows, tracing
+from tf_accum.compiler.additive.likeness import difference
 from tf_accum.compiler.additive.proof import Proof, is_of_metric, prove
 from tf_accum.compiler.causes import Cause
 from tf_accum.compiler.effects import Effect
@@ -35,6 +36,9 @@ from tf_accum.training.plans.plan import Batch
 from tf_accum.training.source import GradientSource
 from tf_accum.windows.window import Kind
 
+# No axis is likely to have this size by chance.
+_SOME_ROWS = 23
+
 
 @dataclasses.dataclass
 class Survey:
@@ -45,7 +49,7 @@ class Survey:
         causes_with_one: Those that hold even for a window of one batch.
         recording: None if no step could be traced.
         is_sum_of_means: Whether the user has asked for that, which no joined batch gives.
-        counts_padding: Whether the loss divides by a size that sample weights may mark padding in.
+        counts_padding: Whether the batch marks padding, which the loss's divisor includes.
         fillers: For each of the batch's parts that marks padding, its value there.
         moves_python: Whether the step changes a layer's numbers, or Python's or NumPy's generator.
         grads: The gradients in its graph, as `prove` takes them.
@@ -88,6 +92,14 @@ class Survey:
         grads = {i: self.grads[i][0] for i in self.proof.sums}
         scope = self._evaluate(batch, list(grads.values()), zeros)
         return {i: scope.whole(value) for i, value in grads.items()}
+
+    def zero_logs(self) -> Any:
+        """Those that have the step's names and shapes."""
+        assert self.recording is not None
+        shapes = iter(
+            [size or 0 for size in x.shape] if x.shape.rank else [] for x in self.recording.outputs
+        )
+        return with_tensors(self.recording.result, lambda x: tf.zeros(next(shapes), x.dtype))
 
     def logs(self, batch: Any) -> Any:
         """Eagerly: what the step would return. None if that cannot be had without an effect."""
@@ -139,24 +151,28 @@ def take(source: GradientSource, to: Accumulation, specs: Any) -> Survey:
     return Survey(causes)
 
 
-def _traced(source: GradientSource, to: Accumulation, specs: Any) -> Survey:
+def _record(source: GradientSource, to: Accumulation, specs: Any) -> tuple[Any, ...]:
+    """Returns the recording, its `Deferred`, its batch, and whether it has moved Python's state."""
     model, recording = source.model, Recording(is_of_step=True)
-    deferred, found = Deferred(recording.markers), dict[str, Any]()
+    deferred, found = Deferred(recording.markers), list[Any]()
 
     def run(data: Any) -> Any:
+        before = _python_state(model)
         with tf.device(None):  # Any replica may evaluate a part of it.
-            found["data"], before = data, _python_state(model)
             logs = run_deferring(Batch(data, None, source, to), deferred, data, pools=False)
-        found["moves_python"] = before != _python_state(model)
+        found.extend([data, before != _python_state(model)])
         return logs
 
     record_aside(model, recording, run, tracing.stand_ins(specs))
-    data, graph = found["data"], recording.graph
-    infer(graph)
+    return recording, deferred, *found
+
+
+def _traced(source: GradientSource, to: Accumulation, specs: Any) -> Survey:
+    recording, deferred, data, moves_python = _record(source, to, specs)
+    infer(graph := recording.graph)
     simplify(graph)
-    marks = fillers.find(
-        data, fillers.masks_in(model, data), dict(enumerate(tf.nest.flatten(data)))
-    )
+    parts, masks = dict(enumerate(tf.nest.flatten(data))), fillers.masks_in(source.model, data)
+    marks = fillers.find(data, masks, parts, {x.op for x in graph.nodes if not is_of_metric(x)})
     if (update := deferred.only_update_in(graph)) is None:
         cause = Cause(STEP, "does not call the model's optimizer just once", True)
         return Survey([cause], recording=recording, fillers=marks)
@@ -167,19 +183,34 @@ def _traced(source: GradientSource, to: Accumulation, specs: Any) -> Survey:
     proof = prove(graph, recording.parts, update.node, grads)
     is_sum_of_means = to.must_sum and proof.is_mean and not update.has_weight
     of_slices = list(_of_slices(to, update))
-    weights = tf.nest.flatten(keras.utils.unpack_x_y_sample_weight(data)[2])
+    causes = [*proof.causes, *(() if update.has_weight else _of_weight(to, proof)), *of_slices]
     by_size = not any(isinstance(each.source, Value) for each in proof.divisor)
     return Survey(
-        [*proof.causes, *(() if update.has_weight else _of_weight(to, proof)), *of_slices],
+        causes or _with_known_rows(source, to, specs, recording),
         of_slices,
         proof,
         recording,
         is_sum_of_means,
-        proof.is_mean and by_size and any(map(fillers.is_sequence, weights)),
+        proof.is_mean and by_size and bool(marks),
         marks,
-        found["moves_python"],
+        moves_python,
         grads,
     )
+
+
+def _with_known_rows(
+    source: GradientSource, to: Accumulation, specs: Any, of_any_rows: Recording
+) -> list[Cause]:
+    def known(spec: Any) -> Any:
+        has_rows = isinstance(spec, tf.TensorSpec) and spec.shape.rank
+        return rows.spec_of(spec, _SOME_ROWS) if has_rows else spec
+
+    try:
+        other = _record(source, to, tf.nest.map_structure(known, specs))[0]
+    except Exception as error:
+        return [Cause(STEP, f"fails for {_SOME_ROWS} rows ({type(error).__name__})")]
+    cause = difference(of_any_rows.read(of_any_rows.outputs), other.graph, other.parts)
+    return [cause] if cause else []
 
 
 def _python_state(model: keras.Model) -> bytes:

@@ -118,7 +118,7 @@ class Analysis:
             terms = ()
         others = [x for i, x in enumerate(given) if i not in (*places, *terms)]
         sums = [each for each in given if each.kind == Kind.SUM]
-        if sums and any(each.kind == Kind.ROWS for each in given):
+        if sums and any(each.kind in (Kind.ROWS, Kind.SIZE) for each in given):
             self._fail(node, _SUMS)
         elif not all(each.is_plain or each.is_zero for each in others):
             self._fail(
@@ -209,7 +209,7 @@ class Analysis:
 
     def _spells_rows(self, node: Node, place: int, factor: Factor) -> bool:
         if place not in factor.sizes:
-            return node.kind.startswith("StridedSlice") and place == 2 and bool(factor.ins)
+            return False
         if (contents := node.inputs[place].contents) is None:
             return bool(factor.ins)
         sizes = np.ravel(contents).tolist()

@@ -34,6 +34,7 @@ class Proof:
         mask: If there is none: a mask whose tokens the sums are over, if any.
         sums: The tensors that are zeros in `R`, by the places of the gradients that have an `R`.
         pairs_rows: Whether some op needs several rows at once.
+        runs_model: Whether `D` takes some of the model's own work, and not only the batch.
     """
 
     causes: Sequence[Cause]
@@ -43,6 +44,7 @@ class Proof:
     mask: Value | None = None
     sums: Mapping[int, Sequence[Value]] = dataclasses.field(default_factory=dict)
     pairs_rows: bool = False
+    runs_model: bool = False
 
     @property
     def may_be_negative(self) -> bool:
@@ -68,9 +70,11 @@ def prove(graph: Graph, parts: int, update: Node, grads: Mapping[int, Sequence[V
     of_weight = [each for each in causes if each.reason == OTHER_DIVISOR]
     of_weight += [Cause("a part of the loss", OTHER_DIVISOR, True)] * (not is_alike)
     counts = total.scale.inverse(is_safe=True).counts
-    if not all(_follows_from_batch(graph, each.source) for each in counts):
-        of_weight.append(Cause(_LOSS, "divides by a number that the model computes", True))
-        counts = ()
+    if effect := max((_effect_behind(graph, each.source) for each in counts), default=Effect.NONE):
+        # If it only reads weights, a window that must stream can compute it a second time.
+        is_unknown = effect > Effect.CHECKS
+        of_weight.append(Cause(_LOSS, "divides by a number that the model computes", is_unknown))
+        counts = () if is_unknown else counts
     sums = {
         i: list(_sums_in(own[0], analysis.forms))
         for i, own in grads.items()
@@ -79,7 +83,7 @@ def prove(graph: Graph, parts: int, update: Node, grads: Mapping[int, Sequence[V
     is_unknown = any(len(grads[i]) > 1 or None in own for i, own in sums.items())
     if is_unknown and not total.scale:
         of_weight.append(Cause(_LOSS, "has a term that cannot be told from its sums"))
-    masks = [each for each in total.masks if _follows_from_batch(graph, each)]
+    masks = [each for each in total.masks if not _effect_behind(graph, each)]
     return Proof(
         [each for each in dict.fromkeys(causes) if each.reason != OTHER_DIVISOR],
         list(dict.fromkeys([*of_weight, *_against(total)])),
@@ -88,6 +92,7 @@ def prove(graph: Graph, parts: int, update: Node, grads: Mapping[int, Sequence[V
         max(masks, key=lambda each: each.node.place if each.node else -1, default=None),
         {} if is_unknown else sums,  # type: ignore[arg-type]
         analysis.pairs_rows,
+        bool(counts and effect),
     )
 
 
@@ -116,10 +121,10 @@ def _against(total: Form) -> Iterator[Cause]:
             yield Cause(_LOSS, "divides by a count that may be 0 in a batch which has a loss", True)
 
 
-def _follows_from_batch(graph: Graph, source: object) -> bool:
-    if not isinstance(source, Value):
-        return True
-    return not any(node.effect for node in ancestors([source.node], graph.nodes))
+def _effect_behind(graph: Graph, source: object) -> Effect:
+    """There is none if it follows from the batch alone."""
+    nodes = ancestors([source.node], graph.nodes) if isinstance(source, Value) else ()
+    return max((node.effect for node in nodes), default=Effect.NONE)
 
 
 def _sums_in(value: Value, forms: Mapping[Value, Form]) -> Iterator[Value | None]:

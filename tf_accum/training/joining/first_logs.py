@@ -3,7 +3,6 @@
 import contextlib
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tf_accum import rows
@@ -12,18 +11,21 @@ from tf_accum.training.given_batch import between
 from tf_accum.training.step import TrainStep
 
 
-def of_batch(step: TrainStep, batch: Any) -> Any:
+def of_batch(step: TrainStep, batch: Any) -> tuple[Any, bool]:
     """The step's logs for that batch by itself, from its forward pass. It changes nothing.
 
-    A batch may be too small to have a finite loss, or to be run at all. Then the loss is 0.
+    A batch may be too small to have a finite loss, or to be run at all. Then they are zeros.
+
+    Returns:
+        The logs, and whether they are real.
     """
-    model, logs = step.model, None
-    # A `build` may assign to variables, which in a trace would never happen.
-    if model.built or not model.run_eagerly:
-        with contextlib.suppress(tf.errors.InvalidArgumentError):
-            part = _within_memory(step, batch)
-            logs = None if part is None else step.streaming.survey_of(part).logs(part)
-    return tf.nest.map_structure(_finite, {"loss": tf.zeros([])} if logs is None else logs)
+    part, logs = _within_memory(step, batch), None
+    survey = step.streaming.survey_of(batch if part is None else part)
+    with contextlib.suppress(tf.errors.InvalidArgumentError):
+        logs = None if part is None else survey.logs(part)
+    if logs is not None and all(map(_is_finite, tf.nest.flatten(logs))):
+        return logs, True
+    return survey.zero_logs() if survey.recording else {"loss": tf.zeros([])}, False
 
 
 def _within_memory(step: TrainStep, batch: Any) -> Any:
@@ -39,6 +41,6 @@ def _within_memory(step: TrainStep, batch: Any) -> Any:
     return between(batch, 0, size) if is_cut else batch  # type: ignore[arg-type]
 
 
-def _finite(value: Any) -> Any:
+def _is_finite(value: Any) -> bool:
     is_float = isinstance(value, tf.Tensor) and value.dtype.is_floating
-    return tf.zeros_like(value) if is_float and not np.isfinite(value).all() else value
+    return not is_float or bool(tf.reduce_all(tf.math.is_finite(value)))

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -48,17 +48,19 @@ def join(
     with tf.device(HOST):
         read = flat if is_on_disk else list(flat()).copy
         dense = [i for i, x in enumerate(parts) if isinstance(x, tf.Tensor) and rows.has_rows(x)]
-        found = zip(*([tuple(own[i].shape) for i in dense] for own in read()), strict=True)
-        shapes = dict(zip(dense, found, strict=True))
-        varying = [i for i, own in shapes.items() if len({shape[1:] for shape in own}) > 1]
-        marks = fillers() if varying else {}
-        if varying and marks.keys().isdisjoint(varying):
-            raise CannotJoin("their rows differ in shape, and the model has no mask for padding")
+        found = zip(
+            *([(own[i].dtype, *own[i].shape) for i in dense] for own in read()), strict=True
+        )
+        # For each dense part: its dtypes, its rows, and its sizes along each other axis.
+        forms = {i: list(zip(*own, strict=True)) for i, own in zip(dense, found, strict=True)}
+        if len({own[1] for own in forms.values()}) > len({sum(own[1]) for own in forms.values()}):
+            raise CannotJoin("their parts differ in their rows, and would be paired wrongly")
+        marks = _marks({i: own[2:] for i, own in forms.items()}, fillers)
         joined = list(parts)
         for i, part in enumerate(parts):
             column = map(operator.itemgetter(i), read())
-            if i in shapes:
-                joined[i] = _dense(column, part.dtype, shapes[i], marks.get(i), is_on_disk)
+            if i in forms:
+                joined[i] = _dense(column, forms[i], marks.get(i), is_on_disk)
             elif isinstance(part, tf.SparseTensor):
                 joined[i] = tf.sparse.concat(0, list(column), expand_nonconcat_dims=True)
             elif rows.has_rows(part):
@@ -66,14 +68,20 @@ def join(
     return tf.nest.pack_sequence_as(form, joined)
 
 
-def _dense(
-    parts: Iterable[tf.Tensor],
-    dtype: tf.DType,
-    shapes: Sequence[Any],
-    filler: Any,
-    is_on_disk: bool,
-) -> tf.Tensor:
-    counts, *sizes = zip(*shapes, strict=True)
+def _marks(sizes: Mapping[int, Any], fillers: Callable[[], Mapping[int, Any]]) -> Mapping[int, Any]:
+    """Each size that varies must be that of some part which marks its padding."""
+    varying = {each for own in sizes.values() for each in own if len(set(each)) > 1}
+    marks = fillers() if varying else {}
+    if not varying <= {own[0] for i, own in sizes.items() if i in marks and own}:
+        raise CannotJoin("their rows differ in shape, and the model has no mask for padding")
+    return marks
+
+
+def _dense(parts: Iterable[tf.Tensor], form: Any, filler: Any, is_on_disk: bool) -> tf.Tensor:
+    (dtype, *others), counts, *sizes = form
+    if any(each is not dtype for each in others):
+        dtype = tf.as_dtype(np.result_type(*(each.as_numpy_dtype for each in (dtype, *others))))
+        parts = (tf.cast(part, dtype) for part in parts)
     shape = [sum(counts), *map(max, sizes)]
     padded = (_padded(part, shape[1:], filler) for part in parts)
     if is_on_disk and (dtype.is_floating or dtype.is_integer) and all(shape):
@@ -82,7 +90,7 @@ def _dense(
 
 
 def _in_form(piece: Any, form: Any, parts: list[Any]) -> list[Any]:
-    """Its parts, with the dtypes of another's `parts`. Sample weights that it lacks are ones."""
+    """Its parts, in the places of another's `parts`. Sample weights that it lacks are ones."""
     if all(isinstance(each, tuple | list) and len(each) in (2, 3) for each in (piece, form)):
         x, y, weights = keras.utils.unpack_x_y_sample_weight(piece)
         if weights is None and len(form) == 3:
@@ -92,7 +100,7 @@ def _in_form(piece: Any, form: Any, parts: list[Any]) -> list[Any]:
         tf.nest.assert_same_structure(form, piece, check_types=False)
     except (TypeError, ValueError):
         raise CannotJoin("they have different parts") from None
-    return list(map(_like, tf.nest.flatten(piece), parts))
+    return list(map(_checked, tf.nest.flatten(piece), parts))
 
 
 def _ones(like: Any, piece: Any) -> Any:
@@ -102,22 +110,23 @@ def _ones(like: Any, piece: Any) -> Any:
     return tf.ones(targets[0].shape[: like.shape.rank], like.dtype)
 
 
-def _like(part: Any, other: Any) -> Any:
-    is_dense = isinstance(part, tf.Tensor) and isinstance(other, tf.Tensor)
-    if is_dense and part.dtype is other.dtype and 0 < part.ndim == other.ndim:
-        return part
+def _checked(part: Any, other: Any) -> Any:
     if isinstance(part, tf.experimental.ExtensionType):
         raise CannotJoin(f"they hold a {type(part).__name__}")
-    if not (rows.has_rows(part) and rows.has_rows(other)):
-        if rows.has_rows(part) or rows.has_rows(other) or not np.array_equal(part, other):
-            raise CannotJoin("a part that has no rows differs between them")
-        return part
-    forms = [
-        (type(x), x.shape.rank, x.dtype.is_floating, x.dtype.is_numeric) for x in (part, other)
-    ]
-    if forms[0] != forms[1]:
-        raise CannotJoin("a part differs in its type or its rank")
-    return part if part.dtype == other.dtype else tf.cast(part, other.dtype)
+    if isinstance(part, tf.Tensor) and isinstance(other, tf.Tensor) and part.ndim:
+        is_alike = part.ndim == other.ndim and (part.dtype is tf.string) == (
+            other.dtype is tf.string
+        )
+    elif rows.has_rows(part) or rows.has_rows(other):
+        is_alike = type(part) is type(other) and (part.dtype, part.shape.rank) == (
+            other.dtype,
+            other.shape.rank,
+        )
+    else:
+        is_alike = np.array_equal(part, other)
+    if not is_alike:
+        raise CannotJoin("a part differs in its type or its rank, or is a scalar that varies")
+    return part
 
 
 def _padded(part: tf.Tensor, widest: list[int], filler: Any) -> tf.Tensor:

@@ -25,6 +25,7 @@ from tf_accum.training.joining.join import CannotJoin, join
 from tf_accum.training.joining.runner import BatchRunner
 from tf_accum.training.joining.split_mode import SplitMode
 from tf_accum.training.repeatable import TracedShapes
+from tf_accum.training.sizing import eager
 from tf_accum.training.step import TrainStep
 from tf_accum.training.survey import Survey
 from tf_accum.training.window_size import WindowSize
@@ -47,6 +48,7 @@ class Joiner:
     def __init__(self, owner: TrainStep) -> None:
         self._owner, self._model = owner, owner.model
         self.logs: Any = None
+        self._zeros: Any = None
         self._shapes = TracedShapes({})
         self._runners: dict[str, BatchRunner] = {}
         self._hooks_version: Any = None
@@ -58,8 +60,8 @@ class Joiner:
 
     def serve(self, accumulation: Accumulation) -> None:
         """For whenever the step is to be traced anew."""
-        self._runners, self._without_sums, accumulation.run_kept = {}, None, self.flush
-        accumulation.placement.stored.batches.is_in_use = not self._owner.has_one_batch
+        self._runners, self._without_sums, accumulation.joiner = {}, None, self
+        accumulation.placement.stored.batches.is_in_use = self._owner.streaming.may_keep
         if self._split:
             self._split.forget_optimizer()
 
@@ -116,18 +118,24 @@ class Joiner:
     def logs_for(self, pieces: Pieces) -> Any:
         """What the call that has added those is to return."""
         if self.logs is None:
-            self.logs = first_logs.of_batch(self._owner, pieces[0])
+            self.logs, is_real = first_logs.of_batch(self._owner, pieces[0])
+            self._zeros = None if is_real else self.logs
         return self.logs
 
+    @property
+    def has_no_loss(self) -> bool:
+        """Whether `logs` are only zeros, for want of any."""
+        return self.logs is self._zeros
+
+    def serves(self, accumulation: Accumulation) -> bool:
+        return self._owner.accumulation is accumulation and self._owner.joiner is self
+
+    def handles(self) -> list[tf.Tensor]:
+        """Those of the variables that training may use."""
+        variables = [*eager.variables_around(self._model), *self._model.optimizer.variables]
+        return eager.handles_of(self._model, variables)
+
     def flush(self) -> None:
-        accumulation = self._owner.accumulation
-        if not (accumulation and accumulation.run_kept == self.flush and self._kept.count):
-            raise RuntimeError(
-                "The window keeps batches, and their model has another optimizer now. Compile it "
-                "with this one again, or call discard(). The window is unchanged."
-            )
-        if not tf.executing_eagerly():
-            raise RuntimeError("The window keeps batches, so call flush outside a tf.function.")
         self.logs = self._run_kept(has_new=False)
 
     def test(self, pieces: Pieces) -> Any:
@@ -151,7 +159,7 @@ class Joiner:
             return run(batch)
         recording = found().recording
         template = {"loss": tf.zeros([])} if recording is None else recording.result
-        return tracing.call_eagerly(run, batch, template)
+        return tracing.call_eagerly(run, batch, template, self.handles())
 
     # The window.
 
@@ -180,7 +188,8 @@ class Joiner:
         try:
             return self._train_on(kept)
         except BaseException as error:
-            if int(calls) == before and not int(stored.counters().count):
+            if int(calls) == before:
+                stored.drop_sums()  # Some batches may have run by themselves.
                 self._after_failure(kept, error, has_new)
             raise
 
@@ -194,6 +203,12 @@ class Joiner:
                 stacklevel=2,
             )
             return
+        if isinstance(error, Exception):
+            warnings.warn(
+                "The error is from all the window's batches, which run together. If the model "
+                'cannot take them as one batch, pass component="WholeBatch".',
+                stacklevel=2,
+            )
         self._accumulation.placement.stored.batches = kept
         self._failed = kept if isinstance(error, Exception) else self._failed
 

@@ -1,7 +1,7 @@
 """Guesses which parts of a batch mark its padding, and with what. A trial then checks the guess."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -44,11 +44,19 @@ def may_be_padded(model: keras.Model, data: Any) -> bool:
     return has_masks or bool(masks_in(model, data))
 
 
-def find(data: Any, masks: Sequence[int], traced: dict[int, tf.Tensor]) -> dict[int, Any]:
+def find(
+    data: Any,
+    masks: Sequence[int],
+    traced: dict[int, tf.Tensor],
+    only: Container[Any] | None = None,
+) -> dict[int, Any]:
     """For each part that may mark padding, its value there.
 
     Those are the masks, the weights of tokens, and whatever the step compares with a constant, as
     `mask_zero`, `Masking` and `ignore_class` do. `traced` has the parts in a graph of the step.
+
+    Where no trial will check the guess, `only` has the ops to go by. They must then look like a
+    mask's, and not like a test for some special token, or a threshold.
     """
     flat, found = tf.nest.flatten(data), {}
     weights = keras.utils.unpack_x_y_sample_weight(data)[2]
@@ -56,18 +64,20 @@ def find(data: Any, masks: Sequence[int], traced: dict[int, tf.Tensor]) -> dict[
     for place, part in enumerate(flat):
         if is_sequence(part):
             is_mask = place in masks or place >= first_weight
-            if (filler := 0 if is_mask else _compared_with(traced[place])) is not None:
+            if (filler := 0 if is_mask else _compared_with(traced[place], only)) is not None:
                 found[place] = np.asarray(filler).astype(part.dtype.as_numpy_dtype)
     return found
 
 
-def _compared_with(tensor: tf.Tensor) -> Any:
-    uses = list(_uses(tensor))
+def _compared_with(tensor: tf.Tensor, only: Container[Any] | None) -> Any:
+    uses = [use for use in _uses(tensor) if only is None or use[0] in only]
     for kind in _COMPARISONS:
         for op, others in uses:
             values = [graphs.constant_value(each) for each in others if op.type == kind]
             if values and values[0] is not None and np.size(values[0]) == 1:
-                return np.ravel(values[0])[0]
+                value = np.ravel(values[0])[0]
+                if only is None or kind == "NotEqual" or (tensor.dtype.is_integer and value == 0):
+                    return value
     is_truth = any(op.type == "Cast" and op.outputs[0].dtype == tf.bool for op, _ in uses)
     return 0 if is_truth or tensor.dtype == tf.bool else None
 

@@ -6,6 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum import gradients, replicas
+from tf_accum.rows import between, has_rows
+from tf_accum.rows import count as count_rows
 from tf_accum.training.losses.terms import Share, Term, first_nonzero
 from tf_accum.training.plans.plan import Batch
 from tf_accum.training.source import Applied
@@ -27,7 +29,8 @@ def weigh(batch: Batch, applied: Applied, rows: tf.Tensor) -> tuple[MicroBatch, 
         return MicroBatch(grads, applied.weight, scale), None
     sign, least = None, NEGLIGIBLE_WEIGHT
     if survey := batch.survey and batch.survey():
-        divisor = survey.divisor(batch.data)
+        is_split = survey.proof.runs_model and batch.splitter
+        divisor = _by_micro_batches(batch, survey) if is_split else survey.divisor(batch.data)
         divisor = rows if divisor is None else divisor
         if survey.proof.may_be_negative:
             sign = tf.where(divisor < 0, -tf.ones_like(divisor), tf.ones_like(divisor))
@@ -41,6 +44,23 @@ def weigh(batch: Batch, applied: Applied, rows: tf.Tensor) -> tuple[MicroBatch, 
         weight = tf.maximum(tf.abs(divisor), NEGLIGIBLE_WEIGHT)
         return MicroBatch(grads, weight, 1 / weight), None
     return MicroBatch(grads, tf.where(rows > 0, tf.maximum(tf.abs(divisor), least), 0), scale), sign
+
+
+def _by_micro_batches(batch: Batch, survey: Any) -> tf.Tensor:
+    """The divisor, where computing it for all rows at once could take too much memory."""
+    assert batch.splitter is not None
+    given, data = batch.splitter.tiles.size, batch.data
+    size = tf.cast(given() if callable(given) else given, tf.int64)
+    count = count_rows(next(filter(has_rows, tf.nest.flatten(data))))
+
+    def add(start: tf.Tensor, total: tf.Tensor) -> Any:
+        own = tf.nest.map_structure(
+            lambda x: between(x, start, start + size) if has_rows(x) else x, data
+        )
+        return start + size, total + survey.divisor(own)
+
+    first = tf.constant(0, tf.int64), tf.constant(0, tf.float64)
+    return tf.while_loop(lambda start, _: start < count, add, first, parallel_iterations=1)[1]
 
 
 def _divisor_of(terms: Sequence[Term], summing: bool) -> tf.Tensor:
