@@ -128,9 +128,10 @@ def test_a_window_of_batches_is_checked_as_one_and_keeps_what_it_holds():
     ours.train_on_batch(X[24:], Y[24:])
     plain.train_on_batch(X, Y)
     assert_same_weights(ours, plain)
+    normed, _ = twins(lambda _: network(layers.BatchNormalization()), steps=2)
+    assert tf_accum.verify(normed, X, Y)
     with pytest.warns(tf_accum.InexactWarning):
-        normed, _ = twins(lambda _: network(layers.BatchNormalization()), steps=2)
-        assert not tf_accum.verify(normed, X, Y)
+        assert not tf_accum.verify(tf_accum.accumulate(normed, 2, component="WholeBatch"), X, Y)
 
 
 @pytest.mark.slow

@@ -90,13 +90,11 @@ def test_such_steps_keep_their_meaning_in_a_window_under_xla(kind):
     def make():
         return mlp(kind, kernel_regularizer="l2")
 
-    # The last batch is a spike for the guard to leave out.
+    # The last batch is a spike, whose whole window the guard leaves out.
     y = np.where(np.arange(24)[:, None] >= 20, np.float32(100 if kind is Guarded else 1), Y / 4)
     model, plain = pair(make, lambda: keras.optimizers.SGD(0.01), SUMMED, mode="xla")
     fit(tf_accum.accumulate(model, 2), (X, y), 4)
-    rows = 20 if kind is Guarded else 24
-    for start in range(0, rows, 8):
-        plain.train_on_batch(X[start : min(start + 8, rows)], y[start : min(start + 8, rows)])
+    fit(plain, (X, y), 8)
     assert_same_weights(model, plain)
 
 

@@ -118,8 +118,7 @@ def test_ids_that_rows_share_count_once_for_the_batch(lookup, size, mode):
     assert_fits_alike(twins, *DATA, batch_size=11, size=size, epochs=1)
 
 
-def test_a_window_of_batches_says_that_it_merges():
-    model, _ = pair(tagger, optimizers.Adam, LOSS, steps=2)
-    with pytest.warns(tf_accum.InexactWarning, match="repeated ids.*merge_rows=True"):
-        fit(model, DATA, 11)
-    fit(pair(tagger, optimizers.Adam, LOSS, steps=2, merge_rows=True)[0], DATA, 11)
+def test_a_window_of_batches_that_are_split_keeps_the_slices():
+    model, plain = pair(tagger, optimizers.Adam, LOSS, steps=2)
+    fit(model, DATA, 5), fit(plain, DATA, 10)
+    assert_same_weights(model, plain)

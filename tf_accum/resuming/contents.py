@@ -41,7 +41,7 @@ class Contents:
         """Changes when training has chosen a size that a resumed run might not choose again."""
         automatic = self._step.automatic
         own = automatic and automatic.sizers[TRAIN].decisions.summary
-        return self._step.joiner.chosen_sizes or own
+        return self._step.joiner.whole.chosen_sizes or own
 
     def to_write(self, pipelines: int, progress: list[int], sums: dict[str, Any]) -> dict[str, Any]:
         """`sums` are the checksums of the checkpoint's other files."""

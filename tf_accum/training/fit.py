@@ -143,7 +143,7 @@ def explain(model: keras.Model, x: Any = None, y: Any = None, sample_weight: Any
         )
     if y is not None or sample_weight is not None:
         raise ValueError("explain was given y or sample_weight, but no x.")
-    runs = step.joiner.split.step if step.keeps_batches else step
+    runs = step.joiner.whole.split.step if step.keeps_batches else step
     if runs.automatic:
         text = runs.automatic.describe()
     else:

@@ -48,7 +48,7 @@ def _of_window(step: TrainStep, batch: Any) -> list[str]:
         batch = tf.nest.map_structure(joined, batch)
     share = -(-rows // step.model.distribute_strategy.num_replicas_in_sync)
     given = {} if step.splits else {"given_size": share}
-    with step.joiner.split.active() as twin, overriding(twin.automatic or twin, **given):
+    with step.joiner.whole.split.active() as twin, overriding(twin.automatic or twin, **given):
         return _of_batch(twin, TRAIN, batch)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from tf_accum.distribute.peers import Peers
 from tf_accum.frameworks.keras3 import models
-from tf_accum.training.joining.joiner import Joiner, Pieces
+from tf_accum.training.joining.joiner import Joiner
+from tf_accum.training.joining.whole import Pieces
 from tf_accum.training.step import TrainStep
 from tf_accum.training.workers import batches
 

@@ -1,30 +1,22 @@
 """Takes a model's batches in Python, keeps them until the window is full, and runs them as one."""
 
 import contextlib
-import dataclasses
-import functools
 import json
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_accum import replicas, rows, tracing
-from tf_accum.distribute.shares import share_of
 from tf_accum.frameworks.keras3 import models, optimizers, tasks
 from tf_accum.internals import graphs
-from tf_accum.overrides import overriding
 from tf_accum.training.accumulation import Accumulation
-from tf_accum.training.automatic import TRAIN
 from tf_accum.training.joining import first_logs
-from tf_accum.training.joining.join import CannotJoin, join
-from tf_accum.training.joining.runner import BatchRunner
-from tf_accum.training.joining.split_mode import SplitMode
-from tf_accum.training.repeatable import TracedShapes
+from tf_accum.training.joining.join import CannotJoin
+from tf_accum.training.joining.whole import Pieces, WholeBatches
 from tf_accum.training.sizing import eager
 from tf_accum.training.step import TrainStep
 from tf_accum.training.survey import Survey
@@ -32,7 +24,6 @@ from tf_accum.training.window_size import WindowSize
 from tf_accum.windows.batches import KeptBatches
 
 _FORMAT_VERSION = 1
-Pieces = list[Any]
 
 
 class Joiner:
@@ -43,32 +34,24 @@ class Joiner:
 
     Attributes:
         logs: Those of the latest update, which stand for the batches that are kept after it.
+        whole: Runs the batches.
     """
 
     def __init__(self, owner: TrainStep) -> None:
         self._owner, self._model = owner, owner.model
         self.logs: Any = None
         self._zeros: Any = None
-        self._shapes = TracedShapes({})
-        self._runners: dict[str, BatchRunner] = {}
-        self._hooks_version: Any = None
+        self.whole = WholeBatches(owner)
         self._told: set[str] = set()
-        self._split: SplitMode | None = None
         # The window whose run has failed, and the number of loads when none had gradients.
         self._failed: KeptBatches | None = None
         self._without_sums: int | None = None
 
     def serve(self, accumulation: Accumulation) -> None:
         """For whenever the step is to be traced anew."""
-        self._runners, self._without_sums, accumulation.joiner = {}, None, self
+        self._without_sums, accumulation.joiner = None, self
         accumulation.placement.stored.batches.is_in_use = self._owner.streaming.may_keep
-        if self._split:
-            self._split.forget_optimizer()
-
-    @property
-    def split(self) -> SplitMode:
-        self._split = self._split or SplitMode(self._owner)
-        return self._split
+        self.whole.forget_graphs()
 
     @property
     def _accumulation(self) -> Accumulation:
@@ -104,10 +87,10 @@ class Joiner:
     def add(self, pieces: Pieces) -> None:
         """Trains on a batch, or on all that are kept if it fills the window. See `logs_for`."""
         if self._owner.has_one_batch:
-            self.logs = self._run_whole("train", self._joined_shares(pieces))
+            self.logs = self.whole.run("train", self.whole.join_shares(pieces))
             return
         if self._has_sums():
-            self.logs = self._stream([pieces], "streamed", self._owner.settings.size)
+            self.logs = self.whole.stream([pieces], "streamed", self._owner.settings.size)
             return
         kept, size = self._kept, self._owner.settings.size
         kept.add(pieces, 0 if size.weight == math.inf else self._weight_of(pieces))
@@ -140,7 +123,7 @@ class Joiner:
 
     def test(self, pieces: Pieces) -> Any:
         """With `global_batch=True`: returns the logs."""
-        return self._run_whole("test", self._joined_shares(pieces))
+        return self.whole.run("test", self.whole.join_shares(pieces))
 
     def add_from_step(self, batch: Any, found: Callable[[], Survey]) -> Any:
         """For a `train_step` that the user's own code has called."""
@@ -217,13 +200,13 @@ class Joiner:
             return (piece for batch in kept for piece in batch)
 
         try:
-            batch = self._join(pieces, is_on_disk=kept.is_on_disk)
+            batch = self.whole.join(pieces, is_on_disk=kept.is_on_disk)
             count = self._model.distribute_strategy.num_replicas_in_sync
-            self.split.follow(-(-kept.most_rows // count), may_shrink=kept.count > 1)
-            return self._run_whole("train", batch, next(pieces()) if kept.count > 1 else None)
+            self.whole.split.follow(-(-kept.most_rows // count), may_shrink=kept.count > 1)
+            return self.whole.run("train", batch, next(pieces()) if kept.count > 1 else None)
         except CannotJoin as error:
             self._tell_apart(str(error), next(pieces()))
-        logs = self._stream(kept, "apart", WindowSize(tf.int64.max, None))
+        logs = self.whole.stream(kept, "apart", WindowSize(tf.int64.max, None))
         self._accumulation.flush()
         self._without_sums = None
         return logs
@@ -238,104 +221,25 @@ class Joiner:
                 stacklevel=2,
             )
 
-    # Joining and running.
-
-    def _join(self, pieces: Callable[[], Iterable[Any]], *, is_on_disk: bool = False) -> Any:
-        def fillers() -> dict[int, Any]:
-            each = (self._owner.streaming.survey_of(x) for x in pieces() if rows.most_in(x))
-            return functools.reduce(lambda found, own: found | own.fillers, each, {})
-
-        batch = join(pieces, fillers, is_on_disk=is_on_disk)
-        # The edges of a graph name its nodes by their rows, which joining would move.
-        has_kinds = len(
-            {x.shape[0] for x in tf.nest.flatten(batch) if rows.has_rows(x)}
-        ) > 1 and list(islice(pieces(), 1, 2))
-        if has_kinds and self._owner.streaming.survey_of(batch).proof.pairs_rows:
-            raise CannotJoin("their parts have rows of different kinds, which the model pairs")
-        return batch
-
-    def _joined_shares(self, pieces: Pieces) -> Any:
-        try:
-            return pieces[0] if len(pieces) == 1 else self._join(lambda: pieces)
-        except CannotJoin as error:
-            raise ValueError(
-                f"global_batch=True needs the replicas' shares as one batch, but {error}."
-            ) from None
-
-    def _run_whole(self, kind: str, batch: Any, piece: Any = None) -> Any:
-        """If the model takes the `piece` but not the batch, it raises `CannotJoin`."""
-        with self.split.active() as step, self._tracing():
-            runner = self._runner(step, kind, kind)
-            shares = runner.shares_of(batch)
-            if piece is None or not (error := runner.error_in_tracing(shares)):
-                return runner.run(shares)
-        if self._owner.streaming.survey_of(piece).recording:
-            raise CannotJoin(f"the model fails on that ({type(error).__name__})")
-        return self._run_whole(kind, batch)
-
-    def _stream(self, batches: Iterable[Pieces], purpose: str, size: WindowSize) -> Any:
-        """Adds each one's gradient to the window."""
-        owner, accumulation, logs = self._owner, self._accumulation, None
-        count = self._model.distribute_strategy.num_replicas_in_sync
-        with (
-            overriding(
-                accumulation, settings=dataclasses.replace(accumulation.settings, size=size)
-            ),
-            overriding(owner, settings=dataclasses.replace(owner.settings, global_batch=False)),
-            self._tracing(),
-        ):
-            runner = self._runner(owner, "train", purpose)
-            for pieces in batches:
-                shares = runner.shares_of(pieces[0]) if len(pieces) == 1 else pieces
-                shares = [*shares, *[share_of(shares[0], 0, 0, 1)] * (-len(shares) % count)]
-                for start in range(0, len(shares), count):
-                    logs = runner.run(shares[start : start + count])
-        return logs
-
-    @contextlib.contextmanager
-    def _tracing(self) -> Iterator[None]:
-        accumulation = self._owner.accumulation
-        if accumulation and accumulation.hooks.version != self._hooks_version:
-            self._runners, self._hooks_version = {}, accumulation.hooks.version
-        with accumulation.hooks.retraceable() if accumulation else contextlib.nullcontext():
-            yield
-
-    def _runner(self, step: TrainStep, kind: str, purpose: str) -> BatchRunner:
-        if purpose not in self._runners:
-            self._runners[purpose] = BatchRunner(step, kind, self._shapes, purpose)
-        return self._runners[purpose]
-
     # For a run's checkpoints.
 
-    @property
-    def chosen_sizes(self) -> Any:
-        """Changes when a size is chosen that a resumed run might not choose again."""
-        automatic = self._split and self._split.step.automatic
-        if not automatic or automatic is self._owner.automatic:
-            return None
-        decisions = automatic.sizers[TRAIN].decisions
-        is_given = automatic.given_size and all(
-            each.rows_at_once == min(automatic.given_size, each.shape.rows) and not each.way.room
-            for each in decisions.chosen
-        )
-        return None if is_given or not decisions.chosen else decisions.summary
-
     def export(self) -> str | None:
-        if not (self._shapes.stored or self.logs):
-            return None
-        own = {"shapes": self._shapes.stored, "split": self.split.export(), "logs": None}
-        with contextlib.suppress(TypeError):  # An eager step may return anything.
-            own["logs"] = self.logs and models.as_python(self.logs)
-        return json.dumps({"format_version": _FORMAT_VERSION, **own}, default=_as_list)
+        own = self.whole.export()
+        if self.logs and not self.has_no_loss:
+            with contextlib.suppress(TypeError):  # An eager step may return anything.
+                own["logs"] = models.as_python(self.logs)
+        return (
+            json.dumps({"format_version": _FORMAT_VERSION, **own}, default=_as_list)
+            if own
+            else None
+        )
 
     def load(self, text: bytes | None) -> None:
         """What is in a later format is chosen anew."""
         stored = json.loads(text or "{}")
-        is_known = stored.get("format_version") == _FORMAT_VERSION
-        self._shapes.stored, self._runners = stored["shapes"] if is_known else {}, {}
-        self.logs = stored["logs"] if is_known else None
-        if is_known:
-            self.split.load(stored["split"])
+        stored = stored if stored.get("format_version") == _FORMAT_VERSION else {}
+        self.logs = stored.get("logs")
+        self.whole.load(stored)
 
 
 def _as_list(value: Any) -> Any:

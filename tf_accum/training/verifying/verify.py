@@ -292,8 +292,8 @@ class _Comparison:
 
     def _hint(self) -> str:
         settings = self._settings
-        if self._has_window:
-            return "A window differs if rows interact, or with dropout. Pass one large batch."
+        if self._has_window and settings and settings.component == "WholeBatch":
+            return "WholeBatch differs if rows interact, or with dropout. Leave it out."
         if settings and (settings.trim_padding or settings.merge_rows):
             return "trim_padding changes dropout's numbers, and merge_rows a sparse update."
         return "Look for code that is declared row_wise, or trusted by component=, and mixes rows."
