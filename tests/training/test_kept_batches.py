@@ -227,6 +227,14 @@ def test_a_trainer_whose_save_fails_or_whose_step_is_not_begun_loses_no_batch(tm
     assert bits(trainer) == undisturbed()
 
 
+def test_a_trainers_last_logs_are_those_of_its_leftovers():
+    data = tf.data.Dataset.from_tensor_slices((X[:20], Y[:20]))
+    plain, model = (compiled(lambda: around(kind=Clipping), None, optimizers.SGD()) for _ in "ab")
+    logs = tf_accum.Trainer(model, "sgd", None, data.batch(4), 3, progress=False).train()
+    train(plain, 0, 12, 12)
+    assert logs[-1]["loss"] == pytest.approx(plain.train_on_batch(X[12:20], Y[12:20]))
+
+
 @pytest.mark.parametrize("is_graph", [False, True])
 def test_train_step_may_be_called_by_the_users_own_code(is_graph):
     model = ours()

@@ -1,6 +1,6 @@
 """The reasons that `explain` and the warnings give."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Cause(NamedTuple):
@@ -10,13 +10,11 @@ class Cause(NamedTuple):
         culprit: Such as "the loss 'info_nce'".
         reason: Such as "compares rows".
         is_certain: Whether micro-batches are known to give something else.
-        layer: The culprit, if it is one.
     """
 
     culprit: str
     reason: str
     is_certain: bool = False
-    layer: Any = None
 
     def __str__(self) -> str:
         return f"{self.culprit} {self.reason}"

@@ -78,6 +78,14 @@ class Runner:
         """After a step that has only kept its batch: what `fit` would give the callbacks."""
         return _numbers(self._owner.joiner.logs_for(self._latest))
 
+    def finalize(self) -> None:
+        """Applies what is left in the window, and any moving average."""
+        joiner = self._owner.joiner
+        was_waiting = joiner.is_waiting
+        self._model.optimizer.finalize_variable_values(self._model.trainable_weights)
+        if was_waiting:
+            self.logs = self._own(TRAIN, joiner.logs)
+
     def recover(self, error: BaseException) -> int:
         """After `step` has raised `error`: returns the number of batches that had counted.
 

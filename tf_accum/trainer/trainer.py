@@ -248,7 +248,7 @@ class Trainer:
             if not used:
                 if self._saves and self._used == self._saves.resumed_after > 0:
                     self._saves.place.warn_of_no_data()
-                self.optimizer.finalize_variable_values(self.model.trainable_weights)
+                runner.finalize()
                 break
             if self._saves and self._step.automatic and self._used == used_before:
                 self._saves.warn_of_unsaved_draws()  # Only a batch shows which graph is to run.
@@ -266,7 +266,7 @@ class Trainer:
             if runner.must_stop:
                 break
         if callbacks.position.has_stopped:
-            self.optimizer.finalize_variable_values(self.model.trainable_weights)
+            runner.finalize()
         return history
 
     def _finish(self, history: list[dict[str, float]]) -> list[dict[str, float]]:

@@ -2,11 +2,6 @@
 
 import warnings
 
-USE_SPLIT_MODE = (
-    "Split mode is exact: pass the whole batch, to accumulate(model) with no steps. It chooses a "
-    "micro_batch_size, unless you give one."
-)
-
 
 class InexactWarning(UserWarning):
     """Accumulation may not give the large batch's weights. The message says why, and what to do."""

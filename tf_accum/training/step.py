@@ -178,7 +178,6 @@ class TrainStep:
         if to is not None:
             to.strays.is_compiled, self.latest_specs = self._compiles(step), specs_of(data)
         most = rows.most_known(data) if splitter else None
-        # A survey comes after the step's own trace, which builds the model with its real shapes.
         weighs = (
             functools.partial(self.streaming.for_weights, step, data)
             if to and to.spans_batches

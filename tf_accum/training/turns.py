@@ -14,7 +14,6 @@ from tf_accum import replicas
 from tf_accum.frameworks.keras3 import optimizers
 from tf_accum.internals import graphs
 from tf_accum.training.accumulation import Accumulation
-from tf_accum.training.exactness import USE_SPLIT_MODE
 from tf_accum.windows.window import Gradient
 
 # For each graph, replica and optimizer: the number of ops that there were after each of its calls.
@@ -45,7 +44,8 @@ def taking(
             warn(
                 f"Not exactly the large batch: a gradient uses {name!r} after another optimizer "
                 "has been called for it, and that one updates only when its window is full. "
-                f"{USE_SPLIT_MODE} It needs no AccumulatingOptimizer."
+                "Give the model to tf_accum.accumulate, with steps or a micro_batch_size, and "
+                "with plain optimizers in place of each AccumulatingOptimizer."
             )
     yield
     own.append(graph.num_operations())
