@@ -90,7 +90,8 @@ def test_a_window_of_batches_counts_its_sums():
         return network(keras.layers.Dense(512), keras.layers.Dense(512))
 
     texts = [tf_accum.explain(twins(make, **x)[0], X[:2], Y[:2]) for x in ({}, {"steps": 4})]
-    assert texts[1].startswith("An update takes 4 batches.\nTraining batches of 2 run whole")
+    assert texts[1].startswith("An update takes 4 batches.\nThe window adds up their gradients")
+    assert "Training batches of 2 run whole" in texts[1]
     peaks = [amounts(text, "Peak:")[0] / MIB for text in texts]
     assert peaks == pytest.approx([1, 2], 0.15)
 

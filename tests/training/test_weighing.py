@@ -1,5 +1,7 @@
 """Batches whose weight is not simply the rows of their first input."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ pytestmark = pytest.mark.filterwarnings("error::tf_accum.InexactWarning")
 layers, losses, optimizers = keras.layers, keras.losses, keras.optimizers
 X, Y = regression(24)
 BY_WEIGHT = losses.MeanSquaredError("mean_with_sample_weight")
+# A window that streams cannot know that no sum will be 0.
+IF_FORCED = ".*may add up to 0.*WholeBatch"
 
 
 def inexact(match):
@@ -98,8 +102,8 @@ def signed(rows, optimizer=None, compiling=None, weights=SIGNED, **options):
         ("graph", {"micro_batch_size": 3, "component": "TwoPasses"}),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*may add up to 0.*WholeBatch")
 def test_negative_sample_weights(mode, options):
+    warnings.filterwarnings("ignore", IF_FORCED)
     assert_same_weights(signed(4, compiling=MODES[mode], steps=2, **options), signed(8))
 
 
@@ -136,8 +140,9 @@ def test_negative_sample_weights_with_an_update_of_the_users():
 
 
 @pytest.mark.parametrize("component", [None, "WholeBatch"])
-@pytest.mark.filterwarnings("ignore:.*may add up to 0.*WholeBatch")
 def test_a_window_with_negative_weights_resumes(tmp_path, component):
+    warnings.filterwarnings("ignore", IF_FORCED)
+
     def model():
         made = mlp()
         made.compile(optimizers.SGD(0.1), BY_WEIGHT, run_eagerly=True)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_accum.compiler.additive.proof import is_of_metric
 from tf_accum.compiler.causes import Cause
-from tf_accum.compiler.graph import MARKER, Graph, Node, Value
+from tf_accum.compiler.graph import MARKER, SAVED, Graph, Node, Value
 from tf_accum.compiler.rules.contents import MEASURING_OPS
 from tf_accum.compiler.trace.owners import BACKWARD, STEP
 
@@ -40,7 +40,8 @@ def _arithmetic(graph: Graph, parts: int) -> Iterator[Node]:
         if (node in used or node.effect) and node.kind not in _TAKING_NO_VALUES:
             used.update([node, *(value.node for value in node.inputs)])
     for node in (each for each in graph.nodes if each in used):
-        is_forward = not (node.op.name.startswith(BACKWARD) or is_of_metric(node))
+        is_backward = node.op.name.startswith(BACKWARD) or node.kind == SAVED
+        is_forward = not (is_backward or is_of_metric(node))
         if (
             is_forward
             and node.kind not in (MARKER, *_TAKING_NO_VALUES)
