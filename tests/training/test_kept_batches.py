@@ -104,7 +104,7 @@ def test_it_gives_the_joined_batchs_weights_and_history(kind):
 
 def test_the_first_calls_return_the_first_batchs_own_loss_and_change_nothing():
     model, untouched = ours(), compiled()
-    assert train(model, 0, 8) == pytest.approx(2 * train(compiled(), 0, 4))
+    np.testing.assert_allclose(train(model, 0, 8), 2 * train(compiled(), 0, 4), 1e-6)
     assert_same_weights(model.variables, untouched.variables, tolerance=0)
     assert int(model.optimizer.num_accumulated()) == 2
 
