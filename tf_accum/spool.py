@@ -1,7 +1,9 @@
 """Keeps arrays in a temporary file that has no name, so not even a killed process leaves it."""
 
+import bisect
 import contextlib
 import errno
+import math
 import os
 import tempfile
 import threading
@@ -48,6 +50,8 @@ class Spool:
         self.folder, self.count = folder, 0
         self._file: IO[bytes] | None = None
         self._lock = threading.Lock()
+        # Where each stretch that has been freed begins and ends, in order.
+        self._gaps: list[tuple[int, int]] = []
 
     def write(self, values: np.ndarray) -> Written:
         with self._lock:
@@ -55,15 +59,36 @@ class Spool:
                 self.folder = self.folder or folder_on_disk()
                 self._file = tempfile.TemporaryFile(prefix="tf_accum-", dir=self.folder)  # noqa: SIM115
                 weakref.finalize(self, _close, self._file)
-            offset = self._file.seek(0, os.SEEK_END)
+            gap = self._take_gap(values.nbytes)
+            offset = self._file.seek(0, os.SEEK_END) if gap is None else self._file.seek(gap)
             self._file.write(np.ravel(values).view(np.uint8).data)
             self._file.flush()
             self.count += 1
         return Written(offset, values.shape, values.dtype)
 
-    def read(self, written: Written) -> np.ndarray:
+    def free(self, written: Written) -> None:
+        """Later arrays may then take its place. That is quicker than to make the file grow."""
+        start = written.offset
+        stop, gaps = start + math.prod(written.shape) * written.dtype.itemsize, self._gaps
+        with self._lock:
+            place = bisect.bisect(gaps, (start, stop))
+            if place < len(gaps) and gaps[place][0] == stop:
+                stop = gaps.pop(place)[1]
+            if place and gaps[place - 1][1] == start:
+                start = gaps.pop(place := place - 1)[0]
+            gaps.insert(place, (start, stop))
+
+    def _take_gap(self, size: int) -> int | None:
+        for place, (start, stop) in enumerate(self._gaps):
+            if size <= stop - start:
+                self._gaps[place : place + 1] = [(start + size, stop)] * (size < stop - start)
+                return start
+        return None
+
+    def read(self, written: Written, into: np.ndarray | None = None) -> np.ndarray:
+        """`into` must be contiguous."""
         file: Any = self._file
-        values = np.empty(written.shape, written.dtype)
+        values = np.empty(written.shape, written.dtype) if into is None else into
         with self._lock:
             file.seek(written.offset)
             if file.readinto(values.reshape(-1).view(np.uint8)) != values.nbytes:

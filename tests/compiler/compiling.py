@@ -50,6 +50,7 @@ class Split:
                 self._fit(recording, *within, shelf is not None)
             rows = parts[0].shape[0] or tf.shape(parts[0])[0]
             settings = EmitOptions(size, rows, lambda _: shelved.place(shelf), xla)
+            settings.pieces = shelf and shelved.InPieces(shelf)
             outputs = iter(emit(self.schedule, recording.arguments, settings))
             return with_tensors(recording.result, lambda _: next(outputs))
 

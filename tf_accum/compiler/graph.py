@@ -22,6 +22,14 @@ SHRUNK = "Shrunk"  # A shape that only a run can tell, with one entry cut to a t
 SHELVE, UNSHELVE = "Shelve", "Unshelve"
 # The first gives a mask's bits and its shape. The second takes those, and gives the mask.
 PACK_BITS, UNPACK_BITS = "PackBits", "UnpackBits"
+RESAMPLE = "Resample"  # Resizes an image along one axis. `rules.resampling` has it.
+# The gradient of a max pooling, which pools its first input again. TensorFlow's own op takes the
+# earlier maxima, and would miss them in an input that has been recomputed and rounded otherwise.
+MAX_POOL_GRADIENT = "MaxPoolGradient"
+SWEEP = "Sweep"  # A loop over the tiles of an image. Its payload is a `sweep.sweep.Plan`.
+# A sweep can leave a tensor on the shelf in pieces, and gives a *receipt* for it. The first of these
+# does that to a whole tensor, and the second makes one of a receipt.
+STORE, LOAD = "Store", "Load"
 # Those that run other graphs.
 CALL, IF, CASE, WHILE, ROW_WISE = "Call", "If", "Case", "While", "RowWise"
 # In elements.
@@ -77,6 +85,7 @@ class Node:
         key: As for a value.
         origin: For a copy that works on a tile of rows, and needs more for that than smaller
             inputs: a `schedule.tiling.Origin`.
+        needs_xla: Whether it comes from a function that XLA was to compile.
     """
 
     kind: str
@@ -91,6 +100,7 @@ class Node:
     place: int = 0
     key: Any = None
     origin: Any = None
+    needs_xla: bool = False
 
     def copy(self, inputs: Iterable[Value], after: Iterable["Node"] = ()) -> "Node":
         """The same op on other inputs, with outputs of its own."""
@@ -172,6 +182,11 @@ class Graph:
         for node in self.nodes:
             node.inputs = list(map(latest, node.inputs))
         self.outputs = list(map(latest, self.outputs))
+
+
+def receipt_for(value: Value, node: Node | None = None, index: int = 0) -> Value:
+    """The number by which the shelf knows its pieces."""
+    return Value(value.tensor, tf.TensorShape([]), node, index, (), own_dtype=tf.int64)
 
 
 def is_on_demand(node: Node | None) -> bool:

@@ -26,7 +26,7 @@ class Listed:
             element_dtype=self._dtype,
         )
 
-    def release(self, after: Sequence[tf.Tensor]) -> None:
+    def release(self, items: tf.Tensor, after: Sequence[tf.Tensor]) -> None:
         """A list is freed with the last op that reads it."""
 
     def _element_shape(self) -> tf.Tensor:

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tf_accum import host, memory
 from tf_accum.internals import copies
+from tf_accum.runtime.pieces import Pieces
 from tf_accum.spool import Spool, Written
 
 _HOST = -1
@@ -20,11 +21,12 @@ _HOST = -1
 
 @dataclasses.dataclass
 class _Series:
-    """The micro-batches of one tensor.
+    """The micro-batches of one tensor, or its pieces.
 
     Attributes:
         counted: Its bytes in memory: by the replica on whose device they are, or `_HOST`.
         moved: By their turns, those that have left the device.
+        pieces: If it has those, its `spool` is shared with the other such series.
     """
 
     replica: int
@@ -32,6 +34,7 @@ class _Series:
     counted: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     moved: dict[int, np.ndarray | Written] = dataclasses.field(default_factory=dict)
     spool: Spool = dataclasses.field(default_factory=Spool)
+    pieces: Pieces | None = None
 
 
 class Shelf:
@@ -51,6 +54,7 @@ class Shelf:
         self._host_room = 0
         self._before: dict[Any, tuple[int, np.ndarray]] = {}
         self._failure: OSError | None = None
+        self._for_pieces = Spool()
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
@@ -70,15 +74,15 @@ class Shelf:
 
     def _clear(self) -> None:
         with self._lock:
-            for number in list(self._series):
-                self.close(number)
+            self.close(list(self._series))
             self._before, self._failure, self._host_room = {}, None, 0
+            self._for_pieces.close()
+            self._for_pieces = Spool()
 
     def begin(self, replica: int) -> None:
         """Drops what is left of a replica's last step. The others may have begun theirs."""
         with self._lock:
-            for number in [k for k, series in self._series.items() if series.replica == replica]:
-                self.close(number)
+            self.close([k for k, series in self._series.items() if series.replica == replica])
             self._before = {k: each for k, each in self._before.items() if each[0] != replica}
 
     def remember(self, replica: int, handles: Sequence[tf.Tensor], *values: np.ndarray) -> None:
@@ -112,11 +116,25 @@ class Shelf:
             # TensorFlow may adopt the array that it is given, and compute in place.
             return series.spool.read(moved) if isinstance(moved, Written) else moved.copy()
 
-    def close(self, number: int) -> None:
+    def put_box(self, number: int, start: np.ndarray, values: np.ndarray) -> None:
+        """Adds a piece, which has that place in the whole. None stays on the device."""
+        with self._lock, self._explaining(series := self._series[int(number)]):
+            if series.pieces is None:
+                series.spool, series.pieces = self._for_pieces, Pieces(self._for_pieces)
+            room = 0 if series.is_on_host else self._host_room
+            is_held = self._takes(series, _HOST, values.nbytes, room)
+            series.pieces.write(start, values, in_memory=is_held)
+
+    def get_box(self, dtype: Any, number: int, start: np.ndarray, size: np.ndarray) -> np.ndarray:
+        with self._lock, self._explaining(series := self._series[int(number)]):
+            return (series.pieces or Pieces(series.spool)).read(start, size, dtype)
+
+    def close(self, numbers: Any) -> None:
+        """Takes one or several."""
         with self._lock:
-            series = self._series.pop(int(number))
-            self._counted -= series.counted
-            series.spool.close()
+            for series in map(self._series.pop, np.ravel(numbers).tolist()):
+                self._counted -= series.counted
+                (series.pieces or series.spool).close()
 
     def _takes(self, series: _Series, place: int, size: int, room: int) -> bool:
         if fits := self._counted[place] + size <= room:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_accum import replicas
+from tf_accum import devices, replicas
 from tf_accum.internals import copies, graphs, tapes
 from tf_accum.runtime.kept import Listed
 from tf_accum.runtime.shelf import Shelf
@@ -43,8 +43,7 @@ class Shelved(Listed):
         self._shelf = shelf
 
     def begin(self, like: tf.TensorSpec, turns: Any) -> tf.Tensor:
-        opening = functools.partial(self._shelf.open, replicas.local_index(), is_on_host())
-        self._number = _call(opening, dtype=tf.int64)
+        self._number = _open(self._shelf)
         return super().begin(like, turns)
 
     def add(self, state: Any, turn: tf.Tensor, part: tf.Tensor) -> Any:
@@ -61,12 +60,57 @@ class Shelved(Listed):
         get = functools.partial(_call, self._shelf.get, self._number, turn, dtype=item.dtype)
         return tf.cond(tf.size(item, tf.int64) > 0, lambda: item, get)
 
-    def release(self, after: Sequence[tf.Tensor]) -> None:
+    def release(self, items: tf.Tensor, after: Sequence[tf.Tensor]) -> None:
         with tf.control_dependencies(after):
             _call(self._shelf.close, self._number)
 
     def _element_shape(self) -> tf.Tensor:
         return tf.constant(-1)
+
+
+class InPieces:
+    """For the tensors that sweeps write and read box by box. Each goes by its receipt."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+
+    def open(self) -> tf.Tensor:
+        return _open(self._shelf)
+
+    def write(self, receipt: tf.Tensor, start: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
+        """Returns the receipt, once that is done."""
+        with tf.control_dependencies([_call(self._shelf.put_box, receipt, start, part)]):
+            with devices.on_host():
+                return tf.identity(receipt)
+
+    def read(self, receipt: tf.Tensor, start: Any, size: Any, dtype: tf.DType) -> tf.Tensor:
+        get = functools.partial(self._shelf.get_box, dtype.as_numpy_dtype)
+        return _call(get, receipt, start, size, dtype=dtype)
+
+    def release(self, receipts: tf.Tensor, after: Sequence[Any]) -> None:
+        with tf.control_dependencies(after):
+            _call(self._shelf.close, receipts)
+
+
+class Receipts(Listed):
+    """Keeps each row's receipt between loops, where its tensor is in pieces."""
+
+    def __init__(self, pieces: InPieces) -> None:
+        self._pieces = pieces
+
+    def begin(self, like: tf.TensorSpec, turns: Any) -> tf.Tensor:
+        return super().begin(tf.TensorSpec([], tf.int64), turns)
+
+    def release(self, items: tf.Tensor, after: Sequence[tf.Tensor]) -> None:
+        receipts = tf.raw_ops.TensorListStack(
+            input_handle=items, element_shape=self._element_shape(), element_dtype=tf.int64
+        )
+        self._pieces.release(receipts, after)
+
+
+def _open(shelf: Shelf) -> tf.Tensor:
+    opening = functools.partial(shelf.open, replicas.local_index(), is_on_host())
+    return _call(opening, dtype=tf.int64)
 
 
 def is_on_host() -> bool:

@@ -15,7 +15,7 @@ from tf_accum.compiler.emit import bits, draws
 from tf_accum.compiler.emit.ordering import wait
 from tf_accum.compiler.emit.tiles import Sizes, Tile
 from tf_accum.compiler.graph import Graph, Node, Value
-from tf_accum.compiler.rules import dims, movement, variance
+from tf_accum.compiler.rules import dims, movement, resampling, variance
 from tf_accum.compiler.rules.factor import Combine, Factor, Layout
 from tf_accum.compiler.rules.simplify import summed_axes
 from tf_accum.compiler.schedule.tiling import Tiling
@@ -164,7 +164,7 @@ class Scope:
         self.done.setdefault(node, None if tf.executing_eagerly() else sign)
 
     def _needs_xla(self, node: Node) -> bool:
-        is_other = self.for_xla and _OTHER_UNDER_XLA.fullmatch(node.kind)
+        is_other = node.needs_xla or (self.for_xla and _OTHER_UNDER_XLA.fullmatch(node.kind))
         return bool(is_other and not graphs.under_xla() and node.outputs[0].dtype != tf.string)
 
     def _compiled_alone(self, node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -308,6 +308,14 @@ def _sum_to(node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     return [tf.reshape(tf.reduce_sum(tensor, axes), shape)]
 
 
+def _max_pool_gradient(node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    x, gradient = inputs
+    pool = getattr(tf.raw_ops, node.op.type.removesuffix("Grad"))
+    names = (each.name for each in node.op.op_def.attr if each.type != "type")
+    maxima = pool(input=x, **{name: node.attr(name) for name in names})
+    return copies.clone(node.op, [x, maxima, gradient]).outputs
+
+
 def _shape(node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     return [tf.raw_ops.Shape(input=inputs[0], out_type=node.outputs[0].dtype)]
 
@@ -380,6 +388,8 @@ _OWN_KINDS: dict[str, Callable[[Node, list[tf.Tensor]], Any]] = {
     ir.SUM_TO: _sum_to,
     ir.MOMENTS: variance.moments,
     ir.VARIANCE: variance.variance,
+    ir.MAX_POOL_GRADIENT: _max_pool_gradient,
+    ir.RESAMPLE: lambda node, inputs: [resampling.resample(node, *inputs)],
     ir.PACK_BITS: lambda _, inputs: bits.pack(*inputs),
     ir.UNPACK_BITS: lambda _, inputs: [bits.unpack(*inputs)],
     "Shape": _shape,

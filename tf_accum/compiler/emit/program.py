@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_accum import devices, rows
 from tf_accum.compiler.effects import UNKEPT
+from tf_accum.compiler.emit import sweeps
 from tf_accum.compiler.emit.divisions import Divisions
 from tf_accum.compiler.emit.ops import Scope, compiled, shape_of, shaped
 from tf_accum.compiler.emit.results import result_for
@@ -16,13 +17,14 @@ from tf_accum.compiler.emit.saving import SavingScope
 from tf_accum.compiler.emit.sharing import SharedEffects
 from tf_accum.compiler.emit.tiles import Division, Sizes, Tile
 from tf_accum.compiler.emit.trimming import Bands
-from tf_accum.compiler.graph import SAVED, SHELVE, UNSHELVE, Node, Value
+from tf_accum.compiler.graph import LOAD, SAVED, SHELVE, STORE, SWEEP, UNSHELVE, Node, Value
 from tf_accum.compiler.rules.factor import Combine, Layout
 from tf_accum.compiler.schedule.costs import needs_tuned_kernel, size_of
 from tf_accum.compiler.schedule.schedule import Loop, Nest, Schedule, inputs_of
 from tf_accum.compiler.schedule.tiling import Axis
 from tf_accum.distribute.team import Team
 from tf_accum.internals import graphs
+from tf_accum.runtime.shelved import Receipts
 
 # TensorFlow lowers a loop to switches and merges. That runs fastest, but hundreds of such loops
 # take it long to optimize, so a step with more than this keeps them as functions.
@@ -74,6 +76,7 @@ class EmitOptions:
         packs: Whether saved-tensor hooks run.
         bands: Gives the tiles of a trimmed loop.
         team: The replicas that share the tiles of each loop, if any do.
+        pieces: A `shelved.InPieces`, if the schedule may use the shelf.
     """
 
     size: Any
@@ -84,6 +87,7 @@ class EmitOptions:
     packs: bool = False
     bands: Callable[[], Bands] | None = None
     team: Team | None = None
+    pieces: Any = None
 
 
 def emit(
@@ -127,11 +131,14 @@ class _Program:
         wanted = {sink.loop: sink.wanted} if sink else {}
         steps, self._needed = self._schedule.needed(scope.unused, wanted)
         last_users = {x: step for step in steps for x in inputs_of(step)} if frees else {}
+        readers = sweeps.readers_of_receipts(steps, graph)
         for step in steps:
             if isinstance(step, Nest):
                 self._whole_nest(step)
             elif isinstance(step, Node) and step.kind in (SHELVE, UNSHELVE):
                 self._shelve(step)
+            elif isinstance(step, Node) and step.kind in (LOAD, STORE, SWEEP):
+                self._with_pieces(step, readers)
             elif isinstance(step, Node) and self._effects:
                 self._effects.run(step, scope)
             elif isinstance(step, Node):
@@ -190,7 +197,20 @@ class _Program:
             place, items = self._kept.pop(given)
             tensor = shaped(place.item(items, turn), result, None, None)
         scope.done[node] = scope.tensors[result] = tensor
-        place.release(after=[tensor])
+        place.release(items, after=[tensor])
+
+    def _with_pieces(self, node: Node, readers: Mapping[Value, list[Node]]) -> None:
+        scope, pieces, result = self._scope, self._settings.pieces, node.outputs[0]
+        if node.kind == SWEEP:
+            loop = sweeps.SweepLoop(node, scope, pieces, is_function=_is_graph_for_one_cpu())
+            scope.done[node] = loop.run(self._after([node]))
+            self._done = [scope.done[node]]
+        else:
+            with self._after([node]):
+                tensor = sweeps.moved(node, scope.whole(node.inputs[0]), pieces, scope.sizes)
+            scope.done[node] = scope.tensors[result] = shaped(tensor, result, None, None)
+        for receipt in (x for x in node.inputs if x in readers and readers[x][-1] is node):
+            pieces.release(scope.whole(receipt), [scope.done[each] for each in readers[receipt]])
 
     def _has_run(self, node: Node) -> bool:
         scope = self._scope
@@ -234,7 +254,7 @@ class _Program:
         sink = sink if sink and sink.loop is loop else None
         exits = [x for x in loop.exits if x in self._needed and not (sink and x in sink.supplies)]
         results = [result_for(value, tiling.spreads[value].layout) for value in exits]
-        places = [self._settings.keeping(value) for value in loop.kept]
+        places = list(map(self._place_for, loop.kept))
         carried = [*exits, *loop.kept]
         wanted = (sink.wanted if sink else {}) | {x: tiling.layout_of(x) for x in carried}
 
@@ -271,13 +291,18 @@ class _Program:
         self._done = [done]
         scope.done.update(dict.fromkeys(loop.roots, done))
         for value in loop.released:
-            self._kept.pop(value)[0].release(after=[done])
+            place, items = self._kept.pop(value)
+            place.release(items, after=[done])
         self._give(exits, [x.end(own) for x, own in zip(results, states, strict=False)], division)
         for value, place, items in zip(loop.kept, places, states[len(exits) :], strict=False):
             self._kept[value] = place, items
         if sink:
             sums = sink.end(states[len(carried) :], division)
             scope.tensors.update(zip(sink.supplies, sums, strict=True))
+
+    def _place_for(self, kept: Value) -> Any:
+        settings, is_in_pieces = self._settings, kept in self._schedule.in_pieces
+        return Receipts(settings.pieces) if is_in_pieces else settings.keeping(kept)
 
     def _on_tile(
         self, loop: Loop, tile: Tile, turn: tf.Tensor, wanted: dict[Value, Layout | None]
@@ -288,9 +313,9 @@ class _Program:
         scope.rows, scope.shared_tables = outer.rows, outer.shared_tables
         for value in loop.fetched:
             place, items = self._kept[value]
-            scope.tensors[value] = shaped(
-                place.item(items, turn), value, tiling.layout_of(value), tile
-            )
+            scope.tensors[value] = item = place.item(items, turn)
+            if value not in self._schedule.in_pieces:
+                shaped(item, value, tiling.layout_of(value), tile)
         made = {*loop.fetched, *(value for node in loop.nodes for value in node.outputs)}
         own = [value for value in wanted if value in made]
 

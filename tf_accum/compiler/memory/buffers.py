@@ -48,6 +48,7 @@ class Setting:
         copied_parts: How many of the graph's first inputs have to be copied to the device.
         update_bytes: What the optimizer's marker takes beside its inputs.
         is_on_cpu: Whether small tiles are as fast as large ones.
+        may_sweep: Whether images can be cut. A loop within XLA allows no tiles of several shapes.
     """
 
     rows: int
@@ -56,6 +57,7 @@ class Setting:
     copied_parts: int = 0
     update_bytes: int = 0
     is_on_cpu: bool = True
+    may_sweep: bool = True
 
 
 class Scratch(NamedTuple):
@@ -130,9 +132,13 @@ def scratch_of(node: Node, extents: Extents, setting: Setting) -> list[Scratch]:
     if node.kind in (ir.PACK_BITS, ir.UNPACK_BITS):
         mask = max(map(extents.bytes, [*node.inputs, *node.outputs]))
         return [Scratch(None, COPIES_TO_PACK_BITS * mask)]
-    if node.kind == ir.UNSHELVE:  # It passes through NumPy.
-        return [Scratch(None, extents.bytes(node.outputs[0]))]
-    return []
+    if node.kind in (ir.LOAD, ir.STORE, ir.UNSHELVE):  # It passes through NumPy.
+        return [Scratch(None, max(map(extents.bytes, [*node.inputs, *node.outputs])))]
+    if node.kind == ir.MAX_POOL_GRADIENT:  # The maxima, and oneDNN's note of their places.
+        return [Scratch(None, 2 * extents.bytes(node.inputs[1]))]
+    if node.kind == ir.RESAMPLE:  # A term for each tap.
+        return [Scratch(None, node.payload.ids.shape[1] * extents.bytes(node.outputs[0]))]
+    return [Scratch(None, node.payload.bytes)] if node.kind == ir.SWEEP else []
 
 
 def _transposed_by_einsum(node: Node) -> list[Value]:

@@ -28,7 +28,7 @@ from tf_accum.compiler.trace.owners import STEP
 
 BATCH, UPDATE = "the batch", "the update"
 # The branches of a tile's work do not keep in step. That matters where tiles fill all the room.
-_DRIFT = 1.25
+DRIFT = 1.25
 
 
 def profile_of(
@@ -140,7 +140,7 @@ class _Walk:
 
     def _nodes(self, nodes: Sequence[Node], frame: _Frame) -> None:
         """The ops that can run side by side share a moment."""
-        for together in _waves(nodes):
+        for together in waves(nodes):
             self._now += 1
             self._readers = collections.Counter[Buffer]()
             for node in sorted(together, key=lambda each: bool(each.bodies)):
@@ -257,9 +257,9 @@ class _Walk:
         tiling, size_of, start = schedule.tiling, self._extents.bytes, self._now + 1
         nest = schedule.nests.get(loop)
         share = share_of(loop.axis, tiling, self._extents, self._setting)
-        share *= _DRIFT if loop.axis.size else 1
+        share *= DRIFT if loop.axis.size else 1
         frame = _Frame(tiling, share, self._setting.compiles and not nest)
-        for value in loop.fetched:
+        for value in (each for each in loop.fetched if each not in schedule.in_pieces):
             frame.held[value] = [self._new(value.node.owner, size_of(value), frame.share)]
         if nest:
             self._nest(nest, frame)
@@ -338,7 +338,7 @@ def _distinct(groups: Iterable[Iterable[Buffer]]) -> list[Buffer]:
     return list(dict.fromkeys(buffer for group in groups for buffer in group))
 
 
-def _waves(nodes: Sequence[Node]) -> list[list[Node]]:
+def waves(nodes: Sequence[Node]) -> list[list[Node]]:
     """TensorFlow runs an op once its inputs exist, however much later it was traced."""
     depths: dict[Node, int] = {}
     for node in nodes:

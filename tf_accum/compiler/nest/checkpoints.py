@@ -12,17 +12,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse import csgraph
 
+from tf_accum.compiler import mincut
 from tf_accum.compiler.graph import Node, has_effect
 from tf_accum.compiler.nest import timing
 from tf_accum.compiler.nest.tasks import Action, Again, Tasks, value_in
 from tf_accum.compiler.nest.trips import Trip, Trips
-
-# SciPy's capacities are int32. All the bytes together count as the first of these.
-_ALL_BYTES, _UNCUTTABLE = 1 << 26, 1 << 30
-_SOURCE, _SINK = 0, 1
 
 
 class Checkpoints:
@@ -97,24 +92,14 @@ class Checkpoints:
 
     def to_repeat(self, segments: int, price: float, stop: int) -> frozenset[int]:
         """The actions that run again. None is at the place `stop` or after it."""
-        fixed, first = self._crossing(segments).union(self._tasks.lasting), _SINK + 1
-        vertices = {value: i for i, value in enumerate(self._bytes, first + self.turn)}
-        scale = _ALL_BYTES / max(sum(self._bytes.values()), 1)
-        # What runs again, and what the backward pass needs, ends up on the sink's side.
-        edges = [(vertices[value], _SINK, _UNCUTTABLE) for value in self._saved]
-        for own, (task, inputs, outputs) in enumerate(self._actions[: self.turn], first):
-            is_free = task.may_repeat and own - first < stop and fixed.isdisjoint(outputs)
-            cost = 1 + task.seconds * price * scale if is_free else _UNCUTTABLE
-            edges.append((_SOURCE, own, int(min(cost, _UNCUTTABLE))))
-            edges += [(vertices[value], own, _UNCUTTABLE) for value in inputs]
-            kept = (value for value in outputs if value not in fixed)
-            edges += [(own, vertices[x], int(self._bytes[x] * scale)) for x in kept]
-        tails, heads, capacities = np.array(edges, np.int32).reshape(-1, 3).T
-        shape = [first + self.turn + len(vertices)] * 2
-        network = sparse.csr_matrix((capacities, (tails, heads)), shape)
-        spare = (network - csgraph.maximum_flow(network, _SOURCE, _SINK).flow) > 0
-        reached = csgraph.breadth_first_order(spare.T, _SINK, return_predecessors=False) - first
-        return frozenset(place for place in reached.tolist() if 0 <= place < self.turn)
+        fixed = self._crossing(segments).union(self._tasks.lasting)
+        costs, edges = dict[int, float](), list[tuple[Any, Any, float]]()
+        for place, (task, inputs, outputs) in enumerate(self._actions[: self.turn]):
+            is_free = task.may_repeat and place < stop and fixed.isdisjoint(outputs)
+            costs[place] = 1 + task.seconds * price if is_free else mincut.NEVER
+            edges += [(value, place, mincut.NEVER) for value in inputs]
+            edges += [(place, x, self._bytes[x]) for x in outputs if x not in fixed]
+        return frozenset(mincut.cheapest(costs, edges, self._saved).intersection(costs))
 
     def actions(self, repeated: Collection[int], *, shelves: bool) -> list[Action]:
         """With a trip for each tensor that is kept, and is worth one."""

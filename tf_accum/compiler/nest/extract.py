@@ -11,7 +11,19 @@ import numpy as np
 import tensorflow as tf
 
 from tf_accum.compiler.emit.ops import ON_TILES
-from tf_accum.compiler.graph import AFTER, SAVED, SHRUNK, SIZES, Graph, Node, Value, is_on_demand
+from tf_accum.compiler.graph import (
+    AFTER,
+    LOAD,
+    SAVED,
+    SHRUNK,
+    SIZES,
+    STORE,
+    Graph,
+    Node,
+    Value,
+    is_on_demand,
+    receipt_for,
+)
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.rules import dims
 from tf_accum.compiler.rules.dims import Dim, Symbol
@@ -40,6 +52,27 @@ def of_loop(
     made = {value for node in loop.nodes for value in node.outputs}
     outputs = [value for value in dict.fromkeys([*loop.exits, *loop.kept]) if value in made]
     return copy.nest([*sorted(sunk, key=lambda each: each.place), *loop.nodes], outputs)
+
+
+def pass_in_pieces(nest: Nest, values: Collection[Value]) -> None:
+    """Has it take and give those as receipts. A sweep can then leave them on the shelf."""
+    graph, nodes, loads = nest.schedule.graph, list[Node](), dict[Value, Node]()
+    for place, (value, _) in enumerate(nest.inputs):
+        if value in values:
+            own, graph.inputs[place] = graph.inputs[place], receipt_for(value)
+            loads[own] = Node(LOAD, value.node.op, [graph.inputs[place]], value.node.owner)
+            own.node, own.index, loads[own].outputs = loads[own], 0, [own]
+    for node in graph.nodes:
+        nodes += [*(loads.pop(x) for x in node.inputs if x in loads), node]
+    for place, (value, own) in enumerate(zip(nest.outputs, graph.outputs, strict=True)):
+        if value in values:
+            store = Node(STORE, value.node.op, [own], value.node.owner)
+            store.outputs = [receipt_for(value, store)]
+            nodes.insert(nodes.index(own.node) + 1 if own.node in nodes else len(nodes), store)
+            graph.outputs[place] = store.outputs[0]
+    graph.nodes = [*loads.values(), *nodes]
+    graph.prune()
+    nest.schedule.steps = list(graph.nodes)
 
 
 def _is_proven_check(node: Node) -> bool:

@@ -14,16 +14,20 @@ from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.memory.profile import Profile
 from tf_accum.compiler.nest import extract, timing
 from tf_accum.compiler.nest.search import Search
+from tf_accum.compiler.rules import dims
 from tf_accum.compiler.rules.factor import Combine
 from tf_accum.compiler.schedule import extremes
 from tf_accum.compiler.schedule.findings import Findings
 from tf_accum.compiler.schedule.schedule import Loop, Nest, Schedule, inputs_of
+from tf_accum.compiler.sweep.planner import works_on_images
 
 # A search goes by estimates. If its schedule takes more, it is asked again, for so much less.
 _MOST_ROUNDS = 4
 # Of the room. A larger tensor that is the same for all rows, such as a causal mask, is made anew
 # for each, where it can be cut or dropped.
 _WORTH_SINKING = 1 / 128
+# Likewise. A kept tensor with a larger row is passed on in pieces.
+_WORTH_PIECES = 1 / 32
 
 
 class Nested(NamedTuple):
@@ -63,12 +67,14 @@ class Nesting:
         self._room = room
         plain = dataclasses.replace(self.schedule, shared_tables=self._shared_tables())
         profile, self._tables = self._profile(plain), plain.shared_tables
+        plain.in_pieces = self._in_pieces = self._to_pass_in_pieces()
         runs = list(liveness.runs_in(plain))
         during = [profile.during(run[0], shelves=self.shelves) for run in runs]
         loops = [
             x[0]
             for x, (peak, _) in zip(runs, during, strict=True)
-            if peak > room and self._is_cut(x[0])
+            if self._is_cut(x[0])
+            and (peak > room or not plain.in_pieces.isdisjoint([*x[0].kept, *x[0].fetched]))
         ]
         if sunk := self._sunk(loops):
             plain.steps = [step for step in plain.steps if step not in sunk]
@@ -137,6 +143,25 @@ class Nesting:
         read = (x for x in tables if any(user.kind == "ReadVariableOp" for user, _ in x.users))
         return frozenset(handle.tensor.ref() for handle in read)
 
+    def _to_pass_in_pieces(self) -> frozenset[Value]:
+        """What loops keep for each other, where one row of it would be in a sweep's way."""
+        loops, nodes = self.schedule.loops, self.schedule.graph.nodes
+        if not (self.shelves and self.setting.may_sweep and any(map(works_on_images, nodes))):
+            return frozenset()
+        others = {x for loop in loops for x in loop.exits}
+        others.update(x for loop in loops if not self._is_cut(loop) for x in loop.kept)
+        return frozenset(
+            value
+            for loop in loops
+            for value in loop.kept
+            if self.extents.bytes(value) * self._share(loop) > self._room * _WORTH_PIECES
+            and all(isinstance(size, int) for size in value.dims[1:])
+            and self.schedule.tiling.layout_of(value) == 0
+            and dims.follows_from_inputs(value.dims[0])
+            and value.dtype not in (tf.string, tf.variant)
+            and value not in others
+        )
+
     def _sunk(self, loops: list[Loop]) -> set[Node]:
         """The whole nodes with large results that only those loops need, and need whole."""
         tiling, outputs = self.schedule.tiling, set(self.schedule.graph.outputs)
@@ -166,6 +191,7 @@ class Nesting:
         given = (value.node for node in loop.nodes for value in node.inputs)
         needed = ancestors(given, [node for node in self.schedule.graph.nodes if node in sunk])
         nest = extract.of_loop(loop, tiling, self.extents, self._share(loop), needed)
+        extract.pass_in_pieces(nest, self._in_pieces)
         sums = [i for i, x in enumerate(nest.outputs) if tiling.layout_of(x) == Combine.SUM]
         return nest, self._search(nest, sums, room)
 

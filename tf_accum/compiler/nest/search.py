@@ -1,7 +1,8 @@
 """Finds the quickest schedule for a nest's graph that fits in some room.
 
 It tries loops around the largest tensors, then around smaller ones too. For each it tries to keep
-everything, and then to recompute more and more.
+everything, and then to recompute more and more. If nothing fits, it also cuts images into sweeps,
+and does the same for what they leave whole.
 """
 
 import bisect
@@ -25,6 +26,7 @@ from tf_accum.compiler.rules import expansions
 from tf_accum.compiler.schedule import extremes
 from tf_accum.compiler.schedule.propagation import PossibleCuts
 from tf_accum.compiler.schedule.schedule import Schedule
+from tf_accum.compiler.sweep import planner
 
 # As parts of the room: a tensor that no step waits for; the least that may be worth a loop; and
 # what a tile of that should be able to shrink to.
@@ -40,6 +42,7 @@ _PRICES = 1 / 256, 1 / 16, 1 / 4, 1, 4
 _PRICE_OF_CHEAP_OPS = 2
 # Recomputing those twice may help a schedule that takes up to so many times the room.
 _WITHIN_REACH = 2
+_MOST_SWEEPINGS = 2
 
 
 class Candidate(NamedTuple):
@@ -85,6 +88,43 @@ class Search:
 
     def best(self, room: float) -> Candidate:
         """If none fits, the one that comes nearest. `room` may be less than at first."""
+        images = [
+            x for x in self.graph.nodes if planner.works_on_images(x) and self.setting.may_sweep
+        ]
+        sizes = (sum(map(self.extents.bytes, x.inputs + x.outputs)) for x in images)
+        largest = max(sizes, default=0)
+        if largest <= room * planner.SMALL:
+            return self._without_sweeps(room)
+        if largest > room:
+            swept = self._with_sweeps(room)
+            if swept and swept.estimate.peak <= room:
+                return swept
+            plain = self._without_sweeps(room)
+        else:
+            plain = self._without_sweeps(room)
+            # The graph of a sweep serves only one size of image, so a slower plan may be better.
+            if plain.estimate.peak <= room and not self.shelves:
+                return plain
+            swept = self._with_sweeps(room)
+        return min(plain, swept or plain, key=lambda each: _rank(each, room))
+
+    def _with_sweeps(self, room: float) -> Candidate | None:
+        """If what they leave whole takes more than they have allowed for, they get less room."""
+        found, own = list[Candidate](), room
+        while len(found) < _MOST_SWEEPINGS and (
+            graph := self._planner.within(own, shelves=self.shelves)
+        ):
+            found.append(dataclasses.replace(self, graph=graph)._without_sweeps(room))
+            if not 0 < (excess := found[-1].estimate.peak - room) < own / 4:
+                break
+            own -= 1.25 * excess
+        return min(found, key=lambda each: _rank(each, room), default=None)
+
+    @functools.cached_property
+    def _planner(self) -> planner.Planner:
+        return planner.Planner(self.graph, self.extents, self.setting, self.room, self.exact)
+
+    def _without_sweeps(self, room: float) -> Candidate:
         best: Candidate | None = None
         for candidates in (self._once, self._twice):
             for tasks in sorted(self._all_tasks, key=lambda each: each.least_peak > room):

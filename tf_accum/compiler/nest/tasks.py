@@ -10,7 +10,17 @@ import numpy as np
 import tensorflow as tf
 
 from tf_accum.compiler.effects import Effect
-from tf_accum.compiler.graph import MARKER, ROW_WISE, Graph, Node, Value, is_on_demand, within
+from tf_accum.compiler.graph import (
+    MARKER,
+    ROW_WISE,
+    STORE,
+    SWEEP,
+    Graph,
+    Node,
+    Value,
+    is_on_demand,
+    within,
+)
 from tf_accum.compiler.memory import buffers
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
@@ -23,7 +33,6 @@ from tf_accum.compiler.schedule.schedule import Loop, Schedule
 # A CPU is fastest with tiles whose tensors fit in its caches. But if each tile also reads a tensor
 # of about that size, such as all the keys, its own should be some times larger.
 _AMPLE_BYTES, _AMPLE_OVER_REPEATED = 4 << 20, 4
-_TURN_SECONDS = 1e-4
 
 
 class Tiles(NamedTuple):
@@ -139,6 +148,7 @@ class Tasks:
         task = Task(node, node.inputs, node.outputs, timing.seconds_of(node, extents))
         handles = [value for value in node.inputs if value.dtype == tf.resource]
         task.may_repeat = node.effect <= Effect.READS and not any(map(self._is_written, handles))
+        task.may_repeat &= node.kind not in (STORE, SWEEP)  # They have been weighed already.
         self.bytes.update((value, extents.bytes(value)) for value in node.outputs)
         if node.bodies or node.kind == ROW_WISE:
             self._function(node, task)
@@ -187,7 +197,7 @@ class Tasks:
         )
         fixed, for_a_unit = profile.peak(1).total, profile.peak(units // 2).tiles / (units // 2)
         turn = (
-            _TURN_SECONDS
+            timing.TURN_SECONDS
             + timing.OP_SECONDS * len(loop.nodes)
             + timing.BYTE_SECONDS * 2 * sum(repeated)
         )

@@ -1,20 +1,25 @@
 """The factors of convolutions, poolings, image ops, fused norms and cuDNN's recurrent layers.
 
-The axes along which a window slides have no factor.
+The axes along which a kernel slides have no plain factor. `rules.sliding` has their windows.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
-from tf_accum.compiler.graph import Node
+from tf_accum.compiler.graph import MAX_POOL_GRADIENT, RESAMPLE, Node
 from tf_accum.compiler.rules.factor import Combine, Factor, labelled, rank_of, rule
 
 
 def _image(node: Node, channel: str) -> str:
     """The labels of a batch of images."""
-    space = "..." if "3D" in node.kind or "Volume" in node.kind else ".."
+    space = "..." if "3D" in node.op.type or "Volume" in node.op.type else ".."
     is_first = (node.attr("data_format") or b"").startswith(b"NC")
     return f"n{channel}{space}" if is_first else f"n{space}{channel}"
+
+
+def space_of(node: Node) -> list[int]:
+    """The axes of its images' height and width, and of any depth before them."""
+    return [axis for axis, label in enumerate(_image(node, "c")) if label == "."]
 
 
 @rule("Conv2D Conv3D", order="xf>y")
@@ -38,6 +43,7 @@ def _convolution(node: Node, order: str) -> list[Factor]:
 
 @rule("AvgPool AvgPool3D MaxPool MaxPool3D", ins="x")
 @rule("MaxPool3DGrad MaxPool3DGradGrad MaxPoolGrad MaxPoolGradGrad", ins="xxx")
+@rule(MAX_POOL_GRADIENT, ins="xx")
 @rule("AvgPool3DGrad AvgPoolGrad", ins="_x")
 def _pooling(node: Node, ins: str) -> list[Factor]:
     windows = zip(_image(node, "c"), node.attr("ksize"), node.attr("strides"), strict=True)
@@ -47,7 +53,7 @@ def _pooling(node: Node, ins: str) -> list[Factor]:
 
 
 @rule("ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor", ins=["n..c"])
-@rule("ResizeNearestNeighborGrad ScaleAndTranslate", ins=["n..c"])
+@rule(["ResizeNearestNeighborGrad", "ScaleAndTranslate", RESAMPLE], ins=["n..c"])
 @rule("ResizeBicubicGrad ResizeBilinearGrad ScaleAndTranslateGrad", ins=["n..c", "n..c"])
 @rule("Conv DepthToSpace Dilation2D ExtractImagePatches ExtractVolumePatches LRN", ins=["n"])
 @rule("SpaceToDepth", ins=["n"])

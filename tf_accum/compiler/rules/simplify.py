@@ -11,7 +11,7 @@ def simplify(graph: Graph) -> None:
     replacements: dict[Value, Value] = {}
     nodes, halves = list[Node](), dict[Value, Node]()
     for node in graph.nodes:
-        nodes += filter(None, [split_variance(node, halves), node])
+        nodes += filter(None, [split_variance(node, halves, lambda axes, _: 0 in axes), node])
         for body in node.bodies:
             simplify(body)
         if node.kind == SUM_TO and summed_axes(node) == []:

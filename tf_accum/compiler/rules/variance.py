@@ -1,4 +1,4 @@
-"""Lets a variance over rows share the loop of its mean, which saves one loop for each norm.
+"""Lets a variance over tiles share the loop of its mean, which saves one loop for each norm.
 
 As traced, it is `mean((x - m)**2)`, and so has to wait for `m = mean(x)`. But a tile can give its
 own mean `u` and variance `v`, and the whole's is then the average of `v + (u - m)**2`. Multiplied
@@ -6,6 +6,7 @@ out, that needs only the averages of `v + u**2` and of `u`. They nearly cancel, 
 """
 
 import dataclasses
+from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -14,20 +15,25 @@ from tf_accum.compiler.rules.contents import is_constant
 from tf_accum.compiler.rules.factor import Factor, axes_in, labelled, rank_of, rule
 
 
-def split_variance(node: Node, halves: dict[Value, Node]) -> Node | None:
+def split_variance(
+    node: Node, halves: dict[Value, Node], is_over: Callable[[list[int], int], bool]
+) -> Node | None:
     """If the node is such a variance, or `mean(x - m)`: makes it the second half of that.
+
+    Args:
+        is_over: Given the axes of a mean and its input's rank, whether to split it.
 
     Returns:
         The first half, unless `halves` had one for that `m` already.
     """
-    source = node.inputs[0].node if _is_mean_of_rows(node) else None
+    source = node.inputs[0].node if _is_mean(node, is_over) else None
     kinds = [source.kind] if source else []
     if source and source.kind == "Square" and (source := source.inputs[0].node):
         kinds.append(source.kind)
     if not source or kinds not in (["Sub"], ["Square", "Sub"], ["SquaredDifference"]):
         return None
     (x, mean), axes = source.inputs, node.inputs[1]
-    if not (mean.node and _is_mean_of_rows(mean.node) and mean.node.inputs[0] is x):
+    if not (mean.node and _is_mean(mean.node, is_over) and mean.node.inputs[0] is x):
         return None
     if mean.node.inputs[1].contents.tolist() != axes.contents.tolist():
         return None
@@ -36,15 +42,17 @@ def split_variance(node: Node, halves: dict[Value, Node]) -> Node | None:
         like = dataclasses.replace(mean, node=first, users=[], key=None, own_dtype=tf.float64)
         first.outputs = [dataclasses.replace(like, index=i) for i in range(2)]
     node.kind, node.inputs, node.payload = VARIANCE, [*halves[mean].outputs, mean], kinds != ["Sub"]
+    node.origin = None
     return halves[mean] if is_new else None
 
 
-def _is_mean_of_rows(node: Node) -> bool:
+def _is_mean(node: Node, is_over: Callable[[list[int], int], bool]) -> bool:
     if node.kind != "Mean" or not node.attr("keep_dims") or not node.inputs[0].dims:
         return False
     x, axes = node.inputs
     is_narrow = x.dtype.is_floating and x.dtype != tf.float64
-    return is_narrow and is_constant(axes.contents) and 0 in axes_in(axes, len(x.dims))
+    rank = len(x.dims)
+    return is_narrow and is_constant(axes.contents) and is_over(axes_in(axes, rank), rank)
 
 
 @rule(MOMENTS)

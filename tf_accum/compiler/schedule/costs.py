@@ -5,11 +5,11 @@ import re
 
 import tensorflow as tf
 
-from tf_accum.compiler.graph import ROW_WISE, Node, Value
+from tf_accum.compiler.graph import ROW_WISE, SWEEP, Node, Value
 from tf_accum.compiler.rules import dims
 
 _COSTLY = re.compile(
-    "MatMul|Einsum|Conv|Pool|Dilation|Cudnn|FFT|LRN|Resize|Cholesky|Matrix(?!Band|Diag)|Qr|Image"
+    "MatMul|Einsum|Conv|Pool|Dilation|Cudnn|FFT|LRN|Resize|Resample|Cholesky|Matrix(?!Band|Diag)|Qr|Image"
 )
 _ITEMS_IN_A_LIST = 32
 # An unknown number of rows may be large, and a tensor of all their pairs then outgrows any other.
@@ -21,7 +21,8 @@ def is_costly(node: Node) -> bool:
     """Whether it takes much longer than reading its inputs."""
     if node.bodies:
         return node.kind == "While" or any(is_costly(x) for body in node.bodies for x in body.nodes)
-    return node.kind == ROW_WISE or (bool(_COSTLY.search(node.kind)) and "List" not in node.kind)
+    is_listed = bool(_COSTLY.search(node.kind)) and "List" not in node.kind
+    return is_listed or node.kind in (ROW_WISE, SWEEP)
 
 
 def needs_tuned_kernel(node: Node) -> bool:

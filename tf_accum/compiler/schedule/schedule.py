@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
-from tf_accum.compiler.graph import MARKER, SIZES, Graph, Node, Value, has_effect
+from tf_accum.compiler.graph import MARKER, SIZES, SWEEP, Graph, Node, Value, has_effect
 from tf_accum.compiler.rules.dims import Symbol
 from tf_accum.compiler.rules.factor import Layout
 from tf_accum.compiler.schedule.costs import is_costly
@@ -73,6 +73,7 @@ class Schedule:
         steps: Each is a node, a loop or a nest.
         nests: For the loops whose tile of one row is cut further.
         shared_tables: The traced handles of the variables that are looked up in a plain read.
+        in_pieces: The kept values of which nests pass on only receipts. See `graph.STORE`.
     """
 
     graph: Graph
@@ -80,6 +81,7 @@ class Schedule:
     steps: list[Any]
     nests: dict[Loop, Nest] = dataclasses.field(default_factory=dict)
     shared_tables: frozenset[Any] = frozenset()
+    in_pieces: frozenset[Value] = frozenset()
 
     @property
     def all_nests(self) -> list[Nest]:
@@ -120,8 +122,10 @@ class Schedule:
 
     def __str__(self) -> str:
         lines = []
-        for kind, steps in itertools.groupby(self.steps, type):
-            if kind is Loop:
+        for kind, steps in itertools.groupby(self.steps, _kind_of_step):
+            if kind == SWEEP:
+                lines += [str(node.payload) for node in steps]
+            elif kind is Loop:
                 lines += [line for loop in steps for line in self._describe(loop)]
             elif kind is Nest:
                 lines += [str(nest.schedule) for nest in steps]
@@ -151,6 +155,10 @@ def inputs_of(step: Node | Loop) -> list[Value]:
     return (
         [x for node in step.nodes for x in node.inputs] if isinstance(step, Loop) else step.inputs
     )
+
+
+def _kind_of_step(step: Any) -> Any:
+    return SWEEP if isinstance(step, Node) and step.kind == SWEEP else type(step)
 
 
 def _kinds(nodes: Sequence[Node]) -> str:

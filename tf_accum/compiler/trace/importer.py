@@ -27,6 +27,16 @@ _COPYING = frozenset(
         "XlaOptimizationBarrier",
     ]
 )
+_CONVOLVING = frozenset(
+    [
+        *("Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput"),
+        *("Conv3D", "Conv3DBackpropFilterV2", "Conv3DBackpropInputV2"),
+    ]
+)
+_AROUND_A_CONVOLUTION = _COPYING | {
+    *("AddN", "BatchToSpaceND", "Const", "ExpandDims", "Placeholder", "ReadVariableOp", "Reshape"),
+    *("SpaceToBatchND", "Squeeze", "Transpose"),
+}
 _KINDS = {
     **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), ir.CALL),
     **dict.fromkeys(("If", "StatelessIf"), ir.IF),
@@ -187,11 +197,14 @@ class Importer:
         if kind not in _KINDS.values():
             return add(kind, given, op.outputs, effect=_effect_of(op))
         functions = copies.inner_graphs(op)
-        if kind == ir.CALL and not copies.must_compile(op):
+        if kind == ir.CALL and (not copies.must_compile(op) or _only_convolves(*functions)):
             (function,) = functions
             values = {x.name: value for x, value in zip(function.inputs, given, strict=False)}
             inner = place._replace(after=earlier + place.after)
+            start = len(nodes)
             self._add(function, function.get_operations(), values, nodes, inner)
+            for node in nodes[start:] if copies.must_compile(op) else ():
+                node.needs_xla = node.kind in _CONVOLVING
             return [values[each.name] for each in function.outputs[: len(op.outputs)]]
         # A gradient appends to the inputs and outputs of graphs that earlier ops still run.
         count = len(given) - (kind in (ir.IF, ir.CASE))
@@ -217,6 +230,14 @@ def body_of(declared_call: tf.Operation) -> Graph:
     """A new reading of its graph, which has no markers."""
     (function,) = copies.inner_graphs(declared_call)
     return Importer(Markers(), Owners()).read(function, function.outputs)
+
+
+def _only_convolves(function: Any) -> bool:
+    """Keras has XLA compile those that a CPU has no kernel for, such as a grouped one."""
+    ops = function.get_operations()
+    on_floats = {op.type for op in ops if any(not x.dtype.is_integer for x in op.outputs)}
+    is_plain = all(effect_of(op) <= Effect.READS for op in ops)
+    return is_plain and set() < on_floats - _AROUND_A_CONVOLUTION <= _CONVOLVING
 
 
 def _inherited(op: tf.Operation, scopes: dict[str, str]) -> str | None:

@@ -56,6 +56,7 @@ class Tiles:
             _rows_of(data),
             self._place_for,
             self.compiles and not (tf.executing_eagerly() or graphs.under_xla()),
+            pieces=self.shelf and shelved.InPieces(self.shelf),
             **options,
         )
         written = {x for n in schedule.graph.nodes if n.effect > Effect.CHECKS for x in n.inputs}
