@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+import psutil
 import tensorflow as tf
 
 import tf_accum
@@ -111,8 +112,7 @@ def step_of(model: keras.Model, batch: tuple[Any, ...]) -> tuple[float, int]:
     return time.perf_counter() - start, peak
 
 
-def compare(name: str, rounds: int, explains: bool) -> None:
-    workload = WORKLOADS[name]
+def compare(name: str, workload: Workload, rounds: int, explains: bool) -> None:
     (plain, batch), (ours, _) = workload.make(), workload.make()
     firsts = [step_of(plain, batch)[0]]
     target = workload.peak if workload.peak > 1 else workload.peak * step_of(plain, batch)[1]
@@ -121,7 +121,9 @@ def compare(name: str, rounds: int, explains: bool) -> None:
     firsts.append(step_of(ours, batch)[0])
     for _ in range(2):  # The sizer measures these itself, which resets the allocator's peak.
         step_of(ours, batch)
+    before = psutil.Process().io_counters().write_chars
     runs = [[step_of(model, batch) for model in (plain, ours)] for _ in range(rounds)]
+    shelved = (psutil.Process().io_counters().write_chars - before) / rounds
     seconds, peaks = (
         [statistics.median(x[side][i] for x in runs) for side in (0, 1)] for i in (0, 1)
     )
@@ -134,6 +136,7 @@ def compare(name: str, rounds: int, explains: bool) -> None:
         f"of the target: {at_most(peaks[1] / target, 1)}"
     )
     print(f"  time, of plain Keras's: {at_most(seconds[1] / seconds[0], workload.time)}")
+    print(f"  written to the shelf in a step: {shelved / MIB:.0f} MiB")
     print(tf_accum.explain(ours) if explains else "", flush=True)
 
 
@@ -170,7 +173,7 @@ if __name__ == "__main__":
         if options.only == TOWERS:
             towers(options.rounds)
         else:
-            compare(options.only, options.rounds, options.explain)
+            compare(options.only, WORKLOADS[options.only], options.rounds, options.explain)
         os._exit(0)  # Freeing the graphs can take a minute.
     for each in [options.only] if options.only else [*WORKLOADS, TOWERS]:
         command = [sys.executable, "-m", "benchmarks.long_rows", *sys.argv[1:], "--only", each]

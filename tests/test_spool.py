@@ -1,5 +1,6 @@
 """Where temporary arrays go."""
 
+import itertools
 import os
 import tempfile
 import types
@@ -58,3 +59,26 @@ def test_the_shelf_takes_half_of_what_the_container_has_free(monkeypatch):
         shelf.put(number, turn, np.full(50, turn, np.int64))
     assert shelf._series[number].spool.count == 2
     assert [shelf.get(number, turn)[0] for turn in range(4)] == [0, 1, 2, 3]
+
+
+def test_later_arrays_take_the_place_of_those_that_were_freed():
+    file = spool.Spool()
+    written = [file.write(np.full(10, i, np.uint8)) for i in range(5)]
+    for i in 1, 3, 2:
+        file.free(written[i])
+    again = [file.write(np.full(size, 9, np.uint8)) for size in (31, 25, 5, 1)]
+    assert [each.offset for each in again] == [50, 10, 35, 81]
+    assert [file.read(written[i]).tolist() for i in (0, 4)] == [[0] * 10, [4] * 10]
+
+
+@pytest.mark.parametrize("is_on_host", [True, False], ids=["on disk", "beside a GPU"])
+def test_a_tensor_in_pieces_is_read_in_any_boxes(is_on_host):
+    whole, shelf, random = np.arange(660.0).reshape(1, 11, 12, 5), Shelf(), np.random.default_rng(0)
+    number = shelf.open(0, is_on_host)
+    for top, left in itertools.product(range(0, 11, 4), range(0, 12, 5)):
+        shelf.put_box(number, np.array([0, top, left, 0]), whole[:, top : top + 4, left : left + 5])
+    starts = random.integers(0, whole.shape, [40, 4])
+    boxes = list(zip(starts, random.integers(starts, whole.shape) + 1, strict=True))
+    found = [shelf.get_box(whole.dtype, number, start, stop - start) for start, stop in boxes]
+    for own, box in zip(found, boxes, strict=True):
+        np.testing.assert_array_equal(own, whole[tuple(map(slice, *box))], strict=True)

@@ -95,6 +95,12 @@ class Spool:
                 raise OSError("the file has been cut short")
         return values
 
+    def view(self, written: Written) -> np.ndarray:
+        """One array, of which the system reads in only what is used."""
+        file: Any = self._file
+        with self._lock:
+            return np.memmap(file, written.dtype, "r", written.offset, written.shape)
+
     def mapped(self) -> np.ndarray:
         """All the bytes so far, in memory that the system reads in and drops as it needs to."""
         file: Any = self._file

@@ -38,10 +38,13 @@ def specs_of(parts, unknown=0):
 class Split:
     """`fn` in tiles of `size` rows. Call it as `fn`.
 
-    With `within`, a room in bytes and the shapes to plan for, each row is cut further.
+    With `within`, a room in bytes and the shapes to plan for, each row is cut further. Only with
+    `sweeps` are its convolutions.
     """
 
-    def __init__(self, fn, specs, size=4, xla=False, within=None, shelf=None):
+    def __init__(self, fn, specs, size=4, xla=False, within=None, shelf=None, sweeps=False):
+        self._sweeps = sweeps
+
         def run(*parts):
             recording = Recording(xla).record(lambda given: fn(*given), parts)
             least = 1 if within else size
@@ -58,12 +61,10 @@ class Split:
 
     def _fit(self, recording, room, shapes, shelves):
         self.extents = Extents(recording.read(recording.outputs), shapes, rows=shapes[0][0])
-        fitting = Fitting(recording, self.extents, Setting(shapes[0][0], recording.for_xla))
+        setting = Setting(shapes[0][0], recording.for_xla, may_sweep=self._sweeps)
+        fitting = Fitting(recording, self.extents, setting, is_for_one_size=self._sweeps)
         self.nested = fitting.within(self.schedule, room, shelves=shelves)
-        self.schedule, self.peak = (
-            self.nested.schedule,
-            self.nested.profile.peak(shelves=shelves).total,
-        )
+        self.schedule, self.peak = self.nested.schedule, self.nested.peak
 
     def __call__(self, *parts):
         return self._function(*parts)
@@ -91,14 +92,14 @@ def assert_close(found, expected, tolerance=2e-5):
             np.testing.assert_array_equal(ours, theirs)
 
 
-def checked(fn, *parts, unknown=0, size=4, xla=False, state=(), room=None, shelf=None):
+def checked(fn, *parts, unknown=0, size=4, xla=False, state=(), room=None, **options):
     """Returns the `Split`, once it has given what `fn` gives, and left `state` as that does."""
     specs, before = specs_of(parts, unknown), [tf.identity(each) for each in state]
     plain = tf.function(fn, autograph=False, jit_compile=xla).get_concrete_function(*specs)
     expected = plain(*parts), [tf.identity(each) for each in state]
     for variable, value in zip(state, before, strict=True):
         variable.assign(value)
-    split = Split(fn, specs, size, xla, room and (room, [x.shape for x in parts]), shelf)
+    split = Split(fn, specs, size, xla, room and (room, [x.shape for x in parts]), **options)
     assert_close((split(*parts), [tf.identity(each) for each in state]), expected)
     return split
 

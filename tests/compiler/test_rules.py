@@ -26,13 +26,15 @@ COMBINED = {
     Combine.ALL: np.logical_and,
     Combine.ANY: np.logical_or,
 }
-# Their tiles are no parts of a whole tensor, or they need a GPU. test_control_flow.py and
-# test_schedules.py have them, beside the ops that they work with.
+# Their tiles are no parts of a whole tensor, or they need a GPU. test_control_flow.py,
+# test_schedules.py and test_windows.py have them, beside the ops that they work with.
 NOT_ALONE = {
     *lists.SIGNATURES,
     *(
         "After",
+        "MaxPoolGradient",
         "Moments",
+        "Resample",
         "Saved",
         "BatchToSpaceND",
         "FakeParam",

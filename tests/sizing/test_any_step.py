@@ -93,7 +93,9 @@ def test_no_batch_is_lost_and_no_hook_is_called():
     pair, calls = twins(lambda ours: network(Trapped(Trap(4) if ours else None))), []
     pair[0].optimizer.register_micro_batch_hook(lambda: calls.append("micro-batch"))
     pair[0].optimizer.register_update_hook(lambda: calls.append("update"))
-    assert_fit_alike(pair, lambda: [((X[i : i + 8], Y[i : i + 8]) for i in range(0, 40, 8))])
+    # Plain Keras 3.12 decays the weights once more in a step that finds the data at its end.
+    batches = [(X[i : i + 8], Y[i : i + 8]) for i in range(0, 40, 8)]
+    assert_fit_alike(pair, lambda: [(each for each in batches)], steps_per_epoch=5)
     assert size_of(pair[0]) == 4
     assert (calls.count("update"), calls.count("micro-batch")) == (5, 10)
 

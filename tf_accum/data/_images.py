@@ -26,6 +26,7 @@ def decode(data: tf.Tensor, channels: int) -> tf.Tensor:
 @functools.cache
 def _decoder(channels: int) -> _Decoder:
     formats = {b"\xff\xd8": _jpeg, b"\x89P": _png, b"BM": _bmp, b"GI": _gif}
+    formats |= {b"RIFF": _webp} if hasattr(tf.raw_ops, "DecodeWebP") else {}
     chosen: _Decoder = functools.partial(_as_stored, channels=channels)
     for magic, decoder in reversed(formats.items()):
         chosen = _if_it_starts(magic, functools.partial(decoder, channels=channels), chosen)
@@ -147,9 +148,17 @@ def _gif(data: tf.Tensor, channels: int) -> tf.Tensor:
     return _convert(_pixels(data, 3), channels, alpha)
 
 
+def _webp(data: tf.Tensor, channels: int) -> tf.Tensor:
+    """In TensorFlow 2.20, `decode_image` aborts the process on an animated one."""
+    return _from_own_channels(tf.raw_ops.DecodeWebP(contents=data)[0], channels)
+
+
 def _as_stored(data: tf.Tensor, channels: int) -> tf.Tensor:
-    """Converts from the file's own channels: grey or RGB, with or without alpha."""
-    pixels = _pixels(data, 0)
+    return _from_own_channels(_pixels(data, 0), channels)
+
+
+def _from_own_channels(pixels: tf.Tensor, channels: int) -> tf.Tensor:
+    """Those are grey or RGB, with or without alpha."""
     stored = tf.shape(pixels)[-1]
     colour = tf.gather(pixels, tf.where(stored < 3, 0, [0, 1, 2]), axis=-1)
     return _convert(

@@ -1,17 +1,57 @@
 """A tensor that never exists whole: it is written in boxes, and read in other boxes."""
 
+import dataclasses
 import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tf_accum.spool import Spool, Written
 
 
-class Pieces:
-    """Its boxes do not overlap. Each is an array, or lies in a spool that it shares with others."""
+# TensorFlow adopts an array that is aligned to the first, and copies one that begins at the second.
+_ALIGNMENT, _MISALIGNMENT = 64, 16
+# A larger array is a whole tensor, whose memory must not stay.
+_MOST_STAGED_BYTES = 64 << 20
 
-    def __init__(self, spool: Spool) -> None:
-        self._spool = spool
+
+class Staging:
+    """Lends out memory for the arrays that are read. New memory would cost a fault for each page.
+
+    TensorFlow copies them into its own, where they are counted, and so gives them back at once.
+    """
+
+    def __init__(self) -> None:
+        self._spare: list[np.ndarray] = []
+
+    def array(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
+        size = math.prod(map(int, shape)) * np.dtype(dtype).itemsize
+        memory = self._spare.pop() if self._spare else np.empty(0, np.uint8)
+        if len(memory) < size + _ALIGNMENT:
+            memory = np.empty(size + _ALIGNMENT, np.uint8)
+        start = (_MISALIGNMENT - memory.ctypes.data) % _ALIGNMENT
+        # Every view of this array keeps it alive, and not only the memory behind it.
+        lent = np.frombuffer(memory.data[start : start + size], np.uint8)
+        if size <= _MOST_STAGED_BYTES:
+            weakref.finalize(lent, self._spare.append, memory)
+        return lent.view(dtype).reshape(shape)
+
+
+@dataclasses.dataclass
+class Store:
+    """What all tensors in pieces share."""
+
+    spool: Spool = dataclasses.field(default_factory=Spool)
+    staging: Staging = dataclasses.field(default_factory=Staging)
+
+
+class Pieces:
+    """Its boxes do not overlap. Each is an array, or lies in the store's file."""
+
+    def __init__(self, store: Store) -> None:
+        self._spool, self._staging = store.spool, store.staging
         self._pieces: list[np.ndarray | Written] = []
         self._starts: list[np.ndarray] = []
         self._edges: tuple[np.ndarray, np.ndarray] | None = None
@@ -22,7 +62,7 @@ class Pieces:
         self._edges = None
 
     def read(self, start: np.ndarray, size: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        found = np.empty(size, dtype)
+        found = self._staging.array(size.tolist(), dtype)
         if not found.size:
             return found
         if self._edges is None:
@@ -35,7 +75,7 @@ class Pieces:
         return found
 
     def _copy(self, piece: np.ndarray | Written, start: np.ndarray, target: np.ndarray) -> None:
-        """Of a piece on disk, it reads only the slab that has the target."""
+        """Unless the target is one stretch of the file, a map reads only the pages that it has."""
         if isinstance(piece, Written):
             axis = next((i for i, size in enumerate(piece.shape) if size > 1), 0)
             rest = piece.shape[axis + 1 :]
@@ -44,7 +84,7 @@ class Pieces:
             if slab.shape == target.shape and target.flags.c_contiguous:
                 self._spool.read(slab, into=target)
                 return
-            piece, start[axis] = self._spool.read(slab), 0
+            piece, start[axis] = self._spool.view(slab), 0
         target[...] = piece[tuple(map(slice, start, start + target.shape))]
 
     def close(self) -> None:

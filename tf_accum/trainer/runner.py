@@ -14,7 +14,7 @@ from tf_accum.replicas import batch_of, spans_processes, sum_over_replicas
 from tf_accum.trainer.feed import Feed
 from tf_accum.training.automatic import TEST, TRAIN, Automatic
 from tf_accum.training.optimizer import accumulation_of
-from tf_accum.training.sizing.decisions import Way
+from tf_accum.training.sizing.decisions import ByWay, Way
 from tf_accum.training.step import TrainStep
 from tf_accum.training.survey import specs_of
 from tf_accum.training.workers.batches import of_all_workers
@@ -46,7 +46,7 @@ class Runner:
         self._owner = owner
         self._latest: list[Any] = []
         # For each step and variant of its way: what it was traced for, and the graph.
-        self._traced: dict[tuple[str, Any], tuple[Any, Any]] = {}
+        self._traced = ByWay()
         # It is never called. But whatever makes a trace of `train_step` stale makes it anew.
         model.make_train_function()
         self._count_votes = tf.function(self._sum_votes, autograph=False)
@@ -141,7 +141,7 @@ class Runner:
             return [self._feed.preprocess, recording and recording.traced]
         if not self._automatic:
             self._train_function(Way())
-        traced = [each for (step, _), (_, each) in self._traced.items() if step == TRAIN]
+        traced = [own[TRAIN][1] for own in self._traced.values() if TRAIN in own]
         return [self._feed.preprocess, *traced[:1]]
 
     def any_process(self, *votes: bool) -> list[bool]:
@@ -190,10 +190,9 @@ class Runner:
     def _function(self, step: str, way: Way, version: Any, trace: Callable[[], Any]) -> Any:
         if self._automatic:
             version = version, self._automatic, self._automatic.sizers[step].attempts.generation
-        key = step, way.variant
-        if key not in self._traced or self._traced[key][0] != version:
-            self._traced[key] = version, trace()
-        return self._traced[key][1]
+        if step not in (traced := self._traced.of(way)) or traced[step][0] != version:
+            traced[step] = version, trace()
+        return traced[step][1]
 
     def _trace_training(self) -> Any:
         return self._trace("train_step", self._feed)

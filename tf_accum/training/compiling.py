@@ -52,6 +52,10 @@ class Compilation:
 
     def trimmed(self, padding: Padding, obstacle: Cause | None = None) -> Compiled | None:
         """Returns None, and warns, if the batch has to keep its padding."""
+        if (room := self.splitter.tiles.room) and room.is_for_one_size:
+            obstacle = obstacle or Cause(
+                STEP, "has convolutions that are cut into tiles of one size"
+            )
         obstacle = obstacle or self._obstacle()
         if not (trimmed := padding.trimmed(self.name, self.data, self.splitter.tiles, obstacle)):
             return None

@@ -35,13 +35,18 @@ def _within_a_row(findings: NestFindings) -> list[str]:
     for (shape, axis), (size, owners) in findings.tiled.items():
         tile = [size if i == axis else n for i, n in enumerate(shape)]
         lines.append(f"  Tiled: {list(shape)} as {tile}, in {first_few(owners)}.")
+    for image, (count, tile, owners) in findings.swept.items():
+        whole, part = (" x ".join(map(str, each)) for each in (image, tile))
+        sweeps = f"{count} sweeps with tiles as small as" if count > 1 else "a sweep with tiles of"
+        lines.append(f"  Tiled with halos: {whole}, in {sweeps} {part}, for {first_few(owners)}.")
+    if findings.uncut:
+        lines.append(f"  Given a whole image, for lack of a rule: {first_few(findings.uncut)}.")
     if findings.recomputed:
         lines.append(f"  Recomputed: tensors of {first_few(findings.recomputed)}.")
     if findings.shelved:
         named = first_few(list(dict.fromkeys(findings.shelved)))
-        lines.append(
-            f"  Shelved: up to {len(findings.shelved):,} tensors for each row, of {named}."
-        )
+        amount = f"{len(findings.shelved):,} tensors ({in_words(findings.shelved_bytes)})"
+        lines.append(f"  Shelved: up to {amount} for each row, of {named}.")
     return [*lines, f"  Extra time: about {findings.extra_time:.0%}, by a rough estimate."]
 
 

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tf_accum.distribute.shares import any_rows
 from tf_accum.frameworks.keras3 import models
 from tf_accum.internals import graphs
-from tf_accum.training.sizing.decisions import Way
+from tf_accum.training.sizing.decisions import ByWay, Way
 from tf_accum.training.step import TrainStep
 from tf_accum.training.step_graphs import StepGraphs
 
@@ -88,11 +88,12 @@ class RepeatableSteps:
         self._step = functools.partial(models.train_on_replicas, owner.model)
         self._graphs = StepGraphs(owner, "train", self._step)
         self._shapes: TracedShapes | None = None
-        self._found: dict[Any, Any] = {}
+        self._specs: dict[Any, Any] = {}
+        self._found = ByWay()
 
     def __call__(self, batches: Batches) -> Any:
-        if batches.shapes is not self._shapes or len(self._found) > _MOST_REMEMBERED:
-            self._shapes, self._found = batches.shapes, {}
+        if batches.shapes is not self._shapes or len(self._specs) > _MOST_REMEMBERED:
+            self._shapes, self._specs, self._found = batches.shapes, {}, ByWay()
         taken = itertools.islice(batches, self._model.steps_per_execution)
         if not (logs := [self._run(batch, batches) for batch in taken]):
             raise StopIteration
@@ -110,15 +111,14 @@ class RepeatableSteps:
         def run(way: Way) -> Any:
             if self._model.run_eagerly or tf.config.functions_run_eagerly():
                 return self._step(shares)
-            if (
-                key := (shapes, way.variant, sizer and sizer.attempts.generation)
-            ) not in self._found:
-                self._found[key] = self._graphs.get(way, specs_for(repr(way.variant)))
-            graph = self._found[key]
+            key = shapes, sizer and sizer.attempts.generation
+            graph = self._found.get(
+                way, key, lambda: self._graphs.get(way, specs_for(repr(way.variant)))
+            )
             return graphs.call_flat(graph, dense) if len(dense) == len(parts) else graph(shares)
 
         if not sizer:
             return run(Way())
-        if shapes not in self._found:
-            self._found[shapes] = specs_for("forecast")[0]
-        return sizer.run(shares, run, self._found[shapes])
+        if shapes not in self._specs:
+            self._specs[shapes] = specs_for("forecast")[0]
+        return sizer.run(shares, run, self._specs[shapes])

@@ -1,6 +1,5 @@
 """For the step functions that are this package's own, and not Keras's."""
 
-import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ import tensorflow as tf
 
 from tf_accum.internals import graphs
 from tf_accum.training import executions
-from tf_accum.training.sizing.decisions import Way
+from tf_accum.training.sizing.decisions import ByWay, Way
 from tf_accum.training.step import TrainStep
 
 Step = Callable[[Any], Any]
@@ -26,12 +25,8 @@ class StepGraphs:
         if self.sizer:
             self.sizer.forget_graphs()
         self._owner, self._model, self._kind, self._step = owner, owner.model, kind, step
-        self._graphs: dict[Any, Step] = {}
-        self._relaxing = collections.defaultdict[Any, Any](
-            lambda: self._function(reduce_retracing=True)
-        )
+        self._graphs, self._relaxing, self._by_shapes = ByWay(), ByWay(), ByWay()
         self._spec: Any = None
-        self._by_shapes: dict[Any, Any] = {}
         self._executions = executions.Executions(self.sizer, self.get) if self.sizer else None
 
     def takes_from(self, iterator: Any) -> bool:
@@ -56,23 +51,29 @@ class StepGraphs:
             raise StopIteration
         parts = tf.nest.flatten(batch := optional.get_value())
         if iterator.element_spec is not self._spec:
-            self._spec, self._by_shapes = iterator.element_spec, {}
+            self._spec, self._by_shapes = iterator.element_spec, ByWay()
 
         def run(way: Way) -> Any:
-            if (key := (way.variant, *(part.shape for part in parts))) not in self._by_shapes:
-                self._by_shapes[key] = self._relaxing[way.variant].get_concrete_function(batch)
-            return graphs.call_flat(self._by_shapes[key], parts)
+            relaxing = self._relaxing.get(way, None, lambda: self._function(reduce_retracing=True))
+            shapes = tuple(part.shape for part in parts)
+            graph = self._by_shapes.get(way, shapes, lambda: relaxing.get_concrete_function(batch))
+            return graphs.call_flat(graph, parts)
 
         return self.sizer.run([batch], run)
 
     def get(self, way: Way, spec: Any) -> Step:
         if self._model.run_eagerly:
             return self._step
-        key = way.variant, self.sizer and self.sizer.attempts.generation, repr(spec)
-        if key not in self._graphs:
-            self._graphs[key] = self._function().get_concrete_function(spec)
-            self._owner.latest_graphs[self._kind] = self._graphs[key]
-        return self._graphs[key]
+
+        def trace() -> Step:
+            graph = self._owner.latest_graphs[self._kind] = self._function().get_concrete_function(
+                spec
+            )
+            return graph
+
+        return self._graphs.get(
+            way, (self.sizer and self.sizer.attempts.generation, repr(spec)), trace
+        )
 
     def _function(self, **options: Any) -> Any:
         return tf.function(lambda batch: self._step(batch), autograph=False, **options)

@@ -37,7 +37,8 @@ def trace(source: GradientSource, to: Accumulation | None, data: Any) -> Trace:
         record_aside(model, recording, run, data)
     sharers = replicas.count() // replicas.apart()
     if to is None or not deferred.updates:
-        return Trace(recording, can_shelve=source.name == "train_step", sharers=sharers)
+        is_remote = isinstance(model.distribute_strategy, tf.distribute.ParameterServerStrategy)
+        return Trace(recording, can_shelve=not is_remote, sharers=sharers)
     kinds_given = next(iter(deferred.updates.values())).kinds
     pairs = list(zip(to.owners, kinds_given, strict=True))
     dense, sparse = ([x for x, own in pairs if own == kind] for kind in (Kind.DENSE, Kind.SPARSE))

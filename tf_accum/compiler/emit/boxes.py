@@ -54,10 +54,13 @@ def cut(tensor: tf.Tensor, there: Box, box: Box, table: Table) -> tf.Tensor:
     if box.is_same(there):
         return tensor
     start, size = box.within(there)
-    if size.shape[1] <= _MOST_AXES:
+    firsts = np.flatnonzero((size != there.size).any(0)).tolist()
+    # A slice along the first axis alone can share the tensor's memory, so axes of size 1 go.
+    is_view = len(firsts) == 1 and (size[:, : firsts[0]] == 1).all()
+    if size.shape[1] <= _MOST_AXES and not is_view:
         return shaped(tf.slice(tensor, table[start], table[size]), box)
     # The axes that are not cut merge with the one before them.
-    firsts = [0, *(i for i in range(1, size.shape[1]) if (size != there.size)[:, i].any())]
+    firsts = firsts if is_view else sorted({0, *firsts})
     given, wanted = (np.multiply.reduceat(each, firsts, 1) for each in (there.size, size))
     start = start[:, firsts] * (wanted // size[:, firsts])
     part = tf.slice(tf.reshape(tensor, table[given]), table[start], table[wanted])

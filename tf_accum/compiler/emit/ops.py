@@ -21,8 +21,11 @@ from tf_accum.compiler.rules.simplify import summed_axes
 from tf_accum.compiler.schedule.tiling import Tiling
 from tf_accum.internals import copies, graphs
 
-# XLA gives these another meaning: other random numbers, or a result for an id outside its table.
-_OTHER_UNDER_XLA = re.compile(r"Stateless.*(Random|Normal).*|Xla.*|GatherV2|ResourceGather")
+# XLA gives these another meaning: other random numbers, a result for an id outside its table, or a
+# gradient for only one of several equal maxima.
+_OTHER_UNDER_XLA = re.compile(
+    r"Stateless.*(Random|Normal).*|Xla.*|GatherV2|ResourceGather|MaxPool3DGrad"
+)
 # On a small tile an RNN's backward pass outruns its sums, and each turn ahead holds a term of every
 # weight's gradient. TensorFlow would allow 32.
 _TURNS_AT_ONCE = 2
@@ -151,7 +154,8 @@ class Scope:
         if node.bodies and ((cut and cut.bodies) or self._must_rebuild(node)):
             return _Function(self, node, inputs).run()
         if node.kind in _OWN_KINDS:
-            return _OWN_KINDS[node.kind](node, inputs)
+            own = functools.partial(_OWN_KINDS[node.kind], node, inputs)
+            return compiled(own) if self._needs_xla(node) else own()
         if self._needs_xla(node):
             return self._compiled_alone(node, inputs)
         if node.kind == "ResourceGather" and node.inputs[0].tensor.ref() in self.shared_tables:
@@ -164,7 +168,8 @@ class Scope:
         self.done.setdefault(node, None if tf.executing_eagerly() else sign)
 
     def _needs_xla(self, node: Node) -> bool:
-        is_other = node.needs_xla or (self.for_xla and _OTHER_UNDER_XLA.fullmatch(node.kind))
+        kind = node.op.type if node.kind == ir.MAX_POOL_GRADIENT else node.kind
+        is_other = node.needs_xla or (self.for_xla and _OTHER_UNDER_XLA.fullmatch(kind))
         return bool(is_other and not graphs.under_xla() and node.outputs[0].dtype != tf.string)
 
     def _compiled_alone(self, node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:

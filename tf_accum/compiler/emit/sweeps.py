@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_accum import devices
 from tf_accum.compiler.emit import boxes
 from tf_accum.compiler.emit.boxes import Box, Table
 from tf_accum.compiler.emit.ops import Scope, shaped
 from tf_accum.compiler.emit.results import result_for
-from tf_accum.compiler.emit.tiles import Sizes, Tile, where_it_is
+from tf_accum.compiler.emit.tiles import Sizes, Tile
 from tf_accum.compiler.graph import MOMENTS, RESAMPLE, STORE, SWEEP, Graph, Node, Value
 from tf_accum.compiler.rules import dims, movement, resampling
 from tf_accum.compiler.rules.factor import Combine, Factor
@@ -130,12 +131,11 @@ class SweepLoop:
         if part.value in self._plan.shelved:
             tile = self._shelf.read(whole, table[box.start], table[box.size], part.value.dtype)
             return boxes.shaped(tile, box), box
-        if part.is_whole or value.node:
+        if part.is_whole or value.node or not devices.may_have_batch_on_host():
             return boxes.cut(whole, self._box(part), box, table), box
-        # The batch may be on the host. Its ranges must then be looked up outside that call.
-        for each in box:
-            table[each]
-        return where_it_is(value, whole, lambda x: boxes.cut(x, self._box(part), box, table)), box
+        # Only the tile is to be copied to the device.
+        start, size = table[box.start], table[box.size]
+        return boxes.shaped(devices.beside(whole, lambda x: tf.slice(x, start, size)), box), box
 
     def _run(self, node: Node) -> None:
         own = self._sweep.slides[node]

@@ -121,7 +121,7 @@ class Extents:
         """The shapes of a node's outputs, where the rules have left sizes open."""
         found: list[Any] = [None] * len(node.outputs)
         if not (node.bodies or any(each.dtype == tf.variant for each in node.inputs)):
-            found = _asked_of_tensorflow(node, [self.shape(each) for each in node.inputs])
+            found = _asked_of_tensorflow(node, list(map(self.shape, node.inputs)))
         return [self._filled(node, *each) for each in zip(node.outputs, found, strict=True)]
 
     def _filled(self, node: Node, value: Value, found: Any) -> Any:
@@ -152,12 +152,29 @@ class Extents:
         return max(along, self._longest_row * (axis > 0 or along == 1))
 
 
+def proven_shapes(node: Node) -> list[Any]:
+    """For `infer`: adds the sizes that the op's own shape function finds, and guesses none."""
+    shapes = [value.dims for value in node.outputs]
+    symbols = (dims.symbol_of(size) for shape in shapes for size in shape or ())
+    is_new = None in shapes or any(x and x.value in node.outputs for x in symbols)
+    is_plain = not (node.bodies or any(each.dtype == tf.variant for each in node.inputs))
+    if not (is_new and is_plain):
+        return shapes
+    given = [x.dims and dims.static_shape(x.dims) for x in node.inputs]
+    return [
+        found
+        if own is None
+        else [a if b is None else b for a, b in zip(own, found or own, strict=True)]
+        for own, found in zip(shapes, _asked_of_tensorflow(node, given), strict=True)
+    ]
+
+
 def _is_settled(size: Any) -> bool:
     """A size that changes in a loop has no one number."""
     return isinstance(size, int) or any(symbol.parts for symbol in dims.symbols_in(size))
 
 
-def _asked_of_tensorflow(node: Node, shapes: list[list[int]]) -> list[Any]:
+def _asked_of_tensorflow(node: Node, shapes: list[Any]) -> list[Any]:
     """What the op's own shape function gives."""
     unknown: list[Any] = [None] * len(node.outputs)
     if node.kind != node.op.type:

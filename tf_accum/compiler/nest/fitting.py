@@ -1,12 +1,12 @@
 """Fits a recorded step into some room, where tiles of rows are not enough."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from tf_accum.compiler.graph import Node, Value, ancestors
 from tf_accum.compiler.memory.buffers import Setting
-from tf_accum.compiler.memory.extents import Extents
+from tf_accum.compiler.memory.extents import Extents, proven_shapes
 from tf_accum.compiler.nest.nesting import Nested, Nesting
 from tf_accum.compiler.schedule.findings import only_for_the_update
 from tf_accum.compiler.schedule.schedule import Schedule
@@ -23,12 +23,15 @@ class Fitting:
 
     Attributes:
         merged: For a schedule, gives what `profile_of` takes under that name.
+        is_for_one_size: Whether the schedule need only serve rows of this batch's own shape. Sweeps
+            need that, if the trace has left it open.
     """
 
     recording: Recording
     extents: Extents
     setting: Setting
     merged: Callable[[Schedule], Mapping[Value, int]] | None = None
+    is_for_one_size: bool = False
 
     def within(self, schedule: Schedule, room: float, *, shelves: bool = False) -> Nested:
         """Gives nests to the recording's schedule for tiles of one row, or to another in its place.
@@ -36,18 +39,30 @@ class Fitting:
         A symmetric loss needs its pairs by rows and by columns. Loops over rows have to join them,
         so they are better left out of those loops, to a nest that makes them along either axis.
         """
-        nested = self.with_nests(schedule, room, shelves=shelves)
-
-        def peak(each: Nested) -> int:
-            return each.profile.peak(shelves=shelves).total
-
         is_trimmed = any(loop.is_trimmed for loop in schedule.loops)
-        if peak(nested) <= room or is_trimmed or not (whole := self._around_pairs(schedule, room)):
+        if self.fixed_shapes and not is_trimmed:
+            schedule = self._scheduled()
+        nested = self.with_nests(schedule, room, shelves=shelves)
+        if nested.peak <= room or is_trimmed or not (whole := self._around_pairs(schedule, room)):
             return nested
-        recording = self.recording
-        graph, for_xla = recording.read(recording.outputs), recording.for_xla
-        other = make_schedule(graph, recording.parts, 1, for_xla=for_xla, whole=whole)
-        return min(nested, self.with_nests(other, room, shelves=shelves), key=peak)
+        other = self.with_nests(self._scheduled(whole), room, shelves=shelves)
+        return min(nested, other, key=lambda each: each.peak)
+
+    @property
+    def fixed_shapes(self) -> dict[int, list[int | None]]:
+        """By their places, those of the batch's parts that the schedule knows better than the trace."""
+        parts = enumerate(self.extents.graph.inputs[: self.recording.parts * self.is_for_one_size])
+        is_open = {i: x for i, x in parts if x.dims and not x.shape[1:].is_fully_defined()}
+        return {i: [value.shape[0], *value.dims[1:]] for i, value in is_open.items()}
+
+    def _scheduled(self, whole: Container[Any] = ()) -> Schedule:
+        recording, fixed = self.recording, self.fixed_shapes
+        graph, complete = recording.read(recording.outputs), proven_shapes if fixed else None
+        for place, shape in fixed.items():
+            graph.inputs[place].dims = shape
+        return make_schedule(
+            graph, recording.parts, 1, for_xla=recording.for_xla, whole=whole, complete=complete
+        )
 
     def with_nests(self, schedule: Schedule, room: float, *, shelves: bool = False) -> Nested:
         self.extents.bind(schedule.graph)

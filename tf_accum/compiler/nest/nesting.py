@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_accum.compiler.graph import Node, Value, ancestors, is_on_demand
+from tf_accum.compiler.graph import SWEEP, Node, Value, ancestors, is_on_demand
 from tf_accum.compiler.memory import buffers, liveness
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
@@ -36,12 +36,21 @@ class Nested(NamedTuple):
     Attributes:
         by_rows: The same without its nests.
         extra_time: What its nests are estimated to add, as a part of the step's time without them.
+        room: The bytes that it was to fit in.
+        peak: Those that it takes, with tiles of one row.
     """
 
     schedule: Schedule
     by_rows: Schedule
     profile: Profile
     extra_time: float
+    room: float
+    peak: int
+
+    @property
+    def has_sweeps(self) -> bool:
+        nodes = (node for nest in self.schedule.all_nests for node in nest.schedule.graph.nodes)
+        return any(node.kind == SWEEP for node in nodes)
 
     def findings(self, first: Schedule, found: Findings) -> Findings:
         """Given those of the `first` schedule of rows, in whose place another may have come."""
@@ -121,7 +130,8 @@ class Nesting:
                 break
         seconds = sum(timing.seconds_of(x, self.extents) for x in self.schedule.graph.nodes)
         extra_time = max(sum(extra.values()) / max(seconds, timing.OP_SECONDS), 0)
-        return Nested(schedule, self.schedule, profile, extra_time)
+        peak = profile.peak(shelves=self.shelves).total
+        return Nested(schedule, self.schedule, profile, extra_time, self._room, peak)
 
     def _profile(self, schedule: Schedule) -> Profile:
         return liveness.profile_of(schedule, self.extents, self.setting, self.merged)
@@ -193,7 +203,10 @@ class Nesting:
         nest = extract.of_loop(loop, tiling, self.extents, self._share(loop), needed)
         extract.pass_in_pieces(nest, self._in_pieces)
         sums = [i for i, x in enumerate(nest.outputs) if tiling.layout_of(x) == Combine.SUM]
-        return nest, self._search(nest, sums, room)
+        # A row of the batch may be a copy, and the backward pass still needs it at its end.
+        pairs = zip(nest.schedule.graph.inputs, nest.inputs, strict=True)
+        rows = (own for own, (value, layout) in pairs if isinstance(layout, int) and not value.node)
+        return nest, self._search(nest, sums, room - sum(map(self.extents.bytes, rows)))
 
     def _of_run(
         self, run: list[Any], later: list[Any], sunk: set[Node], room: float

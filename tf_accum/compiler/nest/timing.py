@@ -15,7 +15,7 @@ OP_SECONDS, TURN_SECONDS = 1e-5, 1e-4
 # For a byte that an op reads or writes, and for one that goes to the shelf and back.
 BYTE_SECONDS, SHELF_SECONDS = 5e-11, 4e-9
 # For one that goes there in a tile, which is still in the caches.
-PIECES_SECONDS = 1.2e-9
+PIECES_SECONDS = 1.5e-9
 # A tensor of at least the first takes the second times as long for each byte.
 CACHE_BYTES, _UNCACHED = 32 << 20, 1.6
 _MULTIPLY_ADD_SECONDS, _DRAW_SECONDS = 2e-11, 3e-9

@@ -1,7 +1,7 @@
 """From a traced graph to its schedule."""
 
 import collections
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 from tf_accum.compiler.graph import Graph, Node
@@ -20,7 +20,13 @@ _SMALL = 2
 
 
 def make_schedule(
-    graph: Graph, parts: int, size: int, *, for_xla: bool = False, whole: Container[Any] = ()
+    graph: Graph,
+    parts: int,
+    size: int,
+    *,
+    for_xla: bool = False,
+    whole: Container[Any] = (),
+    complete: Callable[[Node], list[Any]] | None = None,
 ) -> Schedule:
     """Simplifies the graph, whose first `parts` inputs are the batch, and schedules it.
 
@@ -28,8 +34,9 @@ def make_schedule(
         size: The fewest rows that a tile may be given. An axis that is no longer is not cut.
         for_xla: Whether XLA will compile the tiles.
         whole: The keys of nodes that are not to be cut, and that no loop is to come between.
+        complete: As `infer` takes it.
     """
-    infer(graph)
+    infer(graph, complete)
     simplify(graph)
     together = {node for node in graph.nodes if node.key in whole}
     tiling = cut_rows(graph, parts, size, PossibleCuts(for_xla), together)

@@ -23,8 +23,9 @@ from tf_accum.compiler.sweep.sweep import Plan, Sweep
 _STEP = 1.3
 # A sweep's table of ranges has a row for each tile.
 _MOST_TILES = 1 << 16
-# Lines are short in a tile that is cut along a later axis, so each such axis costs this much time.
-_FOR_A_LATER_AXIS = 0.06
+# Lines are short in a tile that is cut along a later axis, so the second costs this much time,
+# and the third twice as much.
+_FOR_A_LATER_AXIS = 0.15
 # On a CPU, each doubling of a tile's memory past the caches costs this much time.
 _FOR_A_DOUBLING = 0.04
 
@@ -88,7 +89,7 @@ class Grids:
         seconds, shares = zip(*self._work, strict=True)
         turn = np.array(seconds) @ _products(shares)
         turn += timing.TURN_SECONDS + timing.OP_SECONDS * len(self._work)
-        later = [1 + _FOR_A_LATER_AXIS * (own > 1) * (i > 0) for i, own in enumerate(self._counts)]
+        later = [1 + _FOR_A_LATER_AXIS * (own > 1) * i for i, own in enumerate(self._counts)]
         doublings = (
             np.log2(np.maximum(self.bytes / timing.CACHE_BYTES, 1)) * self._setting.is_on_cpu
         )

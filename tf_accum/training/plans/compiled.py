@@ -139,20 +139,20 @@ class CompiledStep:
                 replicas.local_values(in_one_pass and self._keeps_rows_apart())
             )
         schedule, tiles = self.schedule, self._tiles
-        by_rows = schedule
+        by_rows, checks = schedule, []
         if tiles.room:
             fitting = rooms.fitting_for(self._model, recording, tiles.room, recording.outputs)
             fitting.merged = functools.partial(self._deferred.merged, windows)
             nested = fitting.within(schedule, tiles.room.bytes, shelves=tiles.shelf is not None)
             self.findings = nested.findings(schedule, self.findings)
-            schedule, by_rows = nested.schedule, nested.by_rows
+            schedule, by_rows, checks = nested.schedule, nested.by_rows, rooms.checks_for(fitting)
         options = {
             "sink": self._sink(by_rows, windows, in_one_pass),
             "packs": in_one_pass,
             "bands": self._trimmed and self._trimmed.bands,
             "team": Team() if replicas.act_as_one() else None,
         }
-        with shelved.step(tiles.shelf):
+        with shelved.step(tiles.shelf), tf.control_dependencies(checks):
             outputs = iter(tiles.emit(self._data, schedule, recording.arguments, **options))
         tiled.carry_on_from(recording)
         result, left = with_tensors(recording.result, lambda _: next(outputs))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tf_accum.training.sizing.shapes import Shape
@@ -15,6 +16,8 @@ _NEAR = 1.25
 _LEAST_IN_A_ROOM, _MOST_IN_A_ROOM = 0.5, 1.125
 # What is free varies by this much from run to run, which the margin can take.
 _SAME_MACHINE = 0.85
+# The graphs for so many sizes of a tiled image stay. That of the size used longest ago goes first.
+_MOST_SIZES_KEPT = 4
 
 
 class Room(NamedTuple):
@@ -24,6 +27,7 @@ class Room(NamedTuple):
         bytes: Those that the step's tensors may take.
         shapes, rows, longest_row: Of the batch that it is planned for, as `Extents` takes them.
         update_bytes: What the update takes beside the gradients.
+        is_for_one_size: Whether its plan has sweeps, and so holds only for rows of just that shape.
     """
 
     bytes: int
@@ -31,6 +35,7 @@ class Room(NamedTuple):
     rows: int
     longest_row: int = 0
     update_bytes: int = 0
+    is_for_one_size: bool = False
 
 
 class Way(NamedTuple):
@@ -50,6 +55,30 @@ class Way(NamedTuple):
     def variant(self) -> tuple[Any, ...]:
         """Ways that agree in this share a graph."""
         return self.size is not None, self.shelf is not None, self.room
+
+
+class ByWay:
+    """Keeps what has been traced for each way, but for only a few sizes of a tiled image."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Any, dict[Any, Any]] = {}
+
+    def get(self, way: Way, key: Any, make: Callable[[], Any]) -> Any:
+        """Calls `make` once for each key, among the ways that share a graph."""
+        if key not in (own := self.of(way)):
+            own[key] = make()
+        return own[key]
+
+    def values(self) -> list[dict[Any, Any]]:
+        return list(self._kept.values())
+
+    def of(self, way: Way) -> dict[Any, Any]:
+        if way.room and way.room.is_for_one_size:
+            self._kept[way.variant] = self._kept.pop(way.variant, {})
+            sizes = [each for each in self._kept if each[-1] and each[-1].is_for_one_size]
+            for variant in sizes[:-_MOST_SIZES_KEPT]:
+                del self._kept[variant]
+        return self._kept.setdefault(way.variant, {})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,6 +20,7 @@ from tf_accum.compiler.nest.nesting import Nested
 from tf_accum.compiler.schedule.findings import Findings, findings_of, joined_pairs
 from tf_accum.compiler.schedule.schedule import Schedule
 from tf_accum.compiler.schedule.scheduler import make_schedule
+from tf_accum.compiler.sweep.planner import works_on_images
 from tf_accum.compiler.trace.markers import tensors_in
 from tf_accum.compiler.trace.recording import Recording
 from tf_accum.frameworks import models
@@ -53,7 +54,7 @@ class Trace:
         gradient_bytes: Those of the dense gradients.
         update_bytes: What the update takes beside the gradients.
         merged: For a schedule, gives what `profile_of` takes under that name.
-        can_shelve: Whether what its stages keep may leave the device.
+        can_shelve: Whether what it keeps may leave the device, because it runs in this process.
         sharers: The replicas that each compute a share of its rows.
     """
 
@@ -84,8 +85,9 @@ class Forecast:
         self.trace, recording = trace, trace.recording
         graph, parts = recording.read(recording.outputs), _parts_of(batch)
         count = shapes.Shape.of([batch]).rows
-        own = tuple(tuple(part.shape) for part in parts)
-        self._room = Room(0, own, count, shapes.longest_row(batch), trace.update_bytes)
+        self._room = Room(
+            0, part_shapes(batch), count, shapes.longest_row(batch), trace.update_bytes
+        )
         self._extents = Extents(graph, self._room.shapes, self._room.longest_row, count)
         self.batch_bytes = sum(map(self._extents.bytes, graph.inputs[: len(parts)]))
         ops = sum(1 for _ in within(graph.nodes))
@@ -118,8 +120,18 @@ class Forecast:
         assert way.room and trace.schedule
         if (key := (way.room.bytes, way.shelf is not None)) not in self._nested:
             fitting = Fitting(trace.recording, self._extents, self._setting, trace.merged)
-            self._nested[key] = fitting.within(trace.schedule, key[0], shelves=key[1])
+            found = fitting.within(trace.schedule, key[0], shelves=key[1])
+            # Parameter servers' workers read their own batches, whose shapes nobody else sees.
+            fitting.is_for_one_size = trace.can_shelve and self._has_images
+            if found.peak > key[0] and fitting.fixed_shapes:
+                fixed = fitting.within(trace.schedule, key[0], shelves=key[1])
+                found = fixed if fixed.has_sweeps and fixed.peak < found.peak else found
+            self._nested[key] = found
         return self._nested[key]
+
+    @functools.cached_property
+    def _has_images(self) -> bool:
+        return any(map(works_on_images, self._extents.graph.nodes))
 
     def need_with_shared_pairs(self) -> int | None:
         """If its loops would join a loss's pairs: its need with only a replica's share of those."""
@@ -226,6 +238,11 @@ class Forecaster:
             step = getattr(model, self._name)
             self.error = tracing.on_one_replica(model.distribute_strategy, step, specs)
         return next(iter(found), None)
+
+
+def part_shapes(batch: Any) -> tuple[tuple[int, ...], ...]:
+    """As a `Room` has them."""
+    return tuple(tuple(part.shape) for part in _parts_of(rows.as_tensors(batch)))
 
 
 def _parts_of(batch: Any) -> list[Any]:

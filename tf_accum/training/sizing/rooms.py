@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_accum import devices
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.nest.fitting import Fitting
@@ -12,6 +13,11 @@ from tf_accum.compiler.trace.recording import Recording
 from tf_accum.internals import graphs
 from tf_accum.runtime.meters import meter_for
 from tf_accum.training.sizing.decisions import Room
+
+_ONE_SIZE = (
+    "Images that are cut into tiles must have one size on all replicas, and in all the batches "
+    "that predict takes in one execution."
+)
 
 
 def setting_for(model: keras.Model, recording: Recording, rows: int, update_bytes: int) -> Setting:
@@ -26,6 +32,7 @@ def setting_for(model: keras.Model, recording: Recording, rows: int, update_byte
         copied_parts=0 if is_on_cpu or strategy.num_replicas_in_sync > 1 else recording.parts,
         update_bytes=update_bytes,
         is_on_cpu=is_on_cpu,
+        may_sweep=not recording.is_within_xla,
     )
 
 
@@ -39,4 +46,16 @@ def fitting_for(model: keras.Model, recording: Recording, room: Room, outputs: A
     rows = min(max((shape[0] for shape in shapes if shape), default=1), room.rows)
     with tf.init_scope():
         setting = setting_for(model, recording, rows, room.update_bytes)
-    return Fitting(recording, Extents(graph, shapes, room.longest_row, rows), setting)
+    extents = Extents(graph, shapes, room.longest_row, rows)
+    return Fitting(recording, extents, setting, is_for_one_size=bool(room.is_for_one_size))
+
+
+def checks_for(fitting: Fitting) -> list[tf.Operation]:
+    """That the batch has the shapes which its schedule takes for granted."""
+    checks = []
+    for place, (_, *shape) in fitting.fixed_shapes.items():
+        found = devices.shape_of(fitting.recording.arguments[place])[1:]
+        with devices.on_host():
+            why = ["This step is tiled for rows of shape", shape, "but got", found, _ONE_SIZE]
+            checks.append(tf.Assert(tf.reduce_all(tf.equal(found, shape)), why, len(shape)))
+    return checks

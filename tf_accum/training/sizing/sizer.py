@@ -1,5 +1,6 @@
 """Runs one of a model's steps on a batch, at a size that fits, and again if it did not."""
 
+import dataclasses
 import functools
 import math
 import threading
@@ -17,7 +18,7 @@ from tf_accum.runtime.shelf import Shelf
 from tf_accum.training.sizing.attempts import Attempts, CannotUndo
 from tf_accum.training.sizing.choosing import Chooser, DoesNotFit
 from tf_accum.training.sizing.decisions import Decision, Decisions, Room, Way
-from tf_accum.training.sizing.forecast import Forecast, Forecaster
+from tf_accum.training.sizing.forecast import Forecast, Forecaster, part_shapes
 from tf_accum.training.sizing.limit import Limit
 from tf_accum.training.sizing.monitor import LOOKS, Monitor
 from tf_accum.training.sizing.refusals import Account, exhausted
@@ -188,10 +189,20 @@ class Sizer:
         own = self.shape_of(batches)
         most, *extents = map(int, self._peers.most(own.rows, *own.extents))
         shape = Shape(most, tuple(extents))
-        found = shape, self.decisions.find(shape) or self._decide(batches, shape, specs)
+        decision = self.decisions.find(shape) or self._decide(batches, shape, specs)
+        found = shape, self._for_own_size(decision, batches)
         if key and len(self._remembered[1]) < _MOST_REMEMBERED:
             self._remembered[1][key] = found
         return found
+
+    def _for_own_size(self, decision: Decision, batches: Sequence[Any]) -> Decision:
+        """Images of about one size share a decision. But each size has its own sweeps, and graph."""
+        if not ((room := decision.way.room) and room.is_for_one_size):
+            return decision
+        pairs = zip(room.shapes, part_shapes(_fullest(batches)), strict=False)
+        room = room._replace(shapes=tuple((*old[:1], *new[1:]) for old, new in pairs))
+        room = self._for_all(room) if self._peers.count > 1 else room
+        return dataclasses.replace(decision, way=decision.way._replace(room=room))
 
     def _decide(self, batches: Sequence[Any], shape: Shape, specs: Any) -> Decision:
         self.outlook = outlook = self.predict(_fullest(batches), shape, specs)
@@ -212,7 +223,9 @@ class Sizer:
         agreed = size, shelf, count, limit = [None if math.isinf(x) else int(-x) for x in least]
         if count is not None and self._peers.count > 1:
             assert outlook.forecast is not None
-            room = self._for_all(outlook.forecast.room(0)._replace(bytes=count))
+            has_sweeps = bool(room and room.is_for_one_size)
+            room = outlook.forecast.room(0)._replace(bytes=count, is_for_one_size=has_sweeps)
+            room = self._for_all(room)
         is_own = agreed[:-1] == list(amounts[:-1])
         reason = own.reason if is_own else "another worker has no room for more"
         return Decision(
