@@ -78,7 +78,7 @@ def test_fit_gives_plain_keras_with_batch_norms_dropout_and_dice(mode, rows, bat
 @pytest.mark.slow
 def test_a_volume_with_group_norms_and_classes():
     def compiling(_):
-        return {"metrics": ["accuracy", keras.metrics.MeanIoU(3, sparse_y_pred=False)]}
+        return {"metrics": ["accuracy", keras.metrics.MeanIoU(3, "iou", sparse_y_pred=False)]}
 
     size, loss = (32, 28, 30), "sparse_categorical_crossentropy"
     pair = segmenters(
@@ -167,9 +167,7 @@ def test_mixed_precision():
 def test_explain_names_an_op_that_needs_the_whole_image():
     images = keras.Input([*SIZE, 1])
     x = layers.Conv2D(8, 3, padding="same")(images)
-    x = layers.Lambda(
-        lambda x: tf.cumsum(tf.cumsum(x, 1), 2) + tf.roll(x, [1, 1], [1, 2]), name="odd"
-    )(x)
+    x = layers.Lambda(lambda x: tf.roll(x, [1, 1, 1], [1, 2, 3]), name="odd")(x)
     model = keras.Model(images, layers.Conv2D(1, 3, padding="same")(x))
     model.compile("sgd", "mse")
     explained = tf_accum.explain(tf_accum.accumulate(model, memory_limit=LIMIT), *scans(1, *SIZE))

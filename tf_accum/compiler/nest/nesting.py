@@ -226,7 +226,15 @@ class Nesting:
 
     @functools.cached_property
     def _matches(self) -> list[extremes.Match]:
-        return list(extremes.matches_in(self.schedule.graph))
+        """Those whose extremes may come from another part of the step."""
+        schedule = self.schedule
+        passed = {value for loop in schedule.loops for value in [*loop.exits, *loop.kept]}
+
+        def is_within_a_loop(match: extremes.Match) -> bool:
+            nodes = [match.node, *(value.node for value in match.between)]
+            return passed.isdisjoint(match.between) and all(x in schedule.tiling.cuts for x in nodes)
+
+        return [each for each in extremes.matches_in(schedule.graph) if not is_within_a_loop(each)]
 
     def _search(self, nest: Nest, sums: Any, room: float) -> Search:
         graph, least = nest.schedule.graph, self._room / 64

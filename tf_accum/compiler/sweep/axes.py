@@ -12,7 +12,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_accum.compiler.emit.ops import ON_TILES
-from tf_accum.compiler.graph import MOMENTS, Graph, Node, Value
+from tf_accum.compiler.graph import LOAD, MOMENTS, STORE, Graph, Node, Value
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.rules import movement, sliding
 from tf_accum.compiler.rules.contents import Unknown
@@ -21,6 +21,7 @@ from tf_accum.compiler.schedule.propagation import PossibleCuts
 
 # Those that need more than smaller inputs, and get that in a sweep.
 _PROVIDED_FOR = frozenset({"Mean", MOMENTS, "Squeeze", *movement.DRAWS})
+_MOST_AXES = 3
 
 
 class Part(NamedTuple):
@@ -77,14 +78,26 @@ def follow_axes(
         if node not in pinned and any(extents.bytes(x) > small for x in node.inputs + node.outputs)
     }
     chosen = collections.defaultdict[Node, dict[int, Window]](dict)
-    for seed in (node for node in options if node.kind in sliding.OF_IMAGES and options[node]):
-        for window in options[seed][: len(sliding.windows_of(seed))]:
-            if window not in (own := chosen[seed]).values():
-                _spread(min(set(range(len(own) + 1)) - set(own)), seed, window, options, chosen)
+    for seed, window in _seeds(graph, options):
+        if _is_apart(window, own := chosen[seed]) and len(own) < _MOST_AXES:
+            _spread(min(set(range(len(own) + 1)) - set(own)), seed, window, options, chosen)
     found: dict[Node, Slides] = {}
     for node in filter(chosen.get, graph.nodes):
         found[node] = Slides.of(node, _together(node, chosen[node], found))
     return found
+
+
+def _seeds(graph: Graph, options: dict[Node, list[Window]]) -> Iterator[tuple[Node, Window]]:
+    """A loop between two norms may have no convolution. Its images then come or go in pieces."""
+    for node in (each for each in options if each.kind in sliding.OF_IMAGES):
+        yield from ((node, window) for window in options[node][: len(sliding.windows_of(node))])
+    for node in (each for each in graph.nodes if each.kind in (LOAD, STORE)):
+        (image,) = node.outputs if node.kind == LOAD else node.inputs
+        for other, side, place in _ends_of(image):
+            for window in options.get(other, ()):
+                slide = getattr(window, side).get(place)
+                if slide and slide.axis in range(1, len(image.dims) - 1)[:_MOST_AXES]:
+                    yield other, window
 
 
 def _windows_for(node: Node, cuts: PossibleCuts) -> list[Window]:
@@ -135,9 +148,11 @@ def _neighbours(node: Node, window: Window) -> Iterator[tuple[Node, str, int, Sl
     """The nodes that make or take a tensor which is cut, with its side and its place there."""
     for values, slides in (node.inputs, window.ins), (node.outputs, window.outs):
         for place, slide in slides.items():
-            value = values[place]
-            yield value.node, "outs", value.index, slide
-            yield from ((user, "ins", i, slide) for user, i in value.users)
+            yield from ((*end, slide) for end in _ends_of(values[place]))
+
+
+def _ends_of(value: Value) -> list[tuple[Node, str, int]]:
+    return [(value.node, "outs", value.index), *((user, "ins", i) for user, i in value.users)]
 
 
 def _is_apart(window: Window, others: dict[int, Window]) -> bool:

@@ -26,8 +26,9 @@ _MOST_TILES = 1 << 16
 # Lines are short in a tile that is cut along a later axis, so the second costs this much time,
 # and the third twice as much.
 _FOR_A_LATER_AXIS = 0.15
-# On a CPU, each doubling of a tile's memory past the caches costs this much time.
-_FOR_A_DOUBLING = 0.04
+# On a CPU, the first doubling of a tile's memory past the caches costs this much time. Later ones
+# count for more, because huge tiles also leave gaps in the heap.
+_FOR_A_DOUBLING = 0.05
 
 # For each axis of the grid, and each number of tiles along it: the part that a tile has.
 Shares = list[np.ndarray]
@@ -93,7 +94,7 @@ class Grids:
         doublings = (
             np.log2(np.maximum(self.bytes / timing.CACHE_BYTES, 1)) * self._setting.is_on_cpu
         )
-        return turn * self._turns * _products([later])[0] * (1 + _FOR_A_DOUBLING * doublings)
+        return turn * self._turns * _products([later])[0] * (1 + _FOR_A_DOUBLING * doublings**2)
 
     def _shares(self, part: Part, spans: Sequence[Any]) -> Shares:
         shape = shape_in_numbers(part.value)

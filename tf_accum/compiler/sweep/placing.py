@@ -51,6 +51,7 @@ class Placing:
             changes[life.first] += life.bytes
             changes[life.last + 1] -= life.bytes
         self._alive = changes.cumsum()[:-1]
+        self._fixed = self._alive - sum(self._movable.values())
         self.sweeps = {i: x for i, x in enumerate(self._steps) if isinstance(x, Sweep)}
 
     def _is_absorbed(self, step: Any) -> bool:
@@ -60,17 +61,23 @@ class Placing:
 
     def least_peak(self, *, shelves: bool) -> float:
         """However small the tiles are."""
-        alive = self._alive - sum(self._movable.values()) * shelves
+        alive = self._fixed if shelves else self._alive
         return float(alive[list(self.sweeps)].max(initial=0))
 
-    def within(self, room: float, grids_of: Callable[[Sweep], Grids], for_tiles: float) -> Placed:
-        """Shelves tensors until the tiles can have up to `for_tiles` bytes, if that is not 0."""
+    def within(
+        self, room: float, grids_of: Callable[[Sweep], Grids], for_tiles: float, for_held: float
+    ) -> Placed:
+        """Shelves tensors until the tiles can have up to `for_tiles` bytes, if that is not 0.
+
+        Those that it leaves in memory then also take no more than `for_held`.
+        """
         alive, shelved = self._alive.copy(), set(self._shelved)
         if for_tiles:
-            wanted = np.zeros(len(alive))
+            allowed = np.full(len(alive), room)
             for now, sweep in self.sweeps.items():
-                wanted[now] = grids_of(sweep).best(for_tiles, self._shelved).bytes
-            while value := self._next_to_shelve(alive + wanted - room, shelved):
+                allowed[now] -= grids_of(sweep).best(for_tiles, self._shelved).bytes
+            allowed = np.minimum(allowed, self._fixed + for_held)
+            while value := self._next_to_shelve(alive - allowed, shelved):
                 alive -= self._movable[value]
                 shelved.add(value)
         plans = {

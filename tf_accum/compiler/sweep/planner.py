@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from tf_accum.compiler.graph import Graph, Node
+from tf_accum.compiler.graph import LOAD, STORE, Graph, Node
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.nest import timing
@@ -26,13 +26,16 @@ from tf_accum.compiler.sweep.sweep import Sweep
 SMALL = 1 / 256
 _DEPTHS = 2, 4, 1, 8, 16, math.inf
 # For holding a byte, as multiples of the time that the shelf takes for it.
-_PRICES, _PRICES_WITHOUT_THE_SHELF = (1, 1 / 4, 4), (1 / 4, 1, 4, 16, 64, 1024)
+_PRICES, _PRICES_WITHOUT_THE_SHELF = (1, 1 / 4, 4, 16), (1 / 4, 1, 4, 16, 64, 1024)
 # Of the room: what tensors leave to the tiles, by going to the shelf.
 _FOR_TILES = 1 / 8, 1 / 4, 1 / 2, 1
+# Likewise: what they may take on a CPU, if there is a shelf. Large tensors that come and go leave
+# gaps in the heap. And the system keeps the shelf's file in memory while it has any to spare.
+_HELD_ON_A_CPU = 1 / 4
 
 
 def works_on_images(node: Node) -> bool:
-    return node.kind in sliding.OF_IMAGES or node.kind in resampling.RESIZING
+    return node.kind in {*sliding.OF_IMAGES, *resampling.RESIZING, LOAD, STORE}
 
 
 class Planner:
@@ -56,6 +59,7 @@ class Planner:
     def within(self, room: float, *, shelves: bool) -> Graph | None:
         """A graph with sweeps that fit, or that come nearest. None if nothing can be swept."""
         best: Placed | None = None
+        for_held = room * (_HELD_ON_A_CPU if self._setting.is_on_cpu else 1)
 
         def rank(peak: float, seconds: float) -> tuple[float, float]:
             return max(peak, room), seconds
@@ -66,7 +70,7 @@ class Planner:
             if best and rank(*best[1:]) <= bounds[placing]:
                 break
             for share in _FOR_TILES if shelves else [0]:
-                placed = placing.within(room, self._grids_of, room * share)
+                placed = placing.within(room, self._grids_of, room * share, for_held)
                 best = min(best or placed, placed, key=lambda each: rank(*each[1:]))
         return best and graph_of(best, self._graph, self._extents)
 

@@ -116,11 +116,11 @@ class Chooser:
     def _nested(self, need: float) -> Way:
         """The way that cuts a row further. If none needs so little, the one that comes nearest."""
         forecast, room = self._forecast, self._forecast.room(need / self.scale)
-        ways = [Way(1, None, room)]
-        # Sweeps can do without the shelf in very little room, but their halos then cost more.
-        is_settled = self._need(ways[0]) <= need and not forecast.nested(ways[0]).has_sweeps
-        ways += [Way(1, 0, room)] * (forecast.trace.can_shelve and not is_settled)
-        best = min(ways, key=lambda x: (max(self._need(x), need), forecast.nested(x).extra_time))
+        best = Way(1, None, room)
+        # Sweeps that may use the shelf weigh it against a deeper halo themselves.
+        is_settled = self._need(best) <= need and not forecast.nested(best).has_sweeps
+        if forecast.trace.can_shelve and not is_settled:
+            best = min(Way(1, 0, room), best, key=lambda way: max(self._need(way), need))
         return best._replace(room=room._replace(is_for_one_size=forecast.nested(best).has_sweeps))
 
     def _in_a_room(self, way: Way, by_rows: Way, need: float) -> Decision:
