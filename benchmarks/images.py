@@ -57,8 +57,7 @@ def serve_steps(is_plain: bool) -> None:
             "seconds": seconds,
             "loss": loss,
             "written": after.write_chars - before.write_chars,
-            "read": after.read_chars - before.read_chars,
-            "from_disk": after.read_bytes - before.read_bytes,
+            "read": after.read_bytes - before.read_bytes,
             "plan": "" if is_plain else tf_accum.explain(model),
         }
         print(json.dumps(figures), flush=True)
@@ -72,13 +71,12 @@ def under_a_cap(explains: bool) -> None:
                 if (found := step()) is None:
                     print(f"  {title:<13}was killed", flush=True)
                     break
-                written, read, from_disk = (
-                    found[x] / (1 << 30) for x in ("written", "read", "from_disk")
-                )
+                written, read = (found[name] / (1 << 30) for name in ("written", "read"))
                 print(
-                    f"  {title:<13}step {count}: {found['seconds']:.0f} s, loss {found['loss']:.4f}; "
-                    f"wrote {written:.1f} GiB, read {read:.1f} GiB, {from_disk:.1f} past the cache",
-                    found["plan"] * (explains and count == 1),
+                    f"  {title:<13}step {count}: {found['seconds']:.0f} s,",
+                    f"loss {found['loss']:.4f}, wrote {written:.1f} GiB,",
+                    f"read {read:.1f} GiB that were not in the system's cache",
+                    f"\n{found['plan']}" * (explains and count == 1),
                     flush=True,
                 )
 

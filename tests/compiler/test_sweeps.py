@@ -57,7 +57,7 @@ def plans_of(split):
 
 
 def runs_of(split, kind):
-    return sum(node.kind == kind for plan in plans_of(split) for node in plan.sweep.slides)
+    return sum(node.kind == kind for plan in plans_of(split) for node in plan.sweep.cuts)
 
 
 def pixels(x):

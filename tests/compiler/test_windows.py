@@ -19,9 +19,9 @@ from tf_accum.compiler.rules.inference import infer
 from tf_accum.compiler.rules.simplify import simplify
 from tf_accum.compiler.rules.sliding import WINDOWS, windows_of
 from tf_accum.compiler.rules.window import Span
-from tf_accum.compiler.sweep.axes import Slides
+from tf_accum.compiler.sweep.axes import GridCut
 from tf_accum.compiler.sweep.preparation import prepare
-from tf_accum.compiler.sweep.sweep import Plan, Sweep
+from tf_accum.compiler.sweep.sweep import Sweep, SweepPlan
 from tf_accum.compiler.trace.recording import Recording
 
 SEEDS = range(2), range(2, 10)
@@ -55,10 +55,10 @@ def whole_run(graph, arguments):
 
 def on_tiles(node, whole, random):
     """Along all its windows at once."""
-    sweep = Sweep({node: Slides.of(node, dict(enumerate(windows_of(node))))}, node.outputs)
+    sweep = Sweep({node: GridCut.of(node, dict(enumerate(windows_of(node))))}, node.outputs)
     most = 2 if node.needs_xla else 5  # XLA compiles for each shape.
     counts = tuple(int(min(random.integers(2, most + 1), units)) for units in sweep.units)
-    own = Node(SWEEP, node.op, sweep.inputs, payload=Plan(sweep, counts, frozenset(), 0, 0))
+    own = Node(SWEEP, node.op, sweep.inputs, payload=SweepPlan(sweep, counts, frozenset(), 0, 0))
     own.outputs = node.copy([]).outputs
     SweepLoop(own, whole, None, is_function=False).run(contextlib.nullcontext())
     return whole.tensors[own.outputs[0]]

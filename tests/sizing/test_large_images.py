@@ -180,7 +180,7 @@ def test_a_full_disk_moves_nothing(monkeypatch):
     pair, batch = segmenters(lambda: unet(layers.BatchNormalization)), scans(1, *SIZE)
     with monkeypatch.context() as patch:
         patch.setattr(spool.tempfile, "TemporaryFile", lambda **_: open("/dev/full", "r+b"))  # noqa: SIM115
-        with pytest.raises(OSError, match="No space left.*TMPDIR"):
+        with pytest.raises(OSError, match=r"No space left.*TMPDIR"):
             pair[0].train_on_batch(*batch)
     assert_same_weights(*pair, 0)
     assert_fit_alike(pair, *batch)

@@ -26,9 +26,9 @@ RESAMPLE = "Resample"  # Resizes an image along one axis. `rules.resampling` has
 # The gradient of a max pooling, which pools its first input again. TensorFlow's own op takes the
 # earlier maxima, and would miss them in an input that has been recomputed and rounded otherwise.
 MAX_POOL_GRADIENT = "MaxPoolGradient"
-SWEEP = "Sweep"  # A loop over the tiles of an image. Its payload is a `sweep.sweep.Plan`.
-# A sweep can leave a tensor on the shelf in pieces, and gives a *receipt* for it. The first of these
-# does that to a whole tensor, and the second makes one of a receipt.
+SWEEP = "Sweep"  # A loop over the tiles of an image. Its payload is a `SweepPlan`.
+# A sweep can leave a tensor on the shelf in pieces, and gives a *receipt* for it. The first of
+# these does that to a whole tensor, and the second makes one of a receipt.
 STORE, LOAD = "Store", "Load"
 # Those that run other graphs.
 CALL, IF, CASE, WHILE, ROW_WISE = "Call", "If", "Case", "While", "RowWise"

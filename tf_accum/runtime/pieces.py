@@ -10,7 +10,6 @@ import numpy as np
 
 from tf_accum.spool import Spool, Written
 
-
 # TensorFlow adopts an array that is aligned to the first, and copies one that begins at the second.
 _ALIGNMENT, _MISALIGNMENT = 64, 16
 # A larger array is a whole tensor, whose memory must not stay.
@@ -40,7 +39,7 @@ class Staging:
 
 
 @dataclasses.dataclass
-class Store:
+class Backing:
     """What all tensors in pieces share."""
 
     spool: Spool = dataclasses.field(default_factory=Spool)
@@ -48,10 +47,10 @@ class Store:
 
 
 class Pieces:
-    """Its boxes do not overlap. Each is an array, or lies in the store's file."""
+    """Its boxes do not overlap. Each is an array, or lies in the backing file."""
 
-    def __init__(self, store: Store) -> None:
-        self._spool, self._staging = store.spool, store.staging
+    def __init__(self, backing: Backing) -> None:
+        self._spool, self._staging = backing.spool, backing.staging
         self._pieces: list[np.ndarray | Written] = []
         self._starts: list[np.ndarray] = []
         self._edges: tuple[np.ndarray, np.ndarray] | None = None

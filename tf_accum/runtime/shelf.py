@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tf_accum import host, memory
 from tf_accum.internals import copies
-from tf_accum.runtime.pieces import Pieces, Store
+from tf_accum.runtime.pieces import Backing, Pieces
 from tf_accum.spool import Spool, Written
 
 _HOST = -1
@@ -54,7 +54,7 @@ class Shelf:
         self._host_room = 0
         self._before: dict[Any, tuple[int, np.ndarray]] = {}
         self._failure: OSError | None = None
-        self._store = Store()
+        self._backing = Backing()
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
@@ -76,8 +76,8 @@ class Shelf:
         with self._lock:
             self.close(list(self._series))
             self._before, self._failure, self._host_room = {}, None, 0
-            self._store.spool.close()
-            self._store = Store()
+            self._backing.spool.close()
+            self._backing = Backing()
 
     def begin(self, replica: int) -> None:
         """Drops what is left of a replica's last step. The others may have begun theirs."""
@@ -120,14 +120,14 @@ class Shelf:
         """Adds a piece, which has that place in the whole. None stays on the device."""
         with self._lock, self._explaining(series := self._series[int(number)]):
             if series.pieces is None:
-                series.spool, series.pieces = self._store.spool, Pieces(self._store)
+                series.spool, series.pieces = self._backing.spool, Pieces(self._backing)
             room = 0 if series.is_on_host else self._host_room
             is_held = self._takes(series, _HOST, values.nbytes, room)
             series.pieces.write(start, values, in_memory=is_held)
 
     def get_box(self, dtype: Any, number: int, start: np.ndarray, size: np.ndarray) -> np.ndarray:
         with self._lock, self._explaining(series := self._series[int(number)]):
-            return (series.pieces or Pieces(self._store)).read(start, size, dtype)
+            return (series.pieces or Pieces(self._backing)).read(start, size, dtype)
 
     def close(self, numbers: Any) -> None:
         """Takes one or several."""

@@ -79,9 +79,9 @@ class InPieces:
 
     def write(self, receipt: tf.Tensor, start: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
         """Returns the receipt, once that is done."""
-        with tf.control_dependencies([_call(self._shelf.put_box, receipt, start, part)]):
-            with devices.on_host():
-                return tf.identity(receipt)
+        written = _call(self._shelf.put_box, receipt, start, part)
+        with tf.control_dependencies([written]), devices.on_host():
+            return tf.identity(receipt)
 
     def read(self, receipt: tf.Tensor, start: Any, size: Any, dtype: tf.DType) -> tf.Tensor:
         get = functools.partial(self._shelf.get_box, dtype.as_numpy_dtype)

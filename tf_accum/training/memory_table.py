@@ -35,8 +35,8 @@ def _within_a_row(findings: NestFindings) -> list[str]:
     for (shape, axis), (size, owners) in findings.tiled.items():
         tile = [size if i == axis else n for i, n in enumerate(shape)]
         lines.append(f"  Tiled: {list(shape)} as {tile}, in {first_few(owners)}.")
-    for image, (count, tile, owners) in findings.swept.items():
-        whole, part = (" x ".join(map(str, each)) for each in (image, tile))
+    for image, (count, least, owners) in findings.swept.items():
+        whole, part = (" x ".join(map(str, each)) for each in (image, least))
         sweeps = f"{count} sweeps with tiles as small as" if count > 1 else "a sweep with tiles of"
         lines.append(f"  Tiled with halos: {whole}, in {sweeps} {part}, for {first_few(owners)}.")
     if findings.uncut:

@@ -22,7 +22,7 @@ from tf_accum.compiler.rules.factor import Combine, Factor
 from tf_accum.compiler.rules.window import Span, entries_of, shape_in_numbers
 from tf_accum.compiler.schedule.tiling import Axis, Cut, Tiling
 from tf_accum.compiler.sweep.axes import Part
-from tf_accum.compiler.sweep.sweep import Plan, counted, even_tiles
+from tf_accum.compiler.sweep.sweep import SweepPlan, counted, even_tiles
 from tf_accum.internals import graphs
 from tf_accum.runtime.shelved import InPieces
 
@@ -38,7 +38,7 @@ class SweepLoop:
 
     def __init__(self, node: Node, around: Scope, shelf: InPieces, *, is_function: bool) -> None:
         self._node, self._around, self._shelf, self._is_function = node, around, shelf, is_function
-        self._plan: Plan = node.payload
+        self._plan: SweepPlan = node.payload
         self._sweep, counts = self._plan.sweep, self._plan.counts
         self._inputs = dict(zip(self._sweep.inputs, node.inputs, strict=True))
         self._turns = math.prod(counts)
@@ -82,12 +82,12 @@ class SweepLoop:
 
     def _turns_now(self) -> Any:
         """None at all on a replica that has no rows. So the tiles always have one."""
-        values = (x for node in self._sweep.slides for x in node.inputs + node.outputs)
+        values = (x for node in self._sweep.cuts for x in node.inputs + node.outputs)
         rows = {symbol for value in values for x in value.dims for symbol in dims.symbols_in(x)}
         return math.prod((self._around.sizes.of(each.dim) for each in rows), start=self._turns)
 
     def _result_for(self, value: Value) -> Any:
-        if combine := self._sweep.slides[value.node].windows[0].combine:
+        if combine := self._sweep.cuts[value.node].windows[0].combine:
             return result_for(value, combine)
         if value in self._plan.shelved:
             return _Stored(self._shelf, self._given(value))
@@ -110,7 +110,7 @@ class SweepLoop:
         self._scope = Scope(around.sizes, around.for_xla, rows=around.rows)
         self._table, self._tiles = Table(turn), dict[Part, tuple[tf.Tensor, Box]]()
         self._parts: dict[Any, tf.Tensor] = {}
-        for node in sweep.slides:
+        for node in sweep.cuts:
             with tf.device(node.op.device) if node.op.device else contextlib.nullcontext():
                 self._run(node)
         return [self._part(sweep.part_of(value), self._given(value)) for value in sweep.results]
@@ -138,7 +138,7 @@ class SweepLoop:
         return boxes.shaped(devices.beside(whole, lambda x: tf.slice(x, start, size)), box), box
 
     def _run(self, node: Node) -> None:
-        own = self._sweep.slides[node]
+        own = self._sweep.cuts[node]
         inputs = [self._input(node, place) for place in range(len(node.inputs))]
         for place, tensor in enumerate(self._apply(node, inputs)):
             part = own.outs[place]
@@ -146,7 +146,7 @@ class SweepLoop:
             self._tiles[part] = boxes.shaped(tensor, box), box
 
     def _input(self, node: Node, place: int) -> tf.Tensor:
-        own, spans = self._sweep.slides[node], [each.of_nodes[node] for each in self._ranges]
+        own, spans = self._sweep.cuts[node], [each.of_nodes[node] for each in self._ranges]
         part, pairs = own.ins[place], list(zip(own.windows, spans, strict=True))
         if spelled := [(x.sizes[place].axis, y.sizes[place]) for x, y in pairs if place in x.sizes]:
             entries = np.tile(entries_of(part.value), [self._turns, 1])
@@ -161,7 +161,7 @@ class SweepLoop:
 
     def _apply(self, node: Node, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
         """Most ops need nothing but smaller inputs."""
-        own, table = self._sweep.slides[node], self._table
+        own, table = self._sweep.cuts[node], self._table
         pairs = [(x, y.of_nodes[node]) for x, y in zip(own.windows, self._ranges, strict=True)]
         if node.kind == "Squeeze":
             return [tf.squeeze(inputs[0], movement.squeezed_axes(node))]
@@ -177,7 +177,7 @@ class SweepLoop:
                 return [resampling.resample(node, inputs[0], table[spans.ins[0].start], made)]
         results = self._scope.plainly(node, inputs)
         if node.kind in ("Mean", MOMENTS) and own.windows[0].combine == Combine.SUM:
-            share = table[math.prod(y.own.length / x.lead.size for x, y in pairs)]
+            share = table[np.prod([y.own.length / x.lead.size for x, y in pairs], 0)]
             return [each * tf.cast(share, each.dtype) for each in results]
         return results
 

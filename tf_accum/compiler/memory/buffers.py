@@ -30,7 +30,7 @@ _IN_PLACE |= {"SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLog
 _FUSED = _ELEMENTWISE | {"BroadcastTo", "Fill", "OneHot", "Pad", "Slice", "StridedSlice", "Tile"}
 _FUSING = _FUSED | {ir.MOMENTS, ir.SUM_TO, "Mean", "Sum"}
 _CONVOLUTION = re.compile(r"Conv(\dD\w*)?")
-# Without oneDNN, a convolution's gradient unfolds as many images as fit in this.
+# Without oneDNN, a convolution's gradient unfolds as many images as fit in this, or one.
 _UNFOLDED_BYTES = 30 << 20
 # The copies of a mask that packing it makes on the way. Unpacking makes no more.
 COPIES_TO_PACK_BITS = 2
@@ -48,7 +48,7 @@ class Setting:
         copied_parts: How many of the graph's first inputs have to be copied to the device.
         update_bytes: What the optimizer's marker takes beside its inputs.
         is_on_cpu: Whether small tiles are as fast as large ones.
-        may_sweep: Whether images can be cut. A loop within XLA allows no tiles of several shapes.
+        may_sweep: Whether images may be cut into tiles with halos.
     """
 
     rows: int
@@ -57,7 +57,7 @@ class Setting:
     copied_parts: int = 0
     update_bytes: int = 0
     is_on_cpu: bool = True
-    may_sweep: bool = True
+    may_sweep: bool = False
 
 
 class Scratch(NamedTuple):
@@ -120,11 +120,16 @@ def is_fused_by_xla(node: Node) -> bool:
 
 def scratch_of(node: Node, extents: Extents, setting: Setting) -> list[Scratch]:
     """What the kernel takes while it runs."""
-    if _CONVOLUTION.fullmatch(node.kind) and "Backprop" in node.kind and setting.unfolds:
+    is_gradient = _CONVOLUTION.fullmatch(node.kind) and "Backprop" in node.kind
+    # oneDNN has no kernels for float64.
+    if is_gradient and (
+        setting.unfolds or (setting.is_on_cpu and node.outputs[0].dtype == tf.float64)
+    ):
         (kernel,) = node.outputs if "Filter" in node.kind else node.inputs[1:2]
         *patch, channels = extents.shape(kernel) or [1]
         size = extents.bytes(node.inputs[2]) / max(channels, 1) * math.prod(patch)
-        return [Scratch(None, size, _UNFOLDED_BYTES)]
+        images = max([1, *extents.shape(node.inputs[2])[:1]])
+        return [Scratch(None, size, max(_UNFOLDED_BYTES, size / images))]
     if _CONVOLUTION.fullmatch(node.kind):  # oneDNN and cuDNN want the images in another layout.
         return [Scratch(None, max(map(extents.bytes, [*node.inputs, *node.outputs])))]
     if node.kind == "Einsum":

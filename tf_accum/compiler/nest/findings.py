@@ -2,13 +2,10 @@
 
 import collections
 import dataclasses
-import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tf_accum.compiler.graph import (
     LOAD,
-    MARKER,
     PACK_BITS,
     RESAMPLE,
     SHELVE,
@@ -17,7 +14,6 @@ from tf_accum.compiler.graph import (
     UNPACK_BITS,
     UNSHELVE,
     Node,
-    Value,
     is_on_demand,
 )
 from tf_accum.compiler.memory import buffers
@@ -25,10 +21,7 @@ from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.memory.liveness import BATCH
 from tf_accum.compiler.nest.nesting import Nested
 from tf_accum.compiler.schedule.schedule import Loop, Schedule
-from tf_accum.compiler.sweep.sweep import Plan
-
-# Of the room. An op that gets a smaller image whole is in nobody's way.
-_WORTH_NAMING = 1 / 16
+from tf_accum.compiler.sweep.findings import Swept, note_sweep, uncut_ops
 
 
 class Tiled(NamedTuple):
@@ -36,18 +29,6 @@ class Tiled(NamedTuple):
 
     shape: tuple[int, ...]
     axis: int
-
-
-class Swept(NamedTuple):
-    """Some sweeps whose largest tensors have the same size in pixels.
-
-    Attributes:
-        tile: The smallest that any of them has, without its halo.
-    """
-
-    count: int
-    tile: tuple[int, ...]
-    owners: list[str]
 
 
 @dataclasses.dataclass
@@ -85,13 +66,14 @@ def findings_of_nests(nested: Nested, extents: Extents) -> NestFindings:
         nodes = schedule.graph.nodes
         plans = [node.payload for node in nodes if node.kind == SWEEP]
         for plan in plans:
-            _note_sweep(plan, found.swept, extents)
-        found.uncut += _uncut(schedule, extents, nested.room) if plans else []
+            note_sweep(plan, found.swept, extents)
+        whole = (x for x in nodes if _does_work(x) and x not in schedule.tiling.cuts)
+        found.uncut += uncut_ops(whole, extents, nested.room)
         shelved = [node.inputs[0] for node in nodes if node.kind in (SHELVE, STORE)]
         shelved += [x for plan in plans for x in plan.sweep.results if x in plan.shelved]
         found.shelved += [value.node.owner if value.node else BATCH for value in shelved]
         found.shelved_bytes += sum(map(extents.bytes, shelved))
-        nodes = [y for x in nodes for y in (x.payload.sweep.slides if x.kind == SWEEP else [x])]
+        nodes = [y for x in nodes for y in (x.payload.sweep.cuts if x.kind == SWEEP else [x])]
         runs = collections.Counter(map(_identity, filter(_does_work, nodes)))
         found.recomputed += [node.owner for node in nodes if runs[_identity(node)] > 1]
     found.recomputed, found.uncut = (
@@ -102,40 +84,6 @@ def findings_of_nests(nested: Nested, extents: Extents) -> NestFindings:
 
 def _identity(node: Node) -> Any:
     return node.op, node.kind, node.key, node.kind == RESAMPLE and node.payload.axis
-
-
-def _note_sweep(plan: Plan, found: dict[tuple[int, ...], Swept], extents: Extents) -> None:
-    cut = ((node, part) for node, own in plan.sweep.slides.items() for part in own.ins + own.outs)
-    cut = (each for each in cut if None not in each[1].axes)
-    node, (value, axes) = max(cut, key=lambda each: extents.bytes(each[1].value))
-    image = tuple(extents.shape(value)[axis] for axis in axes if axis is not None)
-    tile = tuple(math.ceil(size / count) for size, count in zip(image, plan.counts, strict=True))
-    count, least, owners = found.get(image, (0, tile, []))
-    least, owners = min(least, tile, key=math.prod), list(dict.fromkeys([*owners, node.owner]))
-    found[image] = Swept(count + 1, least, owners)
-
-
-def _uncut(schedule: Schedule, extents: Extents, room: float) -> Iterator[str]:
-    """Those that take a large result of a sweep, or give a sweep a large input."""
-    for node in filter(_does_work, schedule.graph.nodes):
-        ends = [x for x in node.inputs if x.node and x.node.kind == SWEEP]
-        ends += [x for x in node.outputs if any(user.kind == SWEEP for user, _ in x.users)]
-        is_plain = node.kind not in (SWEEP, MARKER) and node not in schedule.tiling.cuts
-        if is_plain and any(extents.bytes(x) > room * _WORTH_NAMING for x in ends if _is_image(x)):
-            yield f"{node.op.type} in {node.owner}"
-
-
-def _is_image(value: Value) -> bool:
-    """Not a sum, such as a kernel's gradient."""
-    if value.node.kind == SWEEP:
-        sweep = value.node.payload.sweep
-        return not sweep.part_of(sweep.results[value.index]).is_whole
-    return any(
-        part.value is user.payload.sweep.inputs[place] and not part.is_whole
-        for user, place in value.users
-        if user.kind == SWEEP
-        for part in user.payload.sweep.reads
-    )
 
 
 def _largest_in(loop: Loop, schedule: Schedule, extents: Extents) -> tuple[Tiled, int, str]:

@@ -50,7 +50,7 @@ class Fitting:
 
     @property
     def fixed_shapes(self) -> dict[int, list[int | None]]:
-        """By their places, those of the batch's parts that the schedule knows better than the trace."""
+        """For the parts of the batch that the trace has left open, by their places."""
         parts = enumerate(self.extents.graph.inputs[: self.recording.parts * self.is_for_one_size])
         is_open = {i: x for i, x in parts if x.dims and not x.shape[1:].is_fully_defined()}
         return {i: [value.shape[0], *value.dims[1:]] for i, value in is_open.items()}

@@ -232,7 +232,9 @@ class Nesting:
 
         def is_within_a_loop(match: extremes.Match) -> bool:
             nodes = [match.node, *(value.node for value in match.between)]
-            return passed.isdisjoint(match.between) and all(x in schedule.tiling.cuts for x in nodes)
+            return passed.isdisjoint(match.between) and all(
+                x in schedule.tiling.cuts for x in nodes
+            )
 
         return [each for each in extremes.matches_in(schedule.graph) if not is_within_a_loop(each)]
 

@@ -1,8 +1,8 @@
 """Finds the quickest schedule for a nest's graph that fits in some room.
 
 It tries loops around the largest tensors, then around smaller ones too. For each it tries to keep
-everything, and then to recompute more and more. If nothing fits, it also cuts images into sweeps,
-and does the same for what they leave whole.
+everything, and then to recompute more and more. Where it may, it first cuts images into sweeps,
+and does the same for what those leave whole.
 """
 
 import bisect
@@ -12,7 +12,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tf_accum.compiler.graph import Graph, Node
+from tf_accum.compiler.graph import LOAD, STORE, Graph, Node
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.nest import timing
@@ -43,6 +43,8 @@ _PRICE_OF_CHEAP_OPS = 2
 # Recomputing those twice may help a schedule that takes up to so many times the room.
 _WITHIN_REACH = 2
 _MOST_SWEEPINGS = 2
+# Sweeps that fit, and take at most so many times the plain time, end the search.
+_QUICK_ENOUGH = 3
 
 
 class Candidate(NamedTuple):
@@ -80,7 +82,7 @@ class Search:
     def __post_init__(self) -> None:
         self._small, self._cuts = self.room * _SMALL, PossibleCuts(self.setting.compiles)
         self._traced: dict[Tasks, Checkpoints] = {}
-        nodes = self.graph.nodes
+        nodes = (node for node in self.graph.nodes if node.kind not in (LOAD, STORE))
         self.plain_seconds = sum(timing.seconds_of(node, self.extents) for node in nodes)
         extremes.give_own_extremes(self.graph)
         large = self._large(self.graph, _LEAST_LARGE)
@@ -88,28 +90,16 @@ class Search:
 
     def best(self, room: float) -> Candidate:
         """If none fits, the one that comes nearest. `room` may be less than at first."""
-        images = [
-            x for x in self.graph.nodes if planner.works_on_images(x) and self.setting.may_sweep
-        ]
-        sizes = (sum(map(self.extents.bytes, x.inputs + x.outputs)) for x in images)
-        largest = max(sizes, default=0)
-        if largest <= room * planner.SMALL:
-            return self._without_sweeps(room)
-        if largest > room:
-            swept = self._with_sweeps(room)
-            if swept and swept.estimate.peak <= room:
-                return swept
-            plain = self._without_sweeps(room)
-        else:
-            plain = self._without_sweeps(room)
-            # The graph of a sweep serves only one size of image, so a slower plan may be better.
-            if plain.estimate.peak <= room and not self.shelves:
-                return plain
-            swept = self._with_sweeps(room)
+        swept = self._with_sweeps(room) if self.setting.may_sweep else None
+        if swept and _rank(swept, room) <= (room, _QUICK_ENOUGH * self.plain_seconds):
+            return swept
+        plain = self._without_sweeps(room)
         return min(plain, swept or plain, key=lambda each: _rank(each, room))
 
     def _with_sweeps(self, room: float) -> Candidate | None:
         """If what they leave whole takes more than they have allowed for, they get less room."""
+        if not any(map(planner.works_on_images, self.graph.nodes)):
+            return None
         found, own = list[Candidate](), room
         while len(found) < _MOST_SWEEPINGS and (
             graph := self._planner.within(own, shelves=self.shelves)

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from tf_accum import devices
 from tf_accum.compiler.graph import RESAMPLE, Node, Value
-from tf_accum.compiler.rules.window import Span, Spans, Window, shape_in_numbers
+from tf_accum.compiler.rules.window import SlidingWindow, Span, Spans, shape_in_numbers
 
 _METHODS = "ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor"
 RESIZING = frozenset([*_METHODS, *(f"{each}Grad" for each in _METHODS)])
@@ -32,7 +32,7 @@ class Taps(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Band(Window):
+class Band(SlidingWindow):
     """The window along the axis of some taps."""
 
     taps: Any = None

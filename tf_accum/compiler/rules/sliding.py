@@ -10,14 +10,14 @@ from tf_accum.compiler.rules.contents import Unknown, index_of
 from tf_accum.compiler.rules.factor import Combine
 from tf_accum.compiler.rules.networks import space_of
 from tf_accum.compiler.rules.resampling import Band
-from tf_accum.compiler.rules.window import Slide, Window, entries_of, shape_in_numbers
+from tf_accum.compiler.rules.window import Slide, SlidingWindow, entries_of, shape_in_numbers
 
-WINDOWS: dict[str, Callable[[Node], Iterable[Window]]] = {}
+WINDOWS: dict[str, Callable[[Node], Iterable[SlidingWindow]]] = {}
 # Those that show which axes are an image's.
 OF_IMAGES: set[str] = set()
 
 
-def windows_of(node: Node) -> list[Window]:
+def windows_of(node: Node) -> list[SlidingWindow]:
     """Those along the axes for which it has no plain factor, in their order."""
     try:
         found = list(WINDOWS[node.kind](node)) if node.kind in WINDOWS else []
@@ -46,7 +46,7 @@ _of_images = functools.partial(_rule, is_of_images=True)
 @_of_images("AvgPool AvgPool3D MaxPool MaxPool3D", order="x>y")
 @_of_images("AvgPool3DGrad AvgPoolGrad", order="_y>x")
 @_of_images(MAX_POOL_GRADIENT, order="xy>x")
-def _kernel(node: Node, order: str) -> Iterator[Window]:
+def _kernel(node: Node, order: str) -> Iterator[SlidingWindow]:
     """`order` names the inputs and the output: `x`, the filter `f`, `y`, and the output's shape."""
     given, result = order.split(">")
     values = zip(given + result, node.inputs + node.outputs, strict=True)
@@ -62,9 +62,11 @@ def _kernel(node: Node, order: str) -> Iterator[Window]:
         # The elements of `y` at each end whose kernel lies on padding.
         padded = math.ceil(before / stride), math.ceil(max(covered - before - sizes[0], 0) / stride)
         if result == "y":
-            yield Window(ins, {0: slides["y"]}, margins=padded)
+            yield SlidingWindow(ins, {0: slides["y"]}, margins=padded)
         elif result == "f":
-            yield Window(ins, {}, margins=padded, combine=Combine.SUM, lead=slides["y"], zeroed=2)
+            yield SlidingWindow(
+                ins, {}, margins=padded, combine=Combine.SUM, lead=slides["y"], zeroed=2
+            )
         else:
             # An element of `x` is wrong if one of `y` that it goes into has been cut off. A pooling
             # also misjudges those that seem to lie on padding.
@@ -72,7 +74,7 @@ def _kernel(node: Node, order: str) -> Iterator[Window]:
             front = (first - 1) * stride + reach - before
             back = sizes[0] - ((sizes[1] - last) * stride - before)
             spelled = _spelling(node, 0, slides["x"]) if "_" in given else {}
-            yield Window(ins, {0: slides["x"]}, spelled, (max(front, 0), max(back, 0)))
+            yield SlidingWindow(ins, {0: slides["x"]}, spelled, (max(front, 0), max(back, 0)))
 
 
 def _padding_before(node: Node, axis: int, lacking: int) -> int:
@@ -90,11 +92,11 @@ def _spelling(node: Node, place: int, slide: Slide) -> dict[int, Slide]:
 
 def _between(
     node: Node, axis: int, strides: tuple[int, int], place: int = 0, **rest: Any
-) -> Window:
+) -> SlidingWindow:
     """For an op with one image, at that place, and one result."""
     given, result = (shape_in_numbers(x)[axis] for x in (node.inputs[place], node.outputs[0]))
     ins, outs = {place: Slide(axis, given, strides[0])}, {0: Slide(axis, result, strides[1])}
-    return Window(ins, outs, **rest)
+    return SlidingWindow(ins, outs, **rest)
 
 
 def _pairs(node: Node, place: int) -> list[tuple[int, int]]:
@@ -103,7 +105,7 @@ def _pairs(node: Node, place: int) -> list[tuple[int, int]]:
 
 
 @_rule("MirrorPad MirrorPadGrad Pad PadV2")
-def _pad(node: Node) -> Iterator[Window]:
+def _pad(node: Node) -> Iterator[SlidingWindow]:
     """A mirror needs more elements than it adds, and its gradient adds to as many."""
     for axis, ends in enumerate(_pairs(node, 1)):
         if any(ends):
@@ -113,7 +115,7 @@ def _pad(node: Node) -> Iterator[Window]:
 
 
 @_rule("Slice")
-def _slice(node: Node) -> Iterator[Window]:
+def _slice(node: Node) -> Iterator[SlidingWindow]:
     shapes = zip(*map(shape_in_numbers, (node.inputs[0], node.outputs[0])), strict=True)
     for axis, ((given, result), size) in enumerate(
         zip(shapes, entries_of(node.inputs[2]), strict=True)
@@ -123,7 +125,7 @@ def _slice(node: Node) -> Iterator[Window]:
 
 
 @_rule("StridedSlice StridedSliceGrad")
-def _strided_slice(node: Node) -> Iterator[Window]:
+def _strided_slice(node: Node) -> Iterator[SlidingWindow]:
     """An end that counts from the front has to move with the tile's own."""
     is_gradient, index = node.kind == "StridedSliceGrad", index_of(node)
     images = node.inputs[4 * is_gradient], node.outputs[0]
@@ -138,9 +140,11 @@ def _strided_slice(node: Node) -> Iterator[Window]:
             ends = {2: Slide(place, stop, stride)} if entry.stop is not None and stop > 0 else {}
             if is_gradient:
                 margins = start, max(wide[axis] - start - narrow[other] * stride, 0)
-                yield Window({4: taken}, {0: whole}, ends | _spelling(node, 0, whole), margins)
+                yield SlidingWindow(
+                    {4: taken}, {0: whole}, ends | _spelling(node, 0, whole), margins
+                )
             else:
-                yield Window({0: whole}, {0: taken}, ends)
+                yield SlidingWindow({0: whole}, {0: taken}, ends)
         axis += spare if entry is ... else entry is not None
         other += spare if entry is ... else entry is None or isinstance(entry, slice)
 
@@ -154,7 +158,7 @@ def _is_forward(entry: Any) -> bool:
 
 
 @_rule("BatchToSpaceND SpaceToBatchND")
-def _dilation(node: Node) -> Iterator[Window]:
+def _dilation(node: Node) -> Iterator[SlidingWindow]:
     """TensorFlow puts the two around a convolution to dilate it."""
     blocks = zip(entries_of(node.inputs[1]), _pairs(node, 2), strict=True)
     for axis, (block, ends) in enumerate(blocks, 1):
@@ -166,21 +170,21 @@ def _dilation(node: Node) -> Iterator[Window]:
 
 
 @_of_images("DepthToSpace SpaceToDepth")
-def _blocks(node: Node) -> Iterator[Window]:
+def _blocks(node: Node) -> Iterator[SlidingWindow]:
     block = node.attr("block_size")
     for axis in space_of(node):
         yield _between(node, axis, (1, block) if node.kind == "DepthToSpace" else (block, 1))
 
 
 @_of_images("LRN LRNGrad")
-def _by_pixel(node: Node) -> Iterator[Window]:
+def _by_pixel(node: Node) -> Iterator[SlidingWindow]:
     for axis in space_of(node):
         slide = Slide(axis, shape_in_numbers(node.outputs[0])[axis])
-        yield Window(dict.fromkeys(range(len(node.inputs)), slide), {0: slide})
+        yield SlidingWindow(dict.fromkeys(range(len(node.inputs)), slide), {0: slide})
 
 
 @_of_images(RESAMPLE)
-def _resample(node: Node) -> Iterator[Window]:
+def _resample(node: Node) -> Iterator[SlidingWindow]:
     for axis in space_of(node):
         window = _between(node, axis, (1, 1))
         is_own = axis == node.payload.axis

@@ -1,8 +1,8 @@
-"""A window is a factor along which a tile may need a *halo*: some of its neighbours' elements.
+"""A sliding window is a factor along which a tile may need a *halo*: elements of its neighbours.
 
-One fact covers convolutions, poolings, paddings, crops and their gradients. Take some units off each
-end of all the op's tensors, and the same op runs on the rest, with the same results except within
-a *margin* of a new edge. For a convolution with a kernel of 3, a stride of 1 and zero padding:
+One fact covers convolutions, poolings, paddings, crops and their gradients. Take some units off
+each end of all the op's tensors, and the same op runs on the rest, with the same results except
+within a *margin* of a new edge. For a convolution with a kernel of 3, a stride of 1 and zero padding:
 
     x      0 1 [2 3 4 5 6] 7      the tile, with a halo of one
     y      0 1 [? 3 4 5 ?] 7      the margins have seen padding in place of 1 and 7, and are dropped
@@ -69,7 +69,7 @@ class Spans(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Window:
+class SlidingWindow:
     """Inputs and outputs go by their places.
 
     Attributes:
@@ -131,7 +131,7 @@ class Window:
         return not any(self.margins) and {x[1:] for x in slides} == {(self.units, 1)}
 
 
-def window_along(node: Node, factor: Factor) -> Window | None:
+def window_along(node: Node, factor: Factor) -> SlidingWindow | None:
     """None unless it joins all its results, or reduces all of them."""
     ins: Any = factor.ins
     outs: Any = factor.outs
@@ -150,7 +150,7 @@ def window_along(node: Node, factor: Factor) -> Window | None:
         return None
     slides = [{i: Slide(axis, n, n // units) for i, (axis, n) in x.items()} for x in found]
     lead = Slide(0, units) if combine else None
-    return Window(slides[0], slides[1], slides[2], combine=combine, lead=lead)
+    return SlidingWindow(slides[0], slides[1], slides[2], combine=combine, lead=lead)
 
 
 def shape_in_numbers(value: Value) -> list[int]:

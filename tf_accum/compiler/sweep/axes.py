@@ -1,7 +1,7 @@
 """Follows an image's axes from its convolutions through the rest of the graph.
 
-An axis goes by a *label*: 0 for the first of an image's, such as its height. Each op that works on a
-large tensor gets a window for each label along which it can be cut.
+An axis goes by a *label*: 0 for the first of an image's, such as its height. Each op that works on
+a large tensor gets a window for each label along which it can be cut.
 """
 
 import collections
@@ -16,7 +16,13 @@ from tf_accum.compiler.graph import LOAD, MOMENTS, STORE, Graph, Node, Value
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.rules import movement, sliding
 from tf_accum.compiler.rules.contents import Unknown
-from tf_accum.compiler.rules.window import Slide, Window, entries_of, shape_in_numbers, window_along
+from tf_accum.compiler.rules.window import (
+    Slide,
+    SlidingWindow,
+    entries_of,
+    shape_in_numbers,
+    window_along,
+)
 from tf_accum.compiler.schedule.propagation import PossibleCuts
 
 # Those that need more than smaller inputs, and get that in a sweep.
@@ -36,16 +42,16 @@ class Part(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Slides:
+class GridCut:
     """How one node is cut. It has a window for each of its labels."""
 
     labels: tuple[int, ...]
-    windows: tuple[Window, ...]
+    windows: tuple[SlidingWindow, ...]
     ins: list[Part]
     outs: list[Part]
 
     @classmethod
-    def of(cls, node: Node, by_label: dict[int, Window]) -> "Slides":
+    def of(cls, node: Node, by_label: dict[int, SlidingWindow]) -> "GridCut":
         labels = tuple(sorted(by_label))
         windows = tuple(by_label[each] for each in labels)
 
@@ -64,8 +70,8 @@ class Slides:
 
 
 def follow_axes(
-    graph: Graph, extents: Extents, cuts: PossibleCuts, small: float, pinned: Container[Node]
-) -> dict[Node, Slides]:
+    graph: Graph, extents: Extents, possible: PossibleCuts, small: float, pinned: Container[Node]
+) -> dict[Node, GridCut]:
     """For the nodes that can be cut, in their order.
 
     Args:
@@ -73,21 +79,23 @@ def follow_axes(
         pinned: The nodes that must run whole.
     """
     options = {
-        node: _windows_for(node, cuts)
+        node: _windows_for(node, possible)
         for node in graph.nodes
         if node not in pinned and any(extents.bytes(x) > small for x in node.inputs + node.outputs)
     }
-    chosen = collections.defaultdict[Node, dict[int, Window]](dict)
+    chosen = collections.defaultdict[Node, dict[int, SlidingWindow]](dict)
     for seed, window in _seeds(graph, options):
         if _is_apart(window, own := chosen[seed]) and len(own) < _MOST_AXES:
             _spread(min(set(range(len(own) + 1)) - set(own)), seed, window, options, chosen)
-    found: dict[Node, Slides] = {}
+    found: dict[Node, GridCut] = {}
     for node in filter(chosen.get, graph.nodes):
-        found[node] = Slides.of(node, _together(node, chosen[node], found))
+        found[node] = GridCut.of(node, _together(node, chosen[node], found))
     return found
 
 
-def _seeds(graph: Graph, options: dict[Node, list[Window]]) -> Iterator[tuple[Node, Window]]:
+def _seeds(
+    graph: Graph, options: dict[Node, list[SlidingWindow]]
+) -> Iterator[tuple[Node, SlidingWindow]]:
     """A loop between two norms may have no convolution. Its images then come or go in pieces."""
     for node in (each for each in options if each.kind in sliding.OF_IMAGES):
         yield from ((node, window) for window in options[node][: len(sliding.windows_of(node))])
@@ -100,7 +108,7 @@ def _seeds(graph: Graph, options: dict[Node, list[Window]]) -> Iterator[tuple[No
                     yield other, window
 
 
-def _windows_for(node: Node, cuts: PossibleCuts) -> list[Window]:
+def _windows_for(node: Node, possible: PossibleCuts) -> list[SlidingWindow]:
     """Those that slide come first."""
     is_special = node.kind in ON_TILES or node.origin
     if node.effect or node.bodies or (is_special and node.kind not in _PROVIDED_FOR):
@@ -108,11 +116,11 @@ def _windows_for(node: Node, cuts: PossibleCuts) -> list[Window]:
     if any(x.dtype in (tf.resource, tf.string, tf.variant) for x in node.inputs + node.outputs):
         return []
     # Between these two, the tiles of the first axis would be interleaved.
-    factors = [] if node.kind in ("BatchToSpaceND", "SpaceToBatchND") else cuts.factors(node)
+    factors = [] if node.kind in ("BatchToSpaceND", "SpaceToBatchND") else possible.factors(node)
     try:
         if any(0 in shape_in_numbers(value) for value in node.inputs + node.outputs):
             return []
-        plain = [window_along(node, each) for each in factors if cuts.allows(node, each)]
+        plain = [window_along(node, each) for each in factors if possible.allows(node, each)]
         found = [*sliding.windows_of(node), *filter(None, plain)]
         for place in {place for window in found for place in window.sizes}:
             entries_of(node.inputs[place])
@@ -124,9 +132,9 @@ def _windows_for(node: Node, cuts: PossibleCuts) -> list[Window]:
 def _spread(
     label: int,
     seed: Node,
-    window: Window,
-    options: dict[Node, list[Window]],
-    chosen: dict[Node, dict[int, Window]],
+    window: SlidingWindow,
+    options: dict[Node, list[SlidingWindow]],
+    chosen: dict[Node, dict[int, SlidingWindow]],
 ) -> None:
     """Each node that is reached takes the window that runs along the same axis of a tensor."""
     chosen[seed][label], pending = window, collections.deque([seed])
@@ -144,7 +152,7 @@ def _spread(
                     break
 
 
-def _neighbours(node: Node, window: Window) -> Iterator[tuple[Node, str, int, Slide]]:
+def _neighbours(node: Node, window: SlidingWindow) -> Iterator[tuple[Node, str, int, Slide]]:
     """The nodes that make or take a tensor which is cut, with its side and its place there."""
     for values, slides in (node.inputs, window.ins), (node.outputs, window.outs):
         for place, slide in slides.items():
@@ -155,8 +163,8 @@ def _ends_of(value: Value) -> list[tuple[Node, str, int]]:
     return [(value.node, "outs", value.index), *((user, "ins", i) for user, i in value.users)]
 
 
-def _is_apart(window: Window, others: dict[int, Window]) -> bool:
-    def axes(own: Window) -> set[tuple[bool, int, int]]:
+def _is_apart(window: SlidingWindow, others: dict[int, SlidingWindow]) -> bool:
+    def axes(own: SlidingWindow) -> set[tuple[bool, int, int]]:
         sides = (True, own.ins), (False, own.outs)
         return {(is_in, place, x.axis) for is_in, slides in sides for place, x in slides.items()}
 
@@ -164,8 +172,8 @@ def _is_apart(window: Window, others: dict[int, Window]) -> bool:
 
 
 def _together(
-    node: Node, windows: dict[int, Window], found: dict[Node, Slides]
-) -> dict[int, Window]:
+    node: Node, windows: dict[int, SlidingWindow], found: dict[Node, GridCut]
+) -> dict[int, SlidingWindow]:
     """Those of a node's windows along which it is to be cut at once."""
     if node.kind in movement.DRAWS:  # Philox gives only neighbouring elements.
         return dict([min(windows.items(), key=lambda each: each[1].outs[0].axis)])

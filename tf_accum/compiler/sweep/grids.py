@@ -17,7 +17,7 @@ from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.nest import timing
 from tf_accum.compiler.rules.window import Slide, Span, shape_in_numbers
 from tf_accum.compiler.sweep.axes import Part
-from tf_accum.compiler.sweep.sweep import Plan, Sweep
+from tf_accum.compiler.sweep.sweep import Sweep, SweepPlan
 
 # Each number of tiles that is tried is about so many times the last.
 _STEP = 1.3
@@ -69,7 +69,7 @@ class Grids:
             + timing.TURN_SECONDS * self._turns * (len(reads) + len(written))
         )
 
-    def best(self, room: float, shelved: frozenset[Value]) -> Plan:
+    def best(self, room: float, shelved: frozenset[Value]) -> SweepPlan:
         """The quickest whose tiles fit. If none does, about the smallest."""
         seconds, allowed = self.seconds(shelved), self._turns <= _MOST_TILES
         least = self.bytes[allowed].min()
@@ -78,7 +78,7 @@ class Grids:
         places = np.unravel_index(best, list(map(len, self._counts)))
         counts = tuple(int(own[place]) for own, place in zip(self._counts, places, strict=True))
         own = shelved.intersection([*self._sweep.inputs, *self._sweep.results])
-        return Plan(self._sweep, counts, own, float(self.bytes[best]), float(seconds[best]))
+        return SweepPlan(self._sweep, counts, own, float(self.bytes[best]), float(seconds[best]))
 
     @functools.cached_property
     def _read_shares(self) -> dict[Part, np.ndarray]:
@@ -120,9 +120,9 @@ class Grids:
             for part in sweep.reads
             if not part.is_whole
         }
-        for now, together in enumerate(liveness.waves(list(sweep.slides)), 1):
+        for now, together in enumerate(liveness.waves(list(sweep.cuts)), 1):
             for node in together:
-                for buffer in (x for part in sweep.slides[node].ins for x in held.get(part, ())):
+                for buffer in (x for part in sweep.cuts[node].ins for x in held.get(part, ())):
                     buffer[-1] = now
                 held |= self._run(node, now, seconds[node], held)
         for value in sweep.results:
@@ -133,7 +133,7 @@ class Grids:
 
     def _run(self, node: Node, now: int, seconds: float, held: dict[Part, Any]) -> dict[Part, Any]:
         """Returns the buffers that its outputs keep alive."""
-        own, size_of = self._sweep.slides[node], self._extents.bytes
+        own, size_of = self._sweep.cuts[node], self._extents.bytes
         spans = [each.of_nodes[node] for each in self._ranges]
         shares = [
             _share(window.outs, x.outs) if window.outs else _share(window.ins, x.ins)
@@ -141,7 +141,7 @@ class Grids:
         ]
         self._work.append((max(seconds - timing.OP_SECONDS, 0), shares))
         for scratch in buffers.scratch_of(node, self._extents, self._setting):
-            self._new(scratch.bytes, _at_most(shares, scratch.most / max(scratch.bytes, 1)), now)
+            self._new(scratch.bytes, shares, now)
         sliced = {
             place: self._new(size_of(own.ins[place].value), each, now, is_copy=True)
             for place, each in self._slices(node)
@@ -157,7 +157,7 @@ class Grids:
 
     def _slices(self, node: Node) -> Iterator[tuple[int, Shares]]:
         """For the inputs of which it takes another range than there is."""
-        own = self._sweep.slides[node]
+        own = self._sweep.cuts[node]
         for place, part in enumerate(own.ins):
             spans = [each.of_nodes[node].ins.get(place) for each in self._ranges]
             made = (
@@ -173,10 +173,6 @@ class Grids:
 def _share(slides: Mapping[int, Slide], spans: Mapping[int, Span]) -> np.ndarray:
     place = next(iter(slides))
     return spans[place].length / slides[place].size
-
-
-def _at_most(shares: Shares, most: float) -> Shares:
-    return [np.minimum(shares[0], most), *shares[1:]] if most < 1 else shares
 
 
 def _counts_up_to(units: int) -> np.ndarray:

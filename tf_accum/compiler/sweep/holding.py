@@ -18,7 +18,7 @@ from tf_accum.compiler.nest import timing
 from tf_accum.compiler.schedule import extremes
 from tf_accum.compiler.schedule.costs import is_costly
 from tf_accum.compiler.schedule.levels import order_of_effects
-from tf_accum.compiler.sweep.axes import Slides
+from tf_accum.compiler.sweep.axes import GridCut
 from tf_accum.compiler.sweep.sweep import Sweep
 
 # Reading a tensor that is held anyway costs this part of the price of holding it, at most.
@@ -34,8 +34,8 @@ class Flows:
         seconds: For each node that is cut, an estimate.
     """
 
-    def __init__(self, graph: Graph, slides: Mapping[Node, Slides], extents: Extents) -> None:
-        self.graph, self.slides, self._order = graph, slides, order_of_effects(graph)
+    def __init__(self, graph: Graph, cuts: Mapping[Node, GridCut], extents: Extents) -> None:
+        self.graph, self.cuts, self._order = graph, cuts, order_of_effects(graph)
         # Computed twice, they could round otherwise and miss their own extremes.
         compared = {value for each in extremes.matches_in(graph) for value in each.sources}
         self.into: dict[Node, list[Value]] = {}
@@ -49,12 +49,12 @@ class Flows:
                 x for x, flows in zip(node.inputs, flowing, strict=True) if not flows
             ]
         taken = [*graph.outputs, *(x for values in self._waits.values() for x in values)]
-        self.barred = dict.fromkeys(value for value in taken if value.node in slides)
-        self.seconds = {x: timing.seconds_of(x, extents, is_tiled=True) for x in slides}
+        self.barred = dict.fromkeys(value for value in taken if value.node in cuts)
+        self.seconds = {x: timing.seconds_of(x, extents, is_tiled=True) for x in cuts}
 
     def _flows(self, node: Node, place: int) -> bool:
         value = node.inputs[place]
-        own, maker = self.slides.get(node), self.slides.get(value.node)
+        own, maker = self.cuts.get(node), self.cuts.get(value.node)
         if not (own and maker) or maker.reduces or own.labels != maker.labels:
             return False
         return own.ins[place] == maker.outs[value.index]
@@ -68,10 +68,10 @@ class Flows:
         found, depths = dict[Node, int](), dict[Node, int]()
         for node in self.graph.nodes:
             earlier = [*(x.node for x in self._waits[node] if x.node), *self._order.get(node, ())]
-            options = [(found[x] + (x in self.slides), 0) for x in earlier]
+            options = [(found[x] + (x in self.cuts), 0) for x in earlier]
             options += [(found[x.node], depths[x.node]) for x in self.into[node]]
             level, depth = max(options, default=(0, 0))
-            depth += node in self.slides and any(x.has_halo for x in self.slides[node].windows)
+            depth += node in self.cuts and any(x.has_halo for x in self.cuts[node].windows)
             found[node], depths[node] = (level, depth) if depth <= deepest else (level + 1, 1)
         return found
 
@@ -98,10 +98,10 @@ class Holding:
         """The sweeps and the whole nodes, in the order in which they run."""
         flows, levels = self._flows, self._levels
         members = collections.defaultdict[Any, list[Node]](list)
-        for node, own in flows.slides.items():
+        for node, own in flows.cuts.items():
             members[levels[node], own.labels].append(node)
         drafts = [self._draft(key[0], members[key]) for key in sorted(members)]
-        whole = (((levels[x], 0), x) for x in flows.graph.nodes if x not in flows.slides)
+        whole = (((levels[x], 0), x) for x in flows.graph.nodes if x not in flows.cuts)
         sweeps = reversed([((level, 1), sweep) for level, sweep in self._pruned(drafts)])
         return [step for _, step in sorted([*whole, *sweeps], key=lambda each: each[0])]
 
@@ -156,7 +156,7 @@ class Holding:
             if results := [value for value in draft.results if value in used]:
                 makers = (value.node for value in results)
                 nodes = self._ancestors(makers, lambda x, own=draft.nodes: x.node in own)
-                sweep = Sweep({node: flows.slides[node] for node in _in_order(nodes)}, results)
+                sweep = Sweep({node: flows.cuts[node] for node in _in_order(nodes)}, results)
                 used.update(sweep.inputs)
                 yield draft.level, sweep
 

@@ -10,11 +10,11 @@ from tf_accum.compiler.graph import LOAD, STORE, SWEEP, Graph, Node, Value, rece
 from tf_accum.compiler.memory import buffers
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.sweep.grids import Grids
-from tf_accum.compiler.sweep.sweep import Plan, Sweep
+from tf_accum.compiler.sweep.sweep import Sweep, SweepPlan
 
 
 class Placed(NamedTuple):
-    """Each step is a whole node or a sweep's `Plan`. `peak` is the most during any sweep."""
+    """Each step is a whole node or a sweep's `SweepPlan`. `peak` is the most during any sweep."""
 
     steps: list[Any]
     peak: float
@@ -150,12 +150,12 @@ def graph_of(placed: Placed, old: Graph, extents: Extents) -> Graph:
 
 
 def _node_for(
-    plan: Plan, made: dict[Any, Any], receipts: dict[Value, Value], extents: Extents
+    plan: SweepPlan, made: dict[Any, Any], receipts: dict[Value, Value], extents: Extents
 ) -> Node:
     sweep = plan.sweep
-    largest = max(sweep.slides, key=lambda each: max(map(extents.bytes, each.outputs)))
+    largest = max(sweep.cuts, key=lambda each: max(map(extents.bytes, each.outputs)))
     inputs = [(receipts if x in plan.shelved else made)[x] for x in sweep.inputs]
-    after = list(dict.fromkeys(made[x] for each in sweep.slides for x in each.after))
+    after = list(dict.fromkeys(made[x] for each in sweep.cuts for x in each.after))
     node = Node(SWEEP, largest.op, inputs, largest.owner, after=after, payload=plan)
     for place, value in enumerate(sweep.results):
         if value in plan.shelved:

@@ -23,7 +23,7 @@ from tf_accum.compiler.sweep.preparation import prepare
 from tf_accum.compiler.sweep.sweep import Sweep
 
 # Of the room. An op with no larger tensor runs whole.
-SMALL = 1 / 256
+_SMALL = 1 / 256
 _DEPTHS = 2, 4, 1, 8, 16, math.inf
 # For holding a byte, as multiples of the time that the shelf takes for it.
 _PRICES, _PRICES_WITHOUT_THE_SHELF = (1, 1 / 4, 4, 16), (1 / 4, 1, 4, 16, 64, 1024)
@@ -45,14 +45,14 @@ class Planner:
         self, graph: Graph, extents: Extents, setting: Setting, room: float, exact: Collection[Any]
     ) -> None:
         self._graph, self._extents, self._setting = graph.copy(), extents, setting
-        graph, small = self._graph, room * SMALL
+        graph, small = self._graph, room * _SMALL
         large = {
             x for x in graph.nodes if any(extents.bytes(y) > small for y in x.inputs + x.outputs)
         }
         pinned = extremes.leading_to(graph, exact)
         prepare(graph, large - pinned)
-        slides = follow_axes(graph, extents, PossibleCuts(setting.compiles), small, pinned)
-        self._flows = Flows(graph, slides, extents)
+        cuts = follow_axes(graph, extents, PossibleCuts(setting.compiles), small, pinned)
+        self._flows = Flows(graph, cuts, extents)
         self._placings: dict[Any, Placing] = {}
         self._grids: dict[Any, Grids] = {}
 
@@ -91,15 +91,15 @@ class Planner:
     def _all_levels(self) -> list[dict[Node, int]]:
         """Norms end each sweep early, and then most depths give the same."""
         found: list[dict[Node, int]] = []
-        for levels in map(self._flows.levels, _DEPTHS if self._flows.slides else ()):
+        for levels in map(self._flows.levels, _DEPTHS if self._flows.cuts else ()):
             found += [levels] * (levels not in found)
         return found
 
     def _least_seconds(self, placing: Placing) -> float:
-        nodes = (node for sweep in placing.sweeps.values() for node in sweep.slides)
+        nodes = (node for sweep in placing.sweeps.values() for node in sweep.cuts)
         return sum(map(self._flows.seconds.__getitem__, nodes))
 
     def _grids_of(self, sweep: Sweep) -> Grids:
-        if (key := (tuple(sweep.slides), frozenset(sweep.results))) not in self._grids:
+        if (key := (tuple(sweep.cuts), frozenset(sweep.results))) not in self._grids:
             self._grids[key] = Grids(sweep, self._flows.seconds, self._extents, self._setting)
         return self._grids[key]

@@ -14,7 +14,7 @@ import numpy as np
 
 from tf_accum.compiler.graph import Node, Value, is_on_demand
 from tf_accum.compiler.rules.window import Span, Spans, hull
-from tf_accum.compiler.sweep.axes import Part, Slides
+from tf_accum.compiler.sweep.axes import GridCut, Part
 
 
 class Ranges(NamedTuple):
@@ -36,21 +36,21 @@ class Sweep:
     """Its nodes have the same labels, each of which is an axis of the grid.
 
     Attributes:
-        slides: For each node, in the order in which they run.
+        cuts: For each node, in the order in which they run.
         results: The values that it joins or sums.
     """
 
-    slides: Mapping[Node, Slides]
+    cuts: Mapping[Node, GridCut]
     results: list[Value]
 
     @functools.cached_property
     def reads(self) -> list[Part]:
         """What its nodes take from outside. A shape that changes with the tile is not among it."""
-        made = {part for own in self.slides.values() for part in own.outs}
+        made = {part for own in self.cuts.values() for part in own.outs}
         return list(
             dict.fromkeys(
                 part
-                for own in self.slides.values()
+                for own in self.cuts.values()
                 for place, part in enumerate(own.ins)
                 if part not in made and not any(place in each.sizes for each in own.windows)
             )
@@ -63,11 +63,11 @@ class Sweep:
     @functools.cached_property
     def units(self) -> list[int]:
         """For each axis of the grid, the most tiles."""
-        by_axis = zip(*(own.windows for own in self.slides.values()), strict=True)
+        by_axis = zip(*(own.windows for own in self.cuts.values()), strict=True)
         return [min(window.units for window in windows) for windows in by_axis]
 
     def part_of(self, result: Value) -> Part:
-        return self.slides[result.node].outs[result.index]
+        return self.cuts[result.node].outs[result.index]
 
     def ranges(self, axis: int, tiles: Span) -> Ranges:
         """For tiles that have those of the axis's `units`."""
@@ -78,10 +78,10 @@ class Sweep:
             return Span(*(edge * size // self.units[axis] for edge in tiles))
 
         for value in self.results:
-            if slide := self.slides[value.node].windows[axis].outs.get(value.index):
+            if slide := self.cuts[value.node].windows[axis].outs.get(value.index):
                 found.given[value] = share_of(slide.size)
                 asked[self.part_of(value)].append(found.given[value])
-        for node, own in reversed(list(self.slides.items())):
+        for node, own in reversed(list(self.cuts.items())):
             window = own.windows[axis]
             wanted = {i: hull(asked.pop(x)) for i, x in enumerate(own.outs) if x in asked}
             found.needed.update((own.outs[i], span) for i, span in wanted.items())
@@ -103,7 +103,7 @@ def even_tiles(units: int, count: int) -> Span:
     return Span(edges[:-1], edges[1:])
 
 
-class Plan(NamedTuple):
+class SweepPlan(NamedTuple):
     """The payload of a `SWEEP` node, whose inputs and outputs stand for the sweep's own.
 
     Attributes:
@@ -120,7 +120,7 @@ class Plan(NamedTuple):
     seconds: float
 
     def __str__(self) -> str:
-        kinds = " ".join(node.kind for node in self.sweep.slides)
+        kinds = " ".join(node.kind for node in self.sweep.cuts)
         lines = [f"sweep over {' by '.join(map(str, self.counts))} tiles: {kinds}"]
         cut = [part.value for part in self.sweep.reads if not part.is_whole]
         for verb, values in ("reads", cut), ("gives", self.sweep.results):

@@ -117,10 +117,8 @@ class Chooser:
         """The way that cuts a row further. If none needs so little, the one that comes nearest."""
         forecast, room = self._forecast, self._forecast.room(need / self.scale)
         best = Way(1, None, room)
-        # Sweeps that may use the shelf weigh it against a deeper halo themselves.
-        is_settled = self._need(best) <= need and not forecast.nested(best).has_sweeps
-        if forecast.trace.can_shelve and not is_settled:
-            best = min(Way(1, 0, room), best, key=lambda way: max(self._need(way), need))
+        if self._need(best) > need and forecast.trace.can_shelve:
+            best = min(best, Way(1, 0, room), key=self._need)
         return best._replace(room=room._replace(is_for_one_size=forecast.nested(best).has_sweeps))
 
     def _in_a_room(self, way: Way, by_rows: Way, need: float) -> Decision:

@@ -52,6 +52,10 @@ class Way(NamedTuple):
     room: Room | None = None
 
     @property
+    def is_for_one_size(self) -> bool:
+        return bool(self.room and self.room.is_for_one_size)
+
+    @property
     def variant(self) -> tuple[Any, ...]:
         """Ways that agree in this share a graph."""
         return self.size is not None, self.shelf is not None, self.room
@@ -73,7 +77,7 @@ class ByWay:
         return list(self._kept.values())
 
     def of(self, way: Way) -> dict[Any, Any]:
-        if way.room and way.room.is_for_one_size:
+        if way.is_for_one_size:
             self._kept[way.variant] = self._kept.pop(way.variant, {})
             sizes = [each for each in self._kept if each[-1] and each[-1].is_for_one_size]
             for variant in sizes[:-_MOST_SIZES_KEPT]:
@@ -134,7 +138,11 @@ class Decisions:
         )
 
     def find(self, shape: Shape) -> Decision | None:
-        found = (each for each in self.chosen if each.covers(shape))
+        found = [each for each in self.chosen if each.covers(shape)]
+        swept = [each for each in self.chosen if each.way.is_for_one_size]
+        if len(swept) == 1 and swept[0].shape.extents != shape.extents:
+            # Sizes turn out to vary, so it is worth a look for one graph that serves many.
+            found = [each for each in found if each is not swept[0]]
         best = max(found, key=_merit, default=None)
         return best and self._below_failures(best, shape)
 

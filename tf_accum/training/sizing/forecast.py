@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -116,22 +116,37 @@ class Forecast:
 
     def nested(self, way: Way) -> Nested:
         """For a way that has a room."""
-        trace = self.trace
-        assert way.room and trace.schedule
+        assert way.room
         if (key := (way.room.bytes, way.shelf is not None)) not in self._nested:
-            fitting = Fitting(trace.recording, self._extents, self._setting, trace.merged)
-            found = fitting.within(trace.schedule, key[0], shelves=key[1])
-            # Parameter servers' workers read their own batches, whose shapes nobody else sees.
-            fitting.is_for_one_size = trace.can_shelve and self._has_images
-            if found.peak > key[0] and fitting.fixed_shapes:
-                fixed = fitting.within(trace.schedule, key[0], shelves=key[1])
-                found = fixed if fixed.has_sweeps and fixed.peak < found.peak else found
-            self._nested[key] = found
+            self._nested[key] = self._fitted(*key)
         return self._nested[key]
 
-    @functools.cached_property
-    def _has_images(self) -> bool:
-        return any(map(works_on_images, self._extents.graph.nodes))
+    def _fitted(self, room: int, shelves: bool) -> Nested:
+        """The first that fits, or the one that comes nearest."""
+        assert self.trace.schedule
+        found = list[Nested]()
+        for fitting in self._fittings(shelves):
+            found.append(fitting.within(self.trace.schedule, room, shelves=shelves))
+            if found[-1].peak <= room:
+                break
+        return min(found, key=lambda each: each.peak)
+
+    def _fittings(self, shelves: bool) -> Iterator[Fitting]:
+        """Sweeps come late, because their graph serves only one size of image.
+
+        They weigh the shelf against a deeper halo themselves, so they get one if there is any.
+        Parameter servers have none. Their workers also read their own batches, of any size.
+        """
+        trace, has_images = self.trace, any(map(works_on_images, self._extents.graph.nodes))
+        plain = Fitting(trace.recording, self._extents, self._setting, trace.merged)
+        swept = dataclasses.replace(
+            plain, setting=dataclasses.replace(self._setting, may_sweep=True)
+        )
+        fixed = dataclasses.replace(swept, is_for_one_size=True)
+        if not (has_images and shelves) or fixed.fixed_shapes:
+            yield plain
+        if has_images and (shelves or not trace.can_shelve):
+            yield fixed if shelves else swept
 
     def need_with_shared_pairs(self) -> int | None:
         """If its loops would join a loss's pairs: its need with only a replica's share of those."""

@@ -1,5 +1,6 @@
 """Joins a recorded step to the compiler's view of memory, for a forecast and a real step alike."""
 
+import dataclasses
 from typing import Any
 
 import keras
@@ -32,7 +33,6 @@ def setting_for(model: keras.Model, recording: Recording, rows: int, update_byte
         copied_parts=0 if is_on_cpu or strategy.num_replicas_in_sync > 1 else recording.parts,
         update_bytes=update_bytes,
         is_on_cpu=is_on_cpu,
-        may_sweep=not recording.is_within_xla,
     )
 
 
@@ -46,8 +46,11 @@ def fitting_for(model: keras.Model, recording: Recording, room: Room, outputs: A
     rows = min(max((shape[0] for shape in shapes if shape), default=1), room.rows)
     with tf.init_scope():
         setting = setting_for(model, recording, rows, room.update_bytes)
+    # A loop within XLA allows no tiles of several shapes.
+    has_sweeps = bool(room.is_for_one_size) and not recording.is_within_xla
+    setting = dataclasses.replace(setting, may_sweep=has_sweeps)
     extents = Extents(graph, shapes, room.longest_row, rows)
-    return Fitting(recording, extents, setting, is_for_one_size=bool(room.is_for_one_size))
+    return Fitting(recording, extents, setting, is_for_one_size=has_sweeps)
 
 
 def checks_for(fitting: Fitting) -> list[tf.Operation]:

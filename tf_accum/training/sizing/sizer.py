@@ -196,7 +196,7 @@ class Sizer:
         return found
 
     def _for_own_size(self, decision: Decision, batches: Sequence[Any]) -> Decision:
-        """Images of about one size share a decision. But each size has its own sweeps, and graph."""
+        """Images of about one size share a decision. But each size has its own graph."""
         if not ((room := decision.way.room) and room.is_for_one_size):
             return decision
         pairs = zip(room.shapes, part_shapes(_fullest(batches)), strict=False)
@@ -223,7 +223,7 @@ class Sizer:
         agreed = size, shelf, count, limit = [None if math.isinf(x) else int(-x) for x in least]
         if count is not None and self._peers.count > 1:
             assert outlook.forecast is not None
-            has_sweeps = bool(room and room.is_for_one_size)
+            has_sweeps = own.way.is_for_one_size
             room = outlook.forecast.room(0)._replace(bytes=count, is_for_one_size=has_sweeps)
             room = self._for_all(room)
         is_own = agreed[:-1] == list(amounts[:-1])
