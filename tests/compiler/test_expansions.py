@@ -21,6 +21,15 @@ def grouped(queries, keys):
     return tf.matmul(merged, keys, transpose_b=True)
 
 
+def frozen_norm(x, numbers):
+    scale, offset, mean, variance = tf.unstack(tf.abs(numbers))
+    with tf.GradientTape() as tape:
+        tape.watch([x, scale, offset])
+        y = tf.compat.v1.nn.fused_batch_norm(x, scale, offset, mean, variance, is_training=False)[0]
+        loss = tf.sin(y)
+    return y, tape.gradient(loss, [x, scale, offset])
+
+
 # The kind of op, a function that uses it, and the arguments.
 CASES = [
     ("Softmax", tf.nn.softmax, MASKED),
@@ -49,6 +58,10 @@ CASES = [
     ("ZerosLike", lambda x: ops.ZerosLike(x=x), WIDE),
     ("OnesLike", lambda x: ops.OnesLike(x=x), WIDE),
     ("MatMul", lambda x, y: tf.matmul(tf.transpose(x), tf.transpose(y), True), WIDE[0], WIDE[1]),
+    *(
+        (kind, frozen_norm, floats(2, 3, 4, 5), floats(4, 5))
+        for kind in ("FusedBatchNormV3", "FusedBatchNormGradV3")
+    ),
     ("BatchMatMulV2", grouped, floats(2, 2, 4, 5), WIDE),
 ]
 

@@ -231,13 +231,14 @@ def test_a_replica_with_no_rows_adds_nothing(shelf):
 @pytest.mark.parametrize("xla", [False, slow(True)])
 def test_equal_maxima_share_their_gradient_as_in_the_whole_step(xla):
     """A scan's background has one value throughout."""
-    kernel = tf.Variable(tf.ones([1, 1, 1, 1, 8]))
-    step = with_gradients(
-        lambda x: tf.reduce_mean(
-            nn.max_pool3d(nn.conv3d(x, kernel, [1] * 5, "SAME"), 2, 2, "SAME")
-        ),
-        [kernel],
-    )
+    kernels = [tf.Variable(tf.ones([1, 1, 1, width, 8])) for width in (1, 8)]
+
+    def loss_of(x):
+        for kernel in kernels:
+            x = nn.max_pool3d(nn.conv3d(x, kernel, [1] * 5, "SAME"), 2, 1, "SAME")
+        return tf.reduce_mean(x)
+
+    step = with_gradients(loss_of, kernels)
     swept(step, tf.ones([1, 24, 24, 24, 1]), room=200, xla=xla)
 
 

@@ -111,6 +111,21 @@ def long_rows(rig):
     return found
 
 
+def large_images(rig):
+    """Likewise."""
+
+    def make():
+        keras.utils.set_random_seed(0)
+        stack = keras.layers.Conv2D(8, 3, activation="tanh"), keras.layers.Conv2DTranspose(1, 3)
+        return keras.Sequential([keras.Input([160, 128, 1]), *stack])
+
+    model = rig.model(make, memory_limit="1MiB")
+    images = np.random.default_rng(0).normal(size=[2, 3, 160, 128, 1]).astype("float32")
+    found = trained(model, *images, batch_size=2, epochs=1)
+    assert rig.is_plain or "Tiled with halos" in tf_accum.explain(model)
+    return found
+
+
 def trained_while_running_out(rig, is_due, explained):
     """A layer asks for too much memory whenever `is_due(rows, iterations)` holds."""
     built = []
@@ -361,6 +376,7 @@ EXACT = [
     arrays,
     automatic,
     long_rows,
+    large_images,
     running_out,
     running_out_again,
     class_weights,

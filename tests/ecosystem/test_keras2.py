@@ -580,3 +580,20 @@ def test_a_row_that_does_not_fit():
 
     model = assert_fits_alike(make, lambda: {"loss": "mse"}, X, Y, size={"memory_limit": "2MiB"})
     assert "Tiled" in tf_accum.explain(model)
+
+
+def test_an_image_that_does_not_fit_with_a_trained_and_a_frozen_norm():
+    def make():
+        x = images = tf_keras.Input([160, 128, 1])
+        for is_trained in (True, False):
+            x = layers.Conv2D(8, 3, padding="same", activation="tanh")(x)
+            x = layers.BatchNormalization(trainable=is_trained)(x)
+        return tf_keras.Model(images, layers.Conv2D(1, 3, padding="same")(x))
+
+    def options():
+        return {"optimizer": "sgd", "loss": "mse"}
+
+    data, size = normal(2, 1, 160, 128, 1), {"memory_limit": "1MiB"}
+    model = assert_fits_alike(make, options, *data, size=size, epochs=1)
+    assert "Tiled with halos" in tf_accum.explain(model)
+    assert "lack of a rule" not in tf_accum.explain(model)

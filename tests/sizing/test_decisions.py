@@ -42,7 +42,11 @@ class Costs:
         return Room(int(need), (), self.rows)
 
     def nested(self, way):
-        return types.SimpleNamespace(schedule=types.SimpleNamespace(nests=["its loop"]))
+        schedule = types.SimpleNamespace(nests=["its loop"])
+        return types.SimpleNamespace(schedule=schedule, has_sweeps=False)
+
+    def is_quicker_with_sweeps(self, way):
+        return False
 
     @property
     def can_shelve(self):

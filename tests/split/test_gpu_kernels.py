@@ -5,6 +5,7 @@ import pytest
 
 import tf_accum
 from tests.gpu.kernels import graphs_that_run, needs_the_registry, ops_in, without_gpu_kernel
+from tests.sizing import test_large_images as large_images
 from tests.sizing import test_long_rows as long_rows
 from tests.sizing.rigs import limit_only_the_shelf, twins
 from tests.support import fit, mirrored, sentences
@@ -98,3 +99,16 @@ def test_recomputation_with_masks_as_bits():
         fit(model, tuple(long_rows.signals(2, 8192)), 1)
     assert not without_gpu_kernel(graphs)
     assert "LeftShift" in {op.type for each in graphs for op in ops_in(each)}
+
+
+def test_sweeps():
+    def make():
+        model = large_images.unet(layers.BatchNormalization)
+        resized = layers.UpSampling2D(interpolation="bilinear")(layers.MaxPooling2D()(model.output))
+        return keras.Model(model.input, resized)
+
+    model = large_images.segmenters(make)[0]
+    with graphs_that_run() as graphs:
+        fit(model, large_images.scans(2, *large_images.SIZE), 2)
+    assert not without_gpu_kernel(graphs)
+    assert "InplaceUpdate" in {op.type for each in graphs for op in ops_in(each)}

@@ -9,6 +9,7 @@ from keras import layers
 import tf_accum
 from tests.gpu.partitions import DEVICE, HOST, partitions_that_run
 from tests.sizing.rigs import limit_only_the_shelf, twins, wide
+from tests.sizing.test_large_images import SIZE, scans
 from tests.split.comparing import assert_same_logs, pair, plan_of, slow
 from tests.support import assert_same_weights, regression, sentences
 from tf_accum.compiler.emit import program
@@ -91,6 +92,18 @@ def test_tiles_within_a_row():
     model, ran = fitted(make, regression(14), size="auto", memory_limit="512KiB")
     assert "Tiled" in tf_accum.explain(model)
     assert_works_on_the_device(ran)
+
+
+@pytest.mark.slow
+def test_sweeps():
+    def make():
+        stack = layers.Conv2D(8, 3, padding="same"), layers.GroupNormalization(2)
+        return keras.Sequential([keras.Input([*SIZE, 1]), *stack, layers.Conv2D(1, 3, 1, "same")])
+
+    model, ran = fitted(make, scans(1, *SIZE), size="auto", memory_limit="1MiB")
+    assert "Tiled with halos" in tf_accum.explain(model)
+    assert ran.devices_of("Conv2D") == {DEVICE}
+    assert 0 not in ran.sent_whole()
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 One fact covers convolutions, poolings, paddings, crops and their gradients. Take some units off
 each end of all the op's tensors, and the same op runs on the rest, with the same results except
-within a *margin* of a new edge. For a convolution with a kernel of 3, a stride of 1 and zero padding:
+within a *margin* of a new edge. For a kernel of 3, a stride of 1 and zero padding:
 
     x      0 1 [2 3 4 5 6] 7      the tile, with a halo of one
     y      0 1 [? 3 4 5 ?] 7      the margins have seen padding in place of 1 and 7, and are dropped

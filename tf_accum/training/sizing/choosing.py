@@ -117,8 +117,11 @@ class Chooser:
         """The way that cuts a row further. If none needs so little, the one that comes nearest."""
         forecast, room = self._forecast, self._forecast.room(need / self.scale)
         best = Way(1, None, room)
-        if self._need(best) > need and forecast.trace.can_shelve:
-            best = min(best, Way(1, 0, room), key=self._need)
+        shelved, may_shelve = Way(1, 0, room), forecast.trace.can_shelve
+        if may_shelve and self._need(best) > need:
+            best = min(best, shelved, key=self._need)
+        elif may_shelve and forecast.is_quicker_with_sweeps(best) and self._need(shelved) <= need:
+            best = shelved
         return best._replace(room=room._replace(is_for_one_size=forecast.nested(best).has_sweeps))
 
     def _in_a_room(self, way: Way, by_rows: Way, need: float) -> Decision:

@@ -43,6 +43,8 @@ _ROUNDING = 1.04
 _BATCHES_AHEAD = 2
 # Of a step's peak. Smaller tensors are beneath the notice of a nest.
 _PAIRS_WORTH_SHARING = 1 / 8
+# The extra time of a plan, as a part of the plain step's, past which sweeps are tried too.
+_WORTH_SWEEPING = 1
 
 
 @dataclasses.dataclass
@@ -137,7 +139,7 @@ class Forecast:
         They weigh the shelf against a deeper halo themselves, so they get one if there is any.
         Parameter servers have none. Their workers also read their own batches, of any size.
         """
-        trace, has_images = self.trace, any(map(works_on_images, self._extents.graph.nodes))
+        trace, has_images = self.trace, self._has_images
         plain = Fitting(trace.recording, self._extents, self._setting, trace.merged)
         swept = dataclasses.replace(
             plain, setting=dataclasses.replace(self._setting, may_sweep=True)
@@ -147,6 +149,17 @@ class Forecast:
             yield plain
         if has_images and (shelves or not trace.can_shelve):
             yield fixed if shelves else swept
+
+    @functools.cached_property
+    def _has_images(self) -> bool:
+        return any(map(works_on_images, self._extents.graph.nodes))
+
+    def is_quicker_with_sweeps(self, way: Way) -> bool:
+        """For a way that has a room, and no shelf. They are tried only if it is slow."""
+        if not self._has_images or (extra := self.nested(way).extra_time) <= _WORTH_SWEEPING:
+            return False
+        other = self.nested(way._replace(shelf=0))
+        return other.has_sweeps and other.extra_time < extra
 
     def need_with_shared_pairs(self) -> int | None:
         """If its loops would join a loss's pairs: its need with only a replica's share of those."""
