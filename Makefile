@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := "$(BIN)/python" -m pytest
 ECOSYSTEM ?= .venv-ecosystem
 BENCHMARKS ?= accumulators updates fit split auto forecasts whole_steps two_towers joining \
-	longest_row stages stage_errors saved_tensors input_pipeline distributed scaling backup
+	longest_row images stages stage_errors saved_tensors input_pipeline distributed scaling backup
 DEMO_CLUSTER := tests/test_cli.py::test_the_demos_cluster_listens_only_in_a_network_of_its_own
 CC_SOURCES = $(shell find cc benchmarks tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 

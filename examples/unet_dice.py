@@ -1,6 +1,6 @@
 """Finds balls in noisy volumes with a 3D U-Net, in less memory than one volume needs.
 
-Patches would change the context, the norms and the Dice loss. Here all three are the whole volume's.
+Patches would change the context, the norms and the Dice loss. Here each is the whole volume's.
 """
 
 from typing import Any
