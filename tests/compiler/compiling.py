@@ -62,7 +62,7 @@ class Split:
     def _fit(self, recording, room, shapes, shelves):
         self.extents = Extents(recording.read(recording.outputs), shapes, rows=shapes[0][0])
         setting = Setting(shapes[0][0], recording.for_xla, may_sweep=self._sweeps)
-        fitting = Fitting(recording, self.extents, setting, is_for_one_size=self._sweeps)
+        fitting = Fitting(recording, self.extents, setting, images=[self._sweeps] * len(shapes))
         self.nested = fitting.within(self.schedule, room, shelves=shelves)
         self.schedule, self.peak = self.nested.schedule, self.nested.peak
 

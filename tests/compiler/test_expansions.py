@@ -22,7 +22,7 @@ def grouped(queries, keys):
 
 
 def frozen_norm(x, numbers):
-    scale, offset, mean, variance = tf.unstack(tf.abs(numbers))
+    scale, offset, mean, variance = tf.unstack(tf.abs(numbers), 4)
     with tf.GradientTape() as tape:
         tape.watch([x, scale, offset])
         y = tf.compat.v1.nn.fused_batch_norm(x, scale, offset, mean, variance, is_training=False)[0]
@@ -30,6 +30,25 @@ def frozen_norm(x, numbers):
     return y, tape.gradient(loss, [x, scale, offset])
 
 
+def with_gradient(fn):
+    def both(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = fn(x)
+            loss = tf.sin(y + tf.range(y.shape[-2], dtype=y.dtype)[:, None])
+        return y, tape.gradient(loss, x)
+
+    return both
+
+
+ON_IMAGES = [
+    ("AvgPool", lambda x: tf.nn.avg_pool(x, [3, 4], [3, 4], "SAME"), floats(2, 3, 4, 5)),
+    ("AvgPool3D", lambda x: tf.nn.avg_pool3d(x, [3, 4, 2], 1, "VALID"), floats(2, 3, 4, 2, 5)),
+    *(
+        (kind, lambda x, kind=kind: getattr(ops, kind)(images=x, size=[3, 4]), floats(2, 1, 1, 5))
+        for kind in ("ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor")
+    ),
+]
 # The kind of op, a function that uses it, and the arguments.
 CASES = [
     ("Softmax", tf.nn.softmax, MASKED),
@@ -62,6 +81,7 @@ CASES = [
         (kind, frozen_norm, floats(2, 3, 4, 5), floats(4, 5))
         for kind in ("FusedBatchNormV3", "FusedBatchNormGradV3")
     ),
+    *((kind + end, with_gradient(fn), x) for kind, fn, x in ON_IMAGES for end in ("", "Grad")),
     ("BatchMatMulV2", grouped, floats(2, 2, 4, 5), WIDE),
 ]
 

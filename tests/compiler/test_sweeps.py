@@ -127,6 +127,10 @@ BLOCKS = {
     "dilation": lambda x, kernel: conv(x, kernel, dilations=3),
     "valid": lambda x, kernel: x[:, 1:-1, 1:-1] + conv(x, kernel, padding="VALID"),
     "resizing": resized,
+    "wide crop": lambda x, k: tf.pad(conv(x[:, 12:-11, 13:], k), [[0, 0], [3, 20], [9, 4], [0, 0]]),
+    "image pooling": lambda x, k: (
+        conv(x, k) + tf.image.resize(9 * tf.reduce_mean(x, [1, 2], True), tf.shape(x)[1:3])
+    ),
     "global maximum": lambda x, k: conv(x, k) * tf.reduce_max(x, pixels(x), keepdims=True),
     "strips": lambda x, k: conv(x, k) + tf.reduce_mean(x, 1, True) * tf.reduce_sum(x, 2, True) / 9,
 }
@@ -178,6 +182,13 @@ def test_the_shelf_takes_the_place_of_a_deep_halo():
     )
     assert any(plan.shelved for plan in plans_of(helped)) and helped.peak <= within[0]
     assert helped.nested.extra_time < alone.nested.extra_time / 2
+
+
+def test_a_wide_crop_is_no_halo():
+    def cropped(x, kernel):
+        return tf.pad(conv(x[:, 100:-100, 100:-100], kernel), [[0, 0], [90, 90], [90, 90], [0, 0]])
+
+    swept(stack([conv, cropped, conv]), noise(1, 256, 256, 1), room=100, shelves=True)
 
 
 def test_more_axes_are_cut_when_one_is_not_enough():

@@ -108,6 +108,8 @@ SAMPLES = {
     "explicit padding": explicit,
     "channels first": channels_first,
     "crop": crop,
+    "wide crop": lambda r: image(r, 2)[:, r.pick(10, -2, 1) :, 9:-1],
+    "wide padding": lambda r: tf.pad(image(r, 2), [[0, 0], [r.pick(0, 30), 9], [1, 12], [0, 0]]),
     "slice": lambda r: tf.slice(image(r, 2), [0, r.pick(0, 3), 2, 0], [1, 9, r.pick(-1, 7), -1]),
     "depth": lambda r: nn.depth_to_space(image(r, 2, 4), 2),
     "response": lambda r: nn.local_response_normalization(image(r, 2), 1),

@@ -1,6 +1,8 @@
 """Whole models whose images or volumes do not fit even one at a time, beside plain Keras."""
 
+import gc
 import re
+import weakref
 
 import keras
 import numpy as np
@@ -13,6 +15,7 @@ from tests.sizing.rigs import MIB, assert_fit_alike, sizer_of, twins
 from tests.split.comparing import assert_same_logs, slow
 from tests.support import assert_same_weights, mirrored
 from tf_accum import spool
+from tf_accum.training.plans.compiled import CompiledStep
 from tf_accum.training.sizing import decisions
 from tf_accum.training.sizing.monitor import Monitor
 
@@ -107,9 +110,44 @@ def test_each_size_of_image_gets_its_own_tiles_and_few_graphs_stay(monkeypatch):
         assert is_swept(pair[0], "predict_step") == (size != (10, 12))
 
 
+@pytest.mark.slow
+def test_training_frees_the_graphs_of_earlier_sizes(monkeypatch):
+    monkeypatch.setattr(decisions, "_MOST_SIZES_KEPT", 1)
+    graphs, emit = [], CompiledStep.emit
+
+    def noting(*arguments, **options):
+        graphs.append(weakref.ref(tf.compat.v1.get_default_graph()))
+        return emit(*arguments, **options)
+
+    monkeypatch.setattr(CompiledStep, "emit", noting)
+    model = segmenters(lambda: unet(size=(None, None)))[0]
+    for height in 160, 156, 152, 148:
+        model.train_on_batch(*scans(1, height, 128))
+    gc.collect()
+    assert len(graphs) == 4 and [each() for each in graphs[:2]] == [None] * 2
+
+
+@pytest.mark.slow
+def test_labels_of_varying_length_share_an_images_graph():
+    def make():
+        model = unet()
+        return keras.Model(model.input, layers.GlobalAveragePooling2D()(model.output))
+
+    def loss(boxes, y):
+        return tf.reduce_mean(tf.square(boxes - y[:, None]), [1, 2])
+
+    pair, (x, _), rooms = segmenters(make, loss, compiling=lambda _: {}), scans(1, *SIZE), set()
+    for count in 12, 11, 10, 9, 8, 7:
+        for model in pair:
+            model.train_on_batch(x, np.ones([1, count, 4], "float32"))
+        rooms.add(sizer_of(pair[0]).latest[1].way.room)
+    assert_same_weights(*pair)
+    assert is_swept(pair[0]) and len(rooms) <= 2
+
+
 def test_only_the_latest_sizes_keep_their_graphs():
     def way(size):
-        return decisions.Way(1, None, decisions.Room(9, ((1, size),), 1, is_for_one_size=True))
+        return decisions.Way(1, None, decisions.Room(9, ((1, size),), 1).with_images())
 
     kept, made = decisions.ByWay(), []
     for each in [decisions.Way(), *map(way, [1, 2, 3, 4, 1, 5, 1, 2]), decisions.Way()]:

@@ -22,7 +22,7 @@ SHRUNK = "Shrunk"  # A shape that only a run can tell, with one entry cut to a t
 SHELVE, UNSHELVE = "Shelve", "Unshelve"
 # The first gives a mask's bits and its shape. The second takes those, and gives the mask.
 PACK_BITS, UNPACK_BITS = "PackBits", "UnpackBits"
-RESAMPLE = "Resample"  # Resizes an image along one axis. `rules.resampling` has it.
+RESAMPLE = "Resample"  # Resizes or shifts along one axis. `rules.resampling` has it.
 # The gradient of a max pooling, which pools its first input again. TensorFlow's own op takes the
 # earlier maxima, and would miss them in an input that has been recomputed and rounded otherwise.
 MAX_POOL_GRADIENT = "MaxPoolGradient"

@@ -17,10 +17,9 @@ from tf_accum.internals import graphs
 from tf_accum.runtime.shelf import Shelf
 from tf_accum.training import explanation, gates
 from tf_accum.training.accumulation import Accumulation, Settings
-from tf_accum.training.explanation import Choice
 from tf_accum.training.sizing import eager
 from tf_accum.training.sizing.choosing import GIVEN
-from tf_accum.training.sizing.decisions import Way, from_version_1
+from tf_accum.training.sizing.decisions import ByWay, Way, from_version_1
 from tf_accum.training.sizing.forecast import Forecaster
 from tf_accum.training.sizing.sizer import Sizer
 
@@ -35,7 +34,7 @@ class Automatic:
     Attributes:
         given_size: The `micro_batch_size`, if that is a number.
         sizers: By the names of the steps.
-        choices: By a step's name, and the variant of its way.
+        choices: For each way, the `Choice`s by the names of the steps.
         ticket: On parameter servers, the size in the graph that is being traced for the workers.
     """
 
@@ -53,7 +52,7 @@ class Automatic:
         self._accumulation, self._trims = accumulation, trims
         self._is_global = settings.global_batch
         self.sizers = {name: Sizer(self, name, forecasters[name]) for name in STEPS}
-        self.choices: dict[tuple[str, Any], Choice] = {}
+        self.choices = ByWay()
         self.ticket: tf.Tensor | None = None
         self._waiting: gates.Waiting | None = None
         self._announced: set[str] = set()

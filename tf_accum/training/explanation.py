@@ -14,7 +14,7 @@ from tf_accum.training import memory_table
 from tf_accum.training.accumulation import Settings
 from tf_accum.training.plans.plan import Batch
 from tf_accum.training.sizing.choosing import GIVEN
-from tf_accum.training.sizing.decisions import Decision
+from tf_accum.training.sizing.decisions import ByWay, Decision
 from tf_accum.training.sizing.shapes import Shape
 from tf_accum.training.sizing.sizer import Outlook, Sizer
 
@@ -79,7 +79,7 @@ def describe(settings: Settings, choices: dict[str, Choice]) -> str:
 def describe_automatic(
     model: keras.Model,
     sizers: Mapping[str, Sizer],
-    choices: Mapping[tuple[str, Any], Choice],
+    choices: ByWay,
     trims: Callable[[str], bool],
 ) -> str:
     """`choices` has the plan of each step and variant."""
@@ -93,7 +93,7 @@ def describe_automatic(
         elif sizer.latest:
             shape, decision = sizer.latest
             way, is_trimmed = decision.way, trims(name)
-            choice, size = choices.get((name, way.variant)), _size(shape, decision, is_trimmed)
+            choice, size = choices.of(way).get(name), _size(shape, decision, is_trimmed)
             if size and choice and not is_trimmed:
                 lines += choice_lines(
                     TITLES[name], dataclasses.replace(choice, rows=shape.rows), size
@@ -113,7 +113,9 @@ def refused(model: keras.Model, name: str, outlook: Outlook) -> list[str]:
     assert outlook.forecast is not None
     return [
         f"{batches_of(TITLES[name], decision.shape.rows, count)} are refused. {outlook.refusal}",
-        *memory_table.describe(model, outlook.forecast, decision.way, outlook.limit.utmost),
+        *memory_table.describe(
+            model, outlook.forecast, decision.way, outlook.limit.utmost, is_refused=True
+        ),
     ]
 
 

@@ -15,7 +15,14 @@ _MOST_LISTED = 5
 _LEAST_LISTED = 0.02
 
 
-def describe(model: keras.Model, forecast: Forecast, way: Way, allowed: int | None) -> list[str]:
+def describe(
+    model: keras.Model,
+    forecast: Forecast,
+    way: Way,
+    allowed: int | None,
+    *,
+    is_refused: bool = False,
+) -> list[str]:
     """`allowed` is the limit, if one bounds the step."""
     replicas = model.distribute_strategy.num_replicas_in_sync
     peak = f"  Peak: {'about ' * forecast.is_guessed}{in_words(forecast.need(way))}"
@@ -26,7 +33,11 @@ def describe(model: keras.Model, forecast: Forecast, way: Way, allowed: int | No
         f"  Beside that: weights {weights}, optimizer {optimizer}, the batch "
         f"{in_words(forecast.batch_bytes)}, graphs about {in_words(forecast.graph_bytes)}."
     )
-    within = _within_a_row(forecast.nest_findings(way)) if way.room else []
+    findings = forecast.nest_findings(way) if way.room else None
+    # A plan that is refused has the smallest tiles, however slow, so those would only mislead.
+    within = _within_a_row(findings) if findings and not is_refused else []
+    if findings and findings.uncut:
+        within.append(f"  Given a whole image, for lack of a rule: {first_few(findings.uncut)}.")
     return [*within, f"{peak}.", *_table(forecast, way), beside]
 
 
@@ -39,8 +50,6 @@ def _within_a_row(findings: NestFindings) -> list[str]:
         whole, part = (" x ".join(map(str, each)) for each in (image, least))
         sweeps = f"{count} sweeps with tiles as small as" if count > 1 else "a sweep with tiles of"
         lines.append(f"  Tiled with halos: {whole}, in {sweeps} {part}, for {first_few(owners)}.")
-    if findings.uncut:
-        lines.append(f"  Given a whole image, for lack of a rule: {first_few(findings.uncut)}.")
     if findings.recomputed:
         lines.append(f"  Recomputed: tensors of {first_few(findings.recomputed)}.")
     if findings.shelved:

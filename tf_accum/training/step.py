@@ -168,7 +168,7 @@ class TrainStep:
         with self._sharing(name), splitter.splittable() if splitter else contextlib.nullcontext():
             gathered = self._run_plan(name, step, data, to, splitter)
         if self.automatic and way is not None:
-            self.automatic.choices[name, way.variant] = self.choices[name]
+            self.automatic.choices.of(way)[name] = self.choices[name]
         return gathered
 
     def _run_plan(

@@ -99,7 +99,10 @@ class Filled:
 
     def begin(self, turns: Any) -> tf.Tensor:
         rows = math.prod(self._shape) // self._run * tf.minimum(turns, 1)
-        return tf.raw_ops.Empty(shape=tf.stack([rows, self._run]), dtype=self._value.dtype)
+        # A GPU has no kernel that makes empty booleans.
+        dtype = tf.uint8 if self._value.dtype == tf.bool else self._value.dtype
+        empty = tf.raw_ops.Empty(shape=tf.stack([rows, self._run]), dtype=dtype)
+        return tf.cast(empty, self._value.dtype)
 
     def add(self, state: tf.Tensor, turn: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
         table, ids = Table(turn), tf.constant(0)

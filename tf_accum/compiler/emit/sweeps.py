@@ -14,7 +14,7 @@ from tf_accum import devices
 from tf_accum.compiler.emit import boxes
 from tf_accum.compiler.emit.boxes import Box, Table
 from tf_accum.compiler.emit.ops import Scope, shaped
-from tf_accum.compiler.emit.results import result_for
+from tf_accum.compiler.emit.results import Combiner, result_for
 from tf_accum.compiler.emit.tiles import Sizes, Tile
 from tf_accum.compiler.graph import MOMENTS, RESAMPLE, STORE, SWEEP, Graph, Node, Value
 from tf_accum.compiler.rules import dims, movement, resampling
@@ -59,10 +59,8 @@ class SweepLoop:
         def body(turn: tf.Tensor, states: list[Any]) -> tuple[tf.Tensor, list[Any]]:
             compute = functools.partial(self._on_tile, turn)
             parts = graphs.call_apart(compute) if self._is_function else compute()
-            return turn + 1, [
-                x.add(*each)
-                for x, *each in zip(results, states, [turn] * len(parts), parts, strict=True)
-            ]
+            each = zip(results, states, parts, strict=True)
+            return turn + 1, [result.add(state, turn, part) for result, state, part in each]
 
         done, states = tf.while_loop(
             lambda turn, _: turn < turns,
@@ -75,7 +73,9 @@ class SweepLoop:
             graphs.keep_as_function(done.op)
         for value, result, state in zip(self._node.outputs, results, states, strict=True):
             whole = result.end(state)
-            if not isinstance(result, boxes.Filled | _Stored) and not isinstance(turns, int):
+            if isinstance(result, Combiner) and not isinstance(
+                turns, int
+            ):  # A scalar, with no turns.
                 whole = tf.broadcast_to(whole, boxes.shape_now(value.dims, self._around.sizes))
             self._around.tensors[value] = shaped(whole, value, None, None)
         return done
@@ -124,10 +124,8 @@ class SweepLoop:
 
     def _read(self, part: Part) -> tuple[tf.Tensor, Box]:
         value, table = self._inputs.get(part.value, part.value), self._table
-        box, whole = (
-            self._box(part, [x.needed.get(part) for x in self._ranges]),
-            self._around.whole(value),
-        )
+        box = self._box(part, [each.needed.get(part) for each in self._ranges])
+        whole = self._around.whole(value)
         if part.value in self._plan.shelved:
             tile = self._shelf.read(whole, table[box.start], table[box.size], part.value.dtype)
             return boxes.shaped(tile, box), box

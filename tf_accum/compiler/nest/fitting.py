@@ -1,7 +1,8 @@
 """Fits a recorded step into some room, where tiles of rows are not enough."""
 
 import dataclasses
-from collections.abc import Callable, Container, Mapping
+import itertools
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from tf_accum.compiler.graph import Node, Value, ancestors
@@ -23,15 +24,15 @@ class Fitting:
 
     Attributes:
         merged: For a schedule, gives what `profile_of` takes under that name.
-        is_for_one_size: Whether the schedule need only serve rows of this batch's own shape. Sweeps
-            need that, if the trace has left it open.
+        images: For each part of the batch, whether the schedule need only serve rows of its shape
+            in this one. Sweeps need that, if the trace has left the shape open.
     """
 
     recording: Recording
     extents: Extents
     setting: Setting
     merged: Callable[[Schedule], Mapping[Value, int]] | None = None
-    is_for_one_size: bool = False
+    images: Sequence[bool] = ()
 
     def within(self, schedule: Schedule, room: float, *, shelves: bool = False) -> Nested:
         """Gives nests to the recording's schedule for tiles of one row, or to another in its place.
@@ -51,7 +52,7 @@ class Fitting:
     @property
     def fixed_shapes(self) -> dict[int, list[int | None]]:
         """For the parts of the batch that the trace has left open, by their places."""
-        parts = enumerate(self.extents.graph.inputs[: self.recording.parts * self.is_for_one_size])
+        parts = itertools.compress(enumerate(self.extents.graph.inputs), self.images)
         is_open = {i: x for i, x in parts if x.dims and not x.shape[1:].is_fully_defined()}
         return {i: [value.shape[0], *value.dims[1:]] for i, value in is_open.items()}
 

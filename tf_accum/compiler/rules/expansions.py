@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_accum.compiler.graph import SIZES, Graph, Node, Value
-from tf_accum.compiler.rules import dims, products
+from tf_accum.compiler.rules import dims, image_expansions, products
 from tf_accum.compiler.rules.contents import is_constant
 from tf_accum.compiler.rules.inference import infer, is_square_of_diagonal
 from tf_accum.compiler.rules.simplify import simplify
@@ -200,38 +200,13 @@ def _ramp(node: Node) -> Expansion | None:
     return ramp, [source, source.node.inputs[1]]
 
 
-def _frozen_norm(node: Node) -> Expansion | None:
-    """Keras 2 fuses a BatchNormalization whose statistics are given, and its gradient."""
-    rank, is_first = len(node.inputs[0].dims), node.attr("data_format").startswith(b"NC")
-    shape = [-1, *[1] * (rank - 2) * is_first]
-    pixels = [axis for axis in range(rank) if axis != (1 if is_first else rank - 1)]
-
-    def normalized(x: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor) -> tuple[Any, Any]:
-        factor = tf.reshape(tf.math.rsqrt(variance + node.attr("epsilon")), shape)
-        return (tf.cast(x, mean.dtype) - tf.reshape(mean, shape)) * factor, factor
-
-    def norm(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, *moments: tf.Tensor) -> Any:
-        y = normalized(x, *moments)[0] * tf.reshape(scale, shape) + tf.reshape(offset, shape)
-        return tf.cast(y, x.dtype), *moments, *moments, tf.zeros([0], scale.dtype)
-
-    def gradients(dy: tf.Tensor, x: tf.Tensor, scale: tf.Tensor, *moments: tf.Tensor) -> Any:
-        (normal, factor), dy = normalized(x, *moments), tf.cast(dy, scale.dtype)
-        dx = tf.cast(dy * (factor * tf.reshape(scale, shape)), x.dtype)
-        unused = tf.zeros([0], scale.dtype)
-        return dx, tf.reduce_sum(dy * normal, pixels), tf.reduce_sum(dy, pixels), unused, unused
-
-    if node.attr("is_training"):
-        return None
-    return norm if node.kind == "FusedBatchNormV3" else gradients, node.inputs[:5]
-
-
 _EXPANSIONS: dict[str, Callable[[Node], Expansion | None]] = {
     **dict.fromkeys(("LogSoftmax", "Softmax"), _softmax),
     "SoftmaxCrossEntropyWithLogits": _entropy,
     "SparseSoftmaxCrossEntropyWithLogits": _entropy,
     "Cumsum": _ramp,
     **dict.fromkeys(products.FLAGS, products.expansion_of),
-    **dict.fromkeys(("FusedBatchNormV3", "FusedBatchNormGradV3"), _frozen_norm),
+    **image_expansions.EXPANSIONS,
     "MatrixBandPart": _band,
     **dict.fromkeys(("MatrixDiagPartV3", "MatrixSetDiagV3"), _of_a_diagonal),
     **dict.fromkeys(("OnesLike", "ZerosLike"), _filled),

@@ -6,8 +6,17 @@ The axes along which a kernel slides have no plain factor. `rules.sliding` has t
 from collections.abc import Sequence
 from typing import Any
 
-from tf_accum.compiler.graph import MAX_POOL_GRADIENT, RESAMPLE, Node
+from tf_accum.compiler.graph import MAX_POOL_GRADIENT, Node
 from tf_accum.compiler.rules.factor import Combine, Factor, labelled, rank_of, rule
+
+# Each names the inputs and the output: `x`, the filter `f`, `y`, and `_` for the output's shape.
+CONVOLUTIONS = {
+    **dict.fromkeys(("Conv2D", "Conv3D", "DepthwiseConv2dNative"), "xf>y"),
+    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), "_fy>x"),
+    **dict.fromkeys(("Conv2DBackpropFilter", "Conv3DBackpropFilterV2"), "x_y>f"),
+    "DepthwiseConv2dNativeBackpropInput": "_fy>x",
+    "DepthwiseConv2dNativeBackpropFilter": "x_y>f",
+}
 
 
 def _image(node: Node, channel: str) -> str:
@@ -22,15 +31,9 @@ def space_of(node: Node) -> list[int]:
     return [axis for axis, label in enumerate(_image(node, "c")) if label == "."]
 
 
-@rule("Conv2D Conv3D", order="xf>y")
-@rule("Conv2DBackpropInput Conv3DBackpropInputV2", order="_fy>x")
-@rule("Conv2DBackpropFilter Conv3DBackpropFilterV2", order="x_y>f")
-@rule("DepthwiseConv2dNative", order="xf>y")
-@rule("DepthwiseConv2dNativeBackpropInput", order="_fy>x")
-@rule("DepthwiseConv2dNativeBackpropFilter", order="x_y>f")
-def _convolution(node: Node, order: str) -> list[Factor]:
-    """`order` names the inputs and the output: `x`, the filter `f`, `y`, and the output's shape."""
-    given, result = order.split(">")
+@rule(CONVOLUTIONS)
+def _convolution(node: Node) -> list[Factor]:
+    given, result = CONVOLUTIONS[node.kind].split(">")
     shapes = {k: x.dims for k, x in zip(given + result, node.inputs + node.outputs, strict=True)}
     is_dense = bool(shapes["x"] and shapes["f"]) and "Depthwise" not in node.kind
     is_dense = is_dense and shapes["x"][_image(node, "c").index("c")] == shapes["f"][-2]
@@ -53,7 +56,7 @@ def _pooling(node: Node, ins: str) -> list[Factor]:
 
 
 @rule("ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor", ins=["n..c"])
-@rule(["ResizeNearestNeighborGrad", "ScaleAndTranslate", RESAMPLE], ins=["n..c"])
+@rule("ResizeNearestNeighborGrad ScaleAndTranslate", ins=["n..c"])
 @rule("ResizeBicubicGrad ResizeBilinearGrad ScaleAndTranslateGrad", ins=["n..c", "n..c"])
 @rule("Conv DepthToSpace Dilation2D ExtractImagePatches ExtractVolumePatches LRN", ins=["n"])
 @rule("SpaceToDepth", ins=["n"])

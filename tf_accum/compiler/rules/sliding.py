@@ -8,13 +8,18 @@ from typing import Any
 from tf_accum.compiler.graph import MAX_POOL_GRADIENT, RESAMPLE, Node
 from tf_accum.compiler.rules.contents import Unknown, index_of
 from tf_accum.compiler.rules.factor import Combine
-from tf_accum.compiler.rules.networks import space_of
-from tf_accum.compiler.rules.resampling import Band
+from tf_accum.compiler.rules.networks import CONVOLUTIONS, space_of
+from tf_accum.compiler.rules.resampling import RESIZING, Band
 from tf_accum.compiler.rules.window import Slide, SlidingWindow, entries_of, shape_in_numbers
 
 WINDOWS: dict[str, Callable[[Node], Iterable[SlidingWindow]]] = {}
-# Those that show which axes are an image's.
-OF_IMAGES: set[str] = set()
+_OF_IMAGES: set[str] = set()
+# With their inputs and outputs, named as a convolution's are.
+_WITH_A_KERNEL = CONVOLUTIONS | {
+    **dict.fromkeys(("AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D"), "x>y"),
+    **dict.fromkeys(("AvgPool3DGrad", "AvgPoolGrad"), "_y>x"),
+    MAX_POOL_GRADIENT: "xy>x",
+}
 
 
 def windows_of(node: Node) -> list[SlidingWindow]:
@@ -26,29 +31,26 @@ def windows_of(node: Node) -> list[SlidingWindow]:
     return [each for each in found if each.units > 1]
 
 
-def _rule(names: str, *, is_of_images: bool = False, **options: Any) -> Callable[[Any], Any]:
+def is_of_images(node: Node) -> bool:
+    """Whether it shows which axes are an image's. A crop or a padding may be of any."""
+    return node.kind in _OF_IMAGES or node.op.type in RESIZING
+
+
+def _rule(names: str, *, shows_images: bool = False) -> Callable[[Any], Any]:
     def register(fn: Any) -> Any:
-        WINDOWS.update(dict.fromkeys(names.split(), functools.partial(fn, **options)))
-        OF_IMAGES.update(names.split() if is_of_images else ())
+        WINDOWS.update(dict.fromkeys(names.split(), fn))
+        _OF_IMAGES.update(names.split() if shows_images else ())
         return fn
 
     return register
 
 
-_of_images = functools.partial(_rule, is_of_images=True)
+_of_images = functools.partial(_rule, shows_images=True)
 
 
-@_of_images("Conv2D Conv3D DepthwiseConv2dNative", order="xf>y")
-@_of_images("Conv2DBackpropInput Conv3DBackpropInputV2", order="_fy>x")
-@_of_images("DepthwiseConv2dNativeBackpropInput", order="_fy>x")
-@_of_images("Conv2DBackpropFilter Conv3DBackpropFilterV2", order="x_y>f")
-@_of_images("DepthwiseConv2dNativeBackpropFilter", order="x_y>f")
-@_of_images("AvgPool AvgPool3D MaxPool MaxPool3D", order="x>y")
-@_of_images("AvgPool3DGrad AvgPoolGrad", order="_y>x")
-@_of_images(MAX_POOL_GRADIENT, order="xy>x")
-def _kernel(node: Node, order: str) -> Iterator[SlidingWindow]:
-    """`order` names the inputs and the output: `x`, the filter `f`, `y`, and the output's shape."""
-    given, result = order.split(">")
+@_of_images(" ".join(_WITH_A_KERNEL))
+def _kernel(node: Node) -> Iterator[SlidingWindow]:
+    given, result = _WITH_A_KERNEL[node.kind].split(">")
     values = zip(given + result, node.inputs + node.outputs, strict=True)
     shapes = {name: shape_in_numbers(value) for name, value in values}
     for i, axis in enumerate(space_of(node)):
@@ -183,9 +185,7 @@ def _by_pixel(node: Node) -> Iterator[SlidingWindow]:
         yield SlidingWindow(dict.fromkeys(range(len(node.inputs)), slide), {0: slide})
 
 
-@_of_images(RESAMPLE)
+@_rule(RESAMPLE)
 def _resample(node: Node) -> Iterator[SlidingWindow]:
-    for axis in space_of(node):
-        window = _between(node, axis, (1, 1))
-        is_own = axis == node.payload.axis
-        yield Band(window.ins, window.outs, taps=node.payload) if is_own else window
+    window = _between(node, node.payload.axis, (1, 1))
+    yield Band(window.ins, window.outs, taps=node.payload)

@@ -97,7 +97,7 @@ def _seeds(
     graph: Graph, options: dict[Node, list[SlidingWindow]]
 ) -> Iterator[tuple[Node, SlidingWindow]]:
     """A loop between two norms may have no convolution. Its images then come or go in pieces."""
-    for node in (each for each in options if each.kind in sliding.OF_IMAGES):
+    for node in (each for each in options if sliding.is_of_images(each)):
         yield from ((node, window) for window in options[node][: len(sliding.windows_of(node))])
     for node in (each for each in graph.nodes if each.kind in (LOAD, STORE)):
         (image,) = node.outputs if node.kind == LOAD else node.inputs
@@ -181,7 +181,7 @@ def _together(
         windows = joining
     # Cheap ops stay with the few labels of those before them. So a mask is held, and not its draw.
     cut = [node.inputs[place].node for window in windows.values() for place in window.ins]
-    if node.kind in sliding.OF_IMAGES or not cut or not all(x in found for x in cut):
+    if sliding.is_of_images(node) or not cut or not all(x in found for x in cut):
         return windows
     given = {label for each in cut for label in found[each].labels}
     return {label: x for label, x in windows.items() if label in given} or windows

@@ -12,7 +12,7 @@ from tf_accum.compiler.graph import LOAD, STORE, Graph, Node
 from tf_accum.compiler.memory.buffers import Setting
 from tf_accum.compiler.memory.extents import Extents
 from tf_accum.compiler.nest import timing
-from tf_accum.compiler.rules import resampling, sliding
+from tf_accum.compiler.rules import sliding
 from tf_accum.compiler.schedule import extremes
 from tf_accum.compiler.schedule.propagation import PossibleCuts
 from tf_accum.compiler.sweep.axes import follow_axes
@@ -35,7 +35,7 @@ _HELD_ON_A_CPU = 1 / 4
 
 
 def works_on_images(node: Node) -> bool:
-    return node.kind in {*sliding.OF_IMAGES, *resampling.RESIZING, LOAD, STORE}
+    return sliding.is_of_images(node) or node.kind in (LOAD, STORE)
 
 
 class Planner:

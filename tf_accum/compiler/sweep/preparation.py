@@ -13,7 +13,7 @@ def prepare(graph: Graph, large: Collection[Node]) -> None:
     for node in graph.nodes:
         if node not in large:
             nodes.append(node)
-        elif node.kind in resampling.RESIZING and (own := _resampling(node)):
+        elif own := _resampling(node):
             replacements[node.outputs[0]] = own[-1].outputs[0]
             nodes += own
         elif node.kind in ("MaxPoolGrad", "MaxPool3DGrad"):
@@ -27,6 +27,8 @@ def prepare(graph: Graph, large: Collection[Node]) -> None:
 
 
 def _resampling(node: Node) -> list[Node]:
+    if node.kind not in resampling.RESIZING | resampling.SHIFTING:
+        return []
     try:
         return resampling.spelled_out(node)
     except Unknown:

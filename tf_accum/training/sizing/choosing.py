@@ -122,7 +122,7 @@ class Chooser:
             best = min(best, shelved, key=self._need)
         elif may_shelve and forecast.is_quicker_with_sweeps(best) and self._need(shelved) <= need:
             best = shelved
-        return best._replace(room=room._replace(is_for_one_size=forecast.nested(best).has_sweeps))
+        return best._replace(room=room.with_images()) if forecast.nested(best).has_sweeps else best
 
     def _in_a_room(self, way: Way, by_rows: Way, need: float) -> Decision:
         """If only the work between the loops is cut further, those may take more rows."""

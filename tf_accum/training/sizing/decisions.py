@@ -18,6 +18,8 @@ _LEAST_IN_A_ROOM, _MOST_IN_A_ROOM = 0.5, 1.125
 _SAME_MACHINE = 0.85
 # The graphs for so many sizes of a tiled image stay. That of the size used longest ago goes first.
 _MOST_SIZES_KEPT = 4
+# Of a batch's largest part. A smaller one is no image, or no more than a sweep can take whole.
+_LEAST_IMAGE = 1 / 256
 
 
 class Room(NamedTuple):
@@ -27,7 +29,8 @@ class Room(NamedTuple):
         bytes: Those that the step's tensors may take.
         shapes, rows, longest_row: Of the batch that it is planned for, as `Extents` takes them.
         update_bytes: What the update takes beside the gradients.
-        is_for_one_size: Whether its plan has sweeps, and so holds only for rows of just that shape.
+        images: If its plan has sweeps: for each part, whether that holds only for rows of just
+            that shape. A list of boxes beside an image may still vary.
     """
 
     bytes: int
@@ -35,7 +38,16 @@ class Room(NamedTuple):
     rows: int
     longest_row: int = 0
     update_bytes: int = 0
-    is_for_one_size: bool = False
+    images: tuple[bool, ...] = ()
+
+    @property
+    def is_for_one_size(self) -> bool:
+        return any(self.images)
+
+    def with_images(self, *, are_fixed: bool = True) -> "Room":
+        sizes = [math.prod(shape[1:]) for shape in self.shapes]
+        least = max(sizes, default=0) * _LEAST_IMAGE
+        return self._replace(images=tuple(are_fixed and size >= least for size in sizes))
 
 
 class Way(NamedTuple):
@@ -203,7 +215,11 @@ def _merit(decision: Decision) -> tuple[float, ...]:
 
 def _way_of(size: int | None, shelf: int | None, room: Any = None) -> Way:
     """From JSON's lists."""
-    return Way(size, shelf, room and Room(room[0], tuple(map(tuple, room[1])), *room[2:]))
+
+    def frozen(own: Any) -> Any:
+        return tuple(map(frozen, own)) if isinstance(own, list | tuple) else own
+
+    return Way(size, shelf, room and Room(*frozen(room)))
 
 
 def from_version_1(stored: dict[str, Any]) -> dict[str, Any]:

@@ -144,7 +144,7 @@ class Forecast:
         swept = dataclasses.replace(
             plain, setting=dataclasses.replace(self._setting, may_sweep=True)
         )
-        fixed = dataclasses.replace(swept, is_for_one_size=True)
+        fixed = dataclasses.replace(swept, images=self._room.with_images().images)
         if not (has_images and shelves) or fixed.fixed_shapes:
             yield plain
         if has_images and (shelves or not trace.can_shelve):

@@ -47,10 +47,10 @@ def fitting_for(model: keras.Model, recording: Recording, room: Room, outputs: A
     with tf.init_scope():
         setting = setting_for(model, recording, rows, room.update_bytes)
     # A loop within XLA allows no tiles of several shapes.
-    has_sweeps = bool(room.is_for_one_size) and not recording.is_within_xla
+    has_sweeps = room.is_for_one_size and not recording.is_within_xla
     setting = dataclasses.replace(setting, may_sweep=has_sweeps)
     extents = Extents(graph, shapes, room.longest_row, rows)
-    return Fitting(recording, extents, setting, is_for_one_size=has_sweeps)
+    return Fitting(recording, extents, setting, images=room.images if has_sweeps else ())
 
 
 def checks_for(fitting: Fitting) -> list[tf.Operation]:

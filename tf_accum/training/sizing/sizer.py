@@ -199,8 +199,9 @@ class Sizer:
         """Images of about one size share a decision. But each size has its own graph."""
         if not ((room := decision.way.room) and room.is_for_one_size):
             return decision
-        pairs = zip(room.shapes, part_shapes(_fullest(batches)), strict=False)
-        room = room._replace(shapes=tuple((*old[:1], *new[1:]) for old, new in pairs))
+        parts = zip(room.images, room.shapes, part_shapes(_fullest(batches)), strict=False)
+        own = ((*old[:1], *new[1:]) if is_image else old for is_image, old, new in parts)
+        room = room._replace(shapes=tuple(own))
         room = self._for_all(room) if self._peers.count > 1 else room
         return dataclasses.replace(decision, way=decision.way._replace(room=room))
 
@@ -223,9 +224,8 @@ class Sizer:
         agreed = size, shelf, count, limit = [None if math.isinf(x) else int(-x) for x in least]
         if count is not None and self._peers.count > 1:
             assert outlook.forecast is not None
-            has_sweeps = own.way.is_for_one_size
-            room = outlook.forecast.room(0)._replace(bytes=count, is_for_one_size=has_sweeps)
-            room = self._for_all(room)
+            room = outlook.forecast.room(0)._replace(bytes=count)
+            room = self._for_all(room.with_images(are_fixed=own.way.is_for_one_size))
         is_own = agreed[:-1] == list(amounts[:-1])
         reason = own.reason if is_own else "another worker has no room for more"
         return Decision(
