@@ -182,6 +182,25 @@ def long_rows(folder, kind):
     report(folder, model, explanation=tf_accum.explain(model))
 
 
+IMAGES = tuple(np.random.default_rng(0).normal(size=[2, 2, 160, 128, 1]).astype("float32"))
+
+
+def convolutions():
+    keras.utils.set_random_seed(0)
+    stack = [keras.layers.Conv2D(width, 3, padding="same") for width in (8, 8, 1)]
+    return keras.Sequential([keras.Input([160, 128, 1]), *stack])
+
+
+def large_images(folder, kind):
+    with strategy_of(kind).scope():
+        model, inner = convolutions(), keras.optimizers.SGD(0.1)
+    data, options = tf.data.Dataset.from_tensor_slices(IMAGES).batch(1), {"memory_limit": "1MiB"}
+    tf_accum.Trainer(
+        model, inner, "mse", data, 2, micro_batch_size=1, progress=False, **options
+    ).train()
+    report(folder, model, explanation=tf_accum.explain(model))
+
+
 def negative_weights(folder, kind):
     """One batch of each window has a negative sum of sample weights."""
     with strategy_of(kind).scope():

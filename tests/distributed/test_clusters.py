@@ -167,6 +167,16 @@ def test_a_limit_beside_a_given_size_tiles_the_rows_on_parameter_servers(tmp_pat
 
 
 @pytest.mark.slow
+def test_parameter_servers_sweep_an_image_without_a_shelf(tmp_path):
+    (found,) = run_on("servers", tmp_path, "large_images", ps=1)
+    reference = jobs.convolutions()
+    reference.compile(keras.optimizers.SGD(0.1), "mse")
+    reference.train_on_batch(*jobs.IMAGES)
+    assert_same_weights(found["weights"], reference)
+    assert "Tiled with halos" in found["explanation"] and "Shelved" not in found["explanation"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["workers", "servers"])
 def test_a_cluster_runs_a_batch_again_when_a_worker_runs_out_of_memory(tmp_path, kind):
     reports = run_on(kind, tmp_path, "running_out")
