@@ -145,6 +145,16 @@ def test_labels_of_varying_length_share_an_images_graph():
     assert is_swept(pair[0]) and len(rooms) <= 2
 
 
+@pytest.mark.slow
+def test_a_graph_for_one_size_refuses_another():
+    model = segmenters(lambda: unet(size=(None, None)))[0]
+    model.predict(scans(1, *SIZE)[0], verbose=0)
+    own = tf.function(model.predict_step, [tf.TensorSpec([1, None, None, 1])], autograph=False)
+    assert own(scans(1, *SIZE)[0]).shape == [1, *SIZE, 1]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="must have one size"):
+        own(scans(1, 162, 128)[0])
+
+
 def test_only_the_latest_sizes_keep_their_graphs():
     def way(size):
         return decisions.Way(1, None, decisions.Room(9, ((1, size),), 1).with_images())

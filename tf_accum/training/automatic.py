@@ -14,7 +14,6 @@ import tensorflow as tf
 from tf_accum import rows
 from tf_accum.frameworks import models, optimizers
 from tf_accum.internals import graphs
-from tf_accum.runtime.shelf import Shelf
 from tf_accum.training import explanation, gates
 from tf_accum.training.accumulation import Accumulation, Settings
 from tf_accum.training.sizing import eager
@@ -46,7 +45,7 @@ class Automatic:
         trims: Callable[[str], bool],
         forecasters: Mapping[str, Forecaster],
     ) -> None:
-        self.model, self.memory_limit, self.shelf = model, settings.memory_limit, Shelf()
+        self.model, self.memory_limit = model, settings.memory_limit
         size = settings.micro_batch_size
         self.given_size = size if isinstance(size, int) else None
         self._accumulation, self._trims = accumulation, trims

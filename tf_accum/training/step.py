@@ -241,7 +241,8 @@ class TrainStep:
     def _splitter(self, name: str, step: Method, way: Way) -> Splitter:
         # Replicas take turns in one step, and share its layers.
         if not (self._latest_splitter and self._latest_splitter.is_in_use):
-            shelf = self.automatic.shelf if self.automatic and way.shelf is not None else None
+            automatic = self.automatic if way.shelf is not None else None
+            shelf = automatic.sizers[name].shelf if automatic else None
             if shelf and way.shelf is not None:
                 shelf.limit = way.shelf
             size, compiles = self._size(name, way), self._compiles(step)

@@ -35,7 +35,6 @@ class Owner(Protocol):
     model: keras.Model
     memory_limit: Amount | None
     given_size: int | None
-    shelf: Shelf
 
     def sharers(self, name: str) -> int: ...
 
@@ -65,6 +64,7 @@ class Sizer:
         latest: The latest batch's shape, and how it ran. One that only has fewer rows than the one
             before, as at an epoch's end, does not count.
         outlook: The latest prediction for a real batch.
+        shelf: Each step has its own, since a hook or another thread may predict while one trains.
     """
 
     def __init__(self, owner: Owner, name: str, forecaster: Forecaster) -> None:
@@ -75,7 +75,8 @@ class Sizer:
         self._meter = meter_for(strategy)
         self._runs_here = not isinstance(strategy, tf.distribute.ParameterServerStrategy)
         self._monitor = Monitor(self._meter, self._peers, is_on=self._runs_here)
-        self.attempts, self.decisions = Attempts(owner.model, self._peers, owner.shelf), Decisions()
+        self.shelf, self.decisions = Shelf(), Decisions()
+        self.attempts = Attempts(owner.model, self._peers, self.shelf)
         self.latest: tuple[Shape, Decision] | None = None
         self.outlook: Outlook | None = None
         self._trained: set[int] | None = None
