@@ -116,8 +116,9 @@ def large_images(rig):
 
     def make():
         keras.utils.set_random_seed(0)
-        stack = keras.layers.Conv2D(8, 3, activation="tanh"), keras.layers.Conv2DTranspose(1, 3)
-        return keras.Sequential([keras.Input([160, 128, 1]), *stack])
+        stack = [keras.layers.Conv2D(8, 3, activation="tanh") for _ in range(2)]
+        last = keras.layers.Conv2DTranspose(1, 5)
+        return keras.Sequential([keras.Input([160, 128, 1]), *stack, last])
 
     model = rig.model(make, memory_limit="1MiB")
     images = np.random.default_rng(0).normal(size=[2, 3, 160, 128, 1]).astype("float32")
