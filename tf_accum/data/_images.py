@@ -25,8 +25,7 @@ def decode(data: tf.Tensor, channels: int) -> tf.Tensor:
 
 @functools.cache
 def _decoder(channels: int) -> _Decoder:
-    formats = {b"\xff\xd8": _jpeg, b"\x89P": _png, b"BM": _bmp, b"GI": _gif}
-    formats |= {b"RIFF": _webp} if hasattr(tf.raw_ops, "DecodeWebP") else {}
+    formats = {b"\xff\xd8": _jpeg, b"\x89P": _png, b"BM": _bmp, b"GI": _gif, b"RIFF": _webp}
     chosen: _Decoder = functools.partial(_as_stored, channels=channels)
     for magic, decoder in reversed(formats.items()):
         chosen = _if_it_starts(magic, functools.partial(decoder, channels=channels), chosen)
@@ -149,16 +148,20 @@ def _gif(data: tf.Tensor, channels: int) -> tf.Tensor:
 
 
 def _webp(data: tf.Tensor, channels: int) -> tf.Tensor:
-    """In TensorFlow 2.20, `decode_image` aborts the process on an animated one."""
-    return _from_own_channels(tf.raw_ops.DecodeWebP(contents=data)[0], channels)
+    """Has an animation's header say that it has alpha.
+
+    TensorFlow 2.20 writes four channels anyway, and otherwise does so past the end of its buffer.
+    """
+    flags = _numbers(data, 20, 1, tf.uint8)[0]
+    is_animated = (_bytes(data, 12, 4) == b"VP8X") & (tf.bitwise.bitwise_and(flags, 0x02) > 0)
+    with_alpha = tf.strings.substr(bytes(range(256)), tf.bitwise.bitwise_or(flags, 0x10), 1)
+    marked = tf.strings.join([_bytes(data, 0, 20), with_alpha, _bytes(data, 21, -1)])
+    return _as_stored(tf.where(is_animated, marked, data), channels)
 
 
 def _as_stored(data: tf.Tensor, channels: int) -> tf.Tensor:
-    return _from_own_channels(_pixels(data, 0), channels)
-
-
-def _from_own_channels(pixels: tf.Tensor, channels: int) -> tf.Tensor:
-    """Those are grey or RGB, with or without alpha."""
+    """Converts from the file's own channels: grey or RGB, with or without alpha."""
+    pixels = _pixels(data, 0)
     stored = tf.shape(pixels)[-1]
     colour = tf.gather(pixels, tf.where(stored < 3, 0, [0, 1, 2]), axis=-1)
     return _convert(
