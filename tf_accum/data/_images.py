@@ -150,7 +150,7 @@ def _gif(data: tf.Tensor, channels: int) -> tf.Tensor:
 def _webp(data: tf.Tensor, channels: int) -> tf.Tensor:
     """Has an animation's header say that it has alpha.
 
-    TensorFlow 2.20 writes four channels anyway, and otherwise does so past the end of its buffer.
+    TensorFlow 2.20 and 2.21 write four channels anyway, past the end of a buffer for three.
     """
     flags = _numbers(data, 20, 1, tf.uint8)[0]
     is_animated = (_bytes(data, 12, 4) == b"VP8X") & (tf.bitwise.bitwise_and(flags, 0x02) > 0)
